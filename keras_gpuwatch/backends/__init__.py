@@ -1,0 +1,1 @@
+"""The only code that knows the internals of Keras, TensorFlow, JAX or torch."""

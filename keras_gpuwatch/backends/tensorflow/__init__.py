@@ -1,0 +1,1 @@
+"""TensorFlow, under Keras 3 or Keras 2."""

@@ -1,0 +1,1 @@
+"""Thin Keras callbacks. Each only switches on a part of the run."""

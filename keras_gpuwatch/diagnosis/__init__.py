@@ -1,0 +1,1 @@
+"""Pure functions from a report to its verdict and findings."""

@@ -1,0 +1,42 @@
+"""What the rules share: how lost time becomes a severity, a speed-up and a rank."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.record.report import Finding, Report, Severity
+
+
+def working_s(report: Report) -> float:
+    """The fit without first compilation and the watcher: the base of every share and speed-up."""
+    time = report.time_s
+    return max(time.total - (time.compile or 0.0) - (time.watcher or 0.0), 1e-9)
+
+
+def speedup(report: Report, saved_s: float) -> float:
+    whole_s = working_s(report)
+    return whole_s / max(whole_s - saved_s, whole_s / 1000)
+
+
+def costed(
+    report: Report,
+    id: str,
+    *,
+    lost_s: float,
+    summary: str,
+    fix: str,
+    predicts: bool = True,
+    **evidence: Any,
+) -> Finding:
+    """Build a finding whose fix saves `lost_s`. Without `predicts`, that figure only ranks it."""
+    share = lost_s / working_s(report)
+    severity: Severity = "info"
+    if share >= thresholds.WARNING_SHARE:
+        severity = "critical" if predicts and share >= thresholds.CRITICAL_SHARE else "warning"
+    gain = speedup(report, lost_s) if predicts else None
+    return Finding(id, severity, summary, fix, evidence, gain, lost_s)
+
+
+def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    """Most time lost first. Equal losses keep their order."""
+    return tuple(sorted(findings, key=lambda finding: -(finding.time_lost_s or 0.0)))

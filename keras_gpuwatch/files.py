@@ -1,0 +1,139 @@
+"""File access for a log folder, which is a local path or a URL for TensorBoard's file layer."""
+
+import contextlib
+import os
+import re
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+
+def is_remote(path: str) -> bool:
+    return re.match(r"[A-Za-z][A-Za-z0-9+.-]+://", path) is not None
+
+
+def resolve(path: "str | os.PathLike[str]") -> str:
+    """Return `path` in a form that stays valid if the working directory changes."""
+    text = os.fspath(path)
+    return text if is_remote(text) else os.path.abspath(os.path.expanduser(text))
+
+
+def join(path: str, *parts: str) -> str:
+    if is_remote(path):
+        return "/".join([path.removesuffix("/"), *parts])
+    return os.path.join(path, *parts)
+
+
+def split(path: str) -> tuple[str, str]:
+    """Return the parent and the last name."""
+    if is_remote(path):
+        parent, _, name = path.rpartition("/")
+        return parent, name
+    return os.path.split(path)
+
+
+def exists(path: str) -> bool:
+    if not is_remote(path):
+        return os.path.exists(path)
+    with _gfile() as gfile:
+        return bool(gfile.exists(path))
+
+
+def names_in(folder: str) -> list[str]:
+    """Return the sorted names in `folder`, or none if it does not exist."""
+    if not exists(folder):
+        return []
+    if not is_remote(folder):
+        return sorted(os.listdir(folder))
+    with _gfile() as gfile:
+        return sorted(name.strip("/") for name in gfile.listdir(folder))
+
+
+def walk(folder: str) -> Iterator[tuple[str, list[str]]]:
+    """Yield each folder under `folder` with its files' names. Links to folders are not followed."""
+    if not is_remote(folder):
+        yield from ((parent, names) for parent, _, names in os.walk(folder))
+        return
+    with _gfile() as gfile:
+        yield from ((parent.rstrip("/"), list(names)) for parent, _, names in gfile.walk(folder))
+
+
+def make_folder(path: str) -> bool:
+    """Create a folder and its parents. Return False if it was already there."""
+    if is_remote(path):
+        if exists(path):
+            return False
+        with _gfile() as gfile:
+            gfile.makedirs(path)
+        return True
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    try:
+        os.mkdir(path)
+    except FileExistsError:
+        return False
+    return True
+
+
+def read(path: str, limit: int) -> bytes:
+    """Return at most `limit` bytes from the start of a file."""
+    with _open(path, "rb") as file:
+        return bytes(file.read(limit))
+
+
+def append(path: str, data: bytes) -> None:
+    if is_remote(path) and exists(path):
+        with _gfile() as gfile:
+            if hasattr(gfile, "get_filesystem"):  # TensorBoard's own GFile has no append mode
+                gfile.get_filesystem(path).append(path, data, binary_mode=True)
+                return
+        mode = "ab"
+    else:
+        mode = "wb" if is_remote(path) else "ab"
+    with _open(path, mode) as file:
+        file.write(data)
+
+
+def replace(path: str, data: bytes) -> None:
+    """Write a file so that a reader sees the old content or the new, never a part."""
+    if is_remote(path):  # object stores publish a file whole, when it is closed
+        with _open(path, "wb") as file:
+            file.write(data)
+        return
+    partial = f"{path}.partial"
+    try:
+        with open(partial, "wb") as file:
+            file.write(data)
+        os.replace(partial, path)
+    finally:
+        with contextlib.suppress(FileNotFoundError):
+            os.remove(partial)
+
+
+def move_in(local_file: str, path: str) -> None:
+    if not is_remote(path):
+        shutil.move(local_file, path)
+        return
+    with open(local_file, "rb") as source, _open(path, "wb") as target:
+        shutil.copyfileobj(source, target, 1 << 24)
+    os.remove(local_file)
+
+
+@contextlib.contextmanager
+def _open(path: str, mode: str) -> Iterator[Any]:
+    if is_remote(path):
+        with _gfile() as gfile, gfile.GFile(path, mode) as file:
+            yield file
+    else:
+        with open(path, mode) as file:
+            yield file
+
+
+@contextlib.contextmanager
+def _gfile() -> Iterator[Any]:
+    """Lend TensorBoard's file layer (TensorFlow's, where installed), raising only `OSError`."""
+    from tensorboard.compat import tf
+
+    try:
+        yield tf.io.gfile
+    except (tf.errors.OpError, ValueError, ImportError) as error:
+        raise OSError(str(error)) from error

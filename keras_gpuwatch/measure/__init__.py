@@ -1,0 +1,1 @@
+"""Turns the events of a fit into figures. Knows no framework."""

@@ -1,0 +1,1 @@
+"""Ways to show a record: event files, the terminal, HTML and the TensorBoard tab."""

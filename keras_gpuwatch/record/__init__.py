@@ -1,0 +1,1 @@
+"""What a watched fit leaves behind: frozen dataclasses, and JSON in and out."""

@@ -1,0 +1,65 @@
+"""Converts records to and from plain JSON values, guided by their type annotations."""
+
+import dataclasses
+import functools
+import math
+import types
+import typing
+from typing import Any, Literal, TypeVar
+
+T = TypeVar("T")
+
+
+class ReportError(ValueError):
+    """A report is missing or cannot be read. The message says why."""
+
+
+def encode(value: Any) -> Any:
+    """Return `value` as dicts, lists and scalars. NaN and infinity become None."""
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    if value is None or isinstance(value, (str, int)):
+        return value
+    if isinstance(value, (list, tuple)):
+        return [encode(item) for item in value]
+    fields = value if isinstance(value, dict) else vars(value)
+    return {key: encode(item) for key, item in fields.items()}
+
+
+def decode(kind: type[T], value: Any) -> T:
+    """Build a `kind` from JSON values. Unknown keys are ignored; absent ones take defaults."""
+    return typing.cast(T, _decode(kind, value, "report"))
+
+
+def _decode(kind: Any, value: Any, where: str) -> Any:
+    if kind is Any or (kind in (str, int, bool) and type(value) is kind):
+        return value
+    if kind is float and type(value) in (int, float) and abs(value) < 1e300:
+        return value
+    origin, arguments = typing.get_origin(kind), typing.get_args(kind)
+    if origin in (types.UnionType, typing.Union):  # only ever `X | None`
+        return None if value is None else _decode(arguments[0], value, where)
+    if origin is Literal and value in arguments:
+        return value
+    if origin is tuple and isinstance(value, list):
+        return tuple(_decode(arguments[0], item, f"{where}[]") for item in value)
+    if origin is dict and isinstance(value, dict):
+        return {key: _decode(arguments[1], item, where) for key, item in value.items()}
+    if origin is None and dataclasses.is_dataclass(kind) and isinstance(value, dict):
+        return _decode_record(kind, value, where)
+    raise ReportError(f"{where} has an unexpected value, {value!r:.40}")
+
+
+def _decode_record(kind: Any, value: dict[str, Any], where: str) -> Any:
+    fields = {
+        name: _decode(annotation, value[name], f"{where}.{name}")
+        for name, annotation in _annotations(kind).items()
+        if name in value
+    }
+    try:
+        return kind(**fields)
+    except TypeError:
+        raise ReportError(f"{where} lacks a required key") from None
+
+
+_annotations = functools.cache(typing.get_type_hints)

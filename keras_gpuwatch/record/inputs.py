@@ -1,0 +1,57 @@
+"""What feeds the fit, and how it behaved. None means "not measured"."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+LoaderKind = Literal["tf.data", "arrays", "PyDataset", "generator", "DataLoader", "grain", "other"]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One step of a tf.data pipeline, as the user wrote it."""
+
+    kind: str  # "Map", "Shuffle", "Batch", ...
+    name: str | None = None  # its `name=`
+    function: str | None = None
+    ops: tuple[str, ...] = ()  # the op types inside its function
+    parallel_calls: int | None = None  # -1 is AUTOTUNE
+    size: int | None = None  # of a shuffle buffer or a batch
+
+
+@dataclass(frozen=True)
+class Loader:
+    kind: LoaderKind = "other"
+    name: str | None = None
+    workers: int | None = None  # 0 where batches are made one at a time
+    processes: bool = False
+    overlapped: bool = False  # whether batches are made in the background, during compute
+    stages: tuple[Stage, ...] = ()  # from the source onwards
+
+
+@dataclass(frozen=True)
+class SlowStage:
+    """The tf.data stage that took most time in a capture."""
+
+    stage: Stage
+    share: float  # of the time spent in all stages
+    op: str | None = None
+    concurrency: float = 1.0  # calls in progress at once, on average
+
+
+@dataclass(frozen=True)
+class Load:
+    """The host while steps were running, first compilation left out."""
+
+    cores: float  # that this process may use
+    process_cores: float  # kept busy by this process
+    busy_cores: float | None = None  # kept busy by anyone, loader processes included
+    disk_read_mib_per_s: float | None = None
+    file_read_mib_per_s: float | None = None  # also counts the page cache and network mounts
+    loader_gil_share: float | None = None  # of the time, the loader's code held Python's GIL
+
+
+@dataclass(frozen=True)
+class Inputs:
+    loader: Loader = Loader()
+    load: Load | None = None
+    slow_stage: SlowStage | None = None

@@ -1,0 +1,85 @@
+"""Where the time of a step and of a whole fit went. None means "not measured"."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class StepMs:
+    """Milliseconds per batch. Where input wait is unavailable, so is compute."""
+
+    total: float | None = None
+    input_wait: float | None = None
+    compute: float | None = None
+    other: float | None = None
+
+
+@dataclass(frozen=True)
+class FitSeconds:
+    """The whole fit. The parts add up to `total`; an unmeasured part is inside `other`."""
+
+    total: float = 0.0
+    compile: float | None = None
+    recompile: float | None = None
+    input_wait: float | None = None
+    compute: float | None = None
+    callbacks: float | None = None
+    validation: float | None = None
+    watcher: float | None = None
+    other: float | None = None
+
+
+@dataclass(frozen=True)
+class CallbackTime:
+    """Seconds for which one callback held up training, by hook."""
+
+    name: str
+    total_s: float
+    hooks_s: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Validation:
+    runs: int
+    steps: int
+    input_wait_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Recompiles:
+    """Compilations after the first, each set off by a new input shape."""
+
+    count: int
+    varying: tuple[str, ...] = ()  # such as "axis 1 of input 0 (12 to 96)"
+
+
+@dataclass(frozen=True)
+class TimeDetail:
+    """A closer look at the parts of `FitSeconds`."""
+
+    epochs: int = 0
+    between_epochs_s: float | None = None  # part of `other`
+    callbacks: tuple[CallbackTime, ...] = ()  # slowest first
+    validation: Validation | None = None
+    recompiles: Recompiles | None = None
+    steady_steps: int = 0
+    fetch_ms: float | None = None  # per batch; above input wait where it overlaps compute
+    fastest_compute_ms: float | None = None  # per full batch
+    device_sync_s: float | None = None  # part of `compute`: Keras waiting for a step's logs
+    epoch_start_wait_s: float | None = None  # part of `input_wait`: each epoch's first step
+    first_epoch_wait_s: float | None = None  # part of `input_wait`
+
+
+@dataclass(frozen=True)
+class Window:
+    """Consecutive steady-state steps. Steps count from 1 within the fit."""
+
+    first_step: int
+    last_step: int
+    steps: int
+    start_s: float
+    mean_ms: StepMs
+    max_ms: StepMs  # the slowest step, and its own split
+    slowest_step: int
+    samples_per_s: float | None = None
+    # Means by scalar tag, such as "gpu0/utilization_pct". Empty where no sample fell here.
+    readings: dict[str, float] = field(default_factory=dict)
