@@ -24,6 +24,9 @@ class Gpu:
     memory_total_mib: float | None = None
     # By the last part of the scalar tag: "utilization_pct", "memory_used_mib", "power_w", ...
     readings: dict[str, Stat] = field(default_factory=dict)
+    compute_capability: float | None = None
+    max_sm_clock_mhz: float | None = None
+    framework_devices: tuple[str, ...] = ()  # what this process calls it, such as "GPU:0"
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,55 @@ class Placement:
     layers_omitted: int = 0  # the table is bounded
     optimizer_devices: tuple[str, ...] = ()
     batch_devices: tuple[str, ...] = ()
+    step_devices: tuple[str, ...] = ()  # where the training step runs
+
+
+@dataclass(frozen=True)
+class LayerNote:
+    name: str
+    kind: str
+    arguments: tuple[str, ...] = ()  # those at fault, such as "recurrent_dropout=0.2"
+
+
+@dataclass(frozen=True)
+class ModelTraits:
+    """What in a Keras model decides which GPU kernels it can use."""
+
+    dtype_policy: str | None = None  # the one that most parameters are under
+    recurrent_layers: int = 0  # LSTM and GRU
+    off_cudnn: tuple[LayerNote, ...] = ()
+    without_xla: tuple[LayerNote, ...] = ()  # any one of these turns XLA off for the model
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The NVIDIA side of the machine."""
+
+    system: str  # "Linux", "Windows" or "Darwin"
+    cards: tuple[Gpu, ...] = ()
+    nvml_error: int | None = None
+    driver_version: str | None = None
+    driver_cuda_major: int | None = None  # the newest CUDA that the driver can run
+    cuda_visible_devices: str | None = None
+    visible_cards: int | None = None  # how many that variable leaves
+    # Only `doctor` looks at these.
+    cuda_error: int | None = None  # from cuInit; -1 where the driver's library is absent
+    adapters: tuple[str, ...] = ()  # the maker of each display adapter on the PCI bus
+
+
+@dataclass(frozen=True)
+class Framework:
+    """Whether the installed framework can use CUDA."""
+
+    backend: str
+    version: str
+    built_for_cuda: bool | None = None
+    cuda_major: int | None = None
+    oldest_capability: float | None = None  # of the cards that it was compiled for
+    newest_capability: float | None = None
+    missing_libraries: tuple[str, ...] = ()
+    gpus: int | None = None  # how many it lists
+    kept_on_cpu_by: str | None = None  # such as "JAX_PLATFORMS=cpu"
 
 
 @dataclass(frozen=True)
@@ -58,3 +110,7 @@ class Devices:
     nvml_problem: str | None = None  # why there are no GPU readings
     host: dict[str, Stat] = field(default_factory=dict)  # "cpu_pct", "rss_mib", ...
     host_ops: tuple[OpTime, ...] = ()  # the model's ops that ran on the host, from a capture
+    model: ModelTraits | None = None
+    # Filled where the machine has an NVIDIA GPU and the model trains on the CPU.
+    machine: Machine | None = None
+    framework: Framework | None = None

@@ -1,0 +1,126 @@
+"""Where a model is, on any framework. Looking never starts or reserves a device."""
+
+import collections
+import importlib
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, Protocol, cast
+
+from keras_gpuwatch.backends import layers
+from keras_gpuwatch.record.devices import Framework, LayerPlacement, Placement
+from keras_gpuwatch.system.gpus import Accelerator
+
+BACKENDS = ("tensorflow", "jax", "torch")
+CPU = "CPU:0"
+
+_MAX_LAYERS = 300
+_MAX_NAME = 120
+_MAX_BATCH_PARTS = 64
+
+
+class Adapter(Protocol):
+    """The functions of `backends/<framework>/devices.py`. A device is a label like "GPU:0"."""
+
+    def locate(self, value: Any) -> tuple[str, ...]:
+        """The local devices that hold a tensor or variable; none if it is not one."""
+
+    def values_in_flight(self, model: Any) -> dict[int, Any]:
+        """By the variable's id, the values that a running fit keeps outside the model."""
+
+    def step_devices(self, model: Any, weights_on: set[str]) -> set[str]:
+        """Where the step runs. Call it on the training thread."""
+
+    def devices_in_use(self) -> set[str]:
+        """With no model to go by: the devices that the framework has worked on, if known."""
+
+    def accelerator(self, label: str) -> Accelerator:
+        """Describe a GPU that is already in use."""
+
+    def cpu_scope(self) -> str | None:
+        """The setting, if any, that holds the calling thread's work on the CPU."""
+
+    def framework(self) -> Framework:
+        """What the installation offers, without starting CUDA."""
+
+    def list_gpus(self) -> list[str]:
+        """For `doctor`: start the framework, and return its GPUs."""
+
+    def multiply(self) -> tuple[tuple[str, ...], float]:
+        """For `doctor`: square an 8 x 8 matrix of ones; return where that ran, and the sum."""
+
+
+def adapter(backend: str | None) -> Adapter | None:
+    if backend not in BACKENDS:
+        return None
+    return cast(Adapter, importlib.import_module(f"keras_gpuwatch.backends.{backend}.devices"))
+
+
+def is_gpu(label: str) -> bool:
+    return label.startswith(("GPU", "MPS", "XPU"))
+
+
+def look(devices: Adapter, model: Any, stepped: bool) -> Placement | None:
+    """Return where `model` is, or None if that cannot be told yet."""
+    in_flight = devices.values_in_flight(model)
+
+    def locate(variable: Any) -> tuple[str, ...]:
+        return devices.locate(in_flight.get(id(variable), layers.stored_value(variable)))
+
+    rows = []
+    parameters: collections.Counter[bool] = collections.Counter()  # by whether on a GPU
+    for name, kind, weights in layers.weights_by_layer(model):
+        placed = [(_size(weight), where) for weight in weights if (where := locate(weight))]
+        for size, where in placed:
+            parameters[any(map(is_gpu, where))] += size
+        if placed:
+            labels = _ordered(label for _, where in placed for label in where)
+            rows.append(LayerPlacement(name[:_MAX_NAME], kind, sum(s for s, _ in placed), labels))
+    if rows:
+        step = devices.step_devices(model, {label for row in rows for label in row.devices})
+    else:
+        step = devices.devices_in_use() if stepped else set()
+    if not step:
+        return None
+    on_gpu = any(map(is_gpu, step))
+    total = parameters.total()
+    return Placement(
+        on_gpu=on_gpu,
+        weights_on_gpu_pct=100 * parameters[True] / total if total else None,
+        layers=_bounded(rows, on_gpu),
+        layers_omitted=max(len(rows) - _MAX_LAYERS, 0),
+        optimizer_devices=_ordered(
+            label for variable in layers.optimizer_variables(model) for label in locate(variable)
+        ),
+        step_devices=_ordered(step),
+    )
+
+
+def batch_devices(devices: Adapter, batch: Any) -> tuple[str, ...]:
+    found: set[str] = set()
+    for part in islice(_leaves(batch), _MAX_BATCH_PARTS):
+        found.update([CPU] if type(part).__module__ == "numpy" else devices.locate(part))
+    return _ordered(found)
+
+
+def _leaves(value: Any) -> Iterator[Any]:
+    if isinstance(value, (Mapping, list, tuple)):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _size(weight: Any) -> int:
+    return math.prod(int(length or 0) for length in weight.shape)
+
+
+def _ordered(labels: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(set(labels), key=lambda label: (label[:3], len(label), label)))
+
+
+def _bounded(rows: list[LayerPlacement], on_gpu: bool) -> tuple[LayerPlacement, ...]:
+    """Keep the model's order, and cut first the rows that are where they should be."""
+    expected = [all(is_gpu(label) == on_gpu for label in row.devices) for row in rows]
+    kept = sorted(range(len(rows)), key=expected.__getitem__)[:_MAX_LAYERS]
+    return tuple(rows[position] for position in sorted(kept))

@@ -1,0 +1,61 @@
+"""The host's CPU, memory and disk figures. One that this platform lacks is absent."""
+
+import contextlib
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+
+_MIB = 2**20
+_SHORTEST_WINDOW_S = 0.05  # the kernel counts CPU time in ticks of about 10 ms
+_UNAVAILABLE = (psutil.Error, OSError, AttributeError, NotImplementedError, RuntimeError)
+
+
+class HostReader:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._process = psutil.Process()
+        self._before: dict[str, float] = {}
+
+    def read(self) -> dict[str, float]:
+        """Return the levels now, and the rates since the last call that gave rates."""
+        values = {}
+        with contextlib.suppress(*_UNAVAILABLE):
+            values["rss_mib"] = self._process.memory_info().rss / _MIB
+        with contextlib.suppress(*_UNAVAILABLE):
+            values["memory_used_pct"] = psutil.virtual_memory().percent
+        if self._before and self._clock() - self._before["wall_s"] < _SHORTEST_WINDOW_S:
+            return values
+        before, self._before = self._before, self._counters()
+        grown = {name: now - before[name] for name, now in self._before.items() if name in before}
+        if grown.get("cpu_s", 0) > 0:
+            values["cpu_pct"] = min(max(100 * (1 - grown["idle_s"] / grown["cpu_s"]), 0.0), 100.0)
+        if grown:
+            values["process_cores"] = grown["process_s"] / grown["wall_s"]
+        if grown.get("read_mib", -1) >= 0:
+            values["disk_read_mib_per_s"] = grown["read_mib"] / grown["wall_s"]
+        return values
+
+    def _counters(self) -> dict[str, float]:
+        # Our own differences: psutil's percentages keep state that the user's calls share.
+        counters = {"wall_s": self._clock(), "process_s": time.process_time()}
+        with contextlib.suppress(*_UNAVAILABLE):
+            cores = self._usable(psutil.cpu_times(percpu=True))
+            counters["idle_s"] = sum(_seconds(core, "idle", "iowait") for core in cores)
+            # Linux counts guests' time in `user` as well.
+            counters["cpu_s"] = sum(sum(c) - _seconds(c, "guest", "guest_nice") for c in cores)
+        with contextlib.suppress(*_UNAVAILABLE):
+            disks = psutil.disk_io_counters(nowrap=False)
+            if disks is not None:
+                counters["read_mib"] = disks.read_bytes / _MIB
+        return counters
+
+    def _usable(self, cores: list[Any]) -> list[Any]:
+        with contextlib.suppress(IndexError, *_UNAVAILABLE):
+            return [cores[number] for number in self._process.cpu_affinity()]
+        return cores
+
+
+def _seconds(core: Any, *states: str) -> float:
+    return sum(float(getattr(core, state, 0.0)) for state in states)

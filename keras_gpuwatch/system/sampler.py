@@ -1,0 +1,101 @@
+"""A thread that samples at an interval, and the running statistics of what it read."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from keras_gpuwatch.console import Console
+from keras_gpuwatch.record.devices import Stat
+
+
+class Tally:
+    """Statistics by metric. One thread adds; any may read."""
+
+    def __init__(self) -> None:
+        self._early: dict[str, Stat] = {}
+        self._steady: dict[str, Stat] = {}
+
+    def add(self, values: dict[str, float], steady: bool) -> None:
+        stats = self._steady if steady else self._early
+        for name, value in values.items():
+            old = stats.get(name, Stat(0.0, value, value, 0))
+            count = old.samples + 1
+            stats[name] = Stat(
+                old.mean + (value - old.mean) / count, max(old.max, value), value, count
+            )
+
+    def stats(self) -> dict[str, Stat]:
+        """Samples from first compilation count only for a metric that has no later one."""
+        return self._early.copy() | self._steady.copy()
+
+
+class Sampler:
+    """Calls `sample(steady)` at once, at each interval, after `settle` and after `stop`.
+
+    `steady` is true once the time since the previous sample lies wholly after `settle`.
+    A failure of `sample` is one warning about `part`, and ends the thread.
+    """
+
+    def __init__(
+        self,
+        part: str,
+        sample: Callable[[bool], None],
+        interval_s: float | None,
+        console: Console,
+        close: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._wake = threading.Event()
+        self._settled = False
+        self._stopping = False
+        self._busy_since: float | None = None
+        self.thread = threading.Thread(
+            target=self._run,
+            args=(part, sample, interval_s, console, close),
+            name=f"gpuwatch {part}",
+            daemon=True,  # a call that hangs must not keep the process alive
+        )
+
+    def settle(self) -> None:
+        self._settled = True
+        self._wake.set()
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._wake.set()
+
+    def busy_s(self) -> float:
+        """How long the sample in progress has taken."""
+        since = self._busy_since
+        return 0.0 if since is None else time.monotonic() - since
+
+    def join(self, deadline: float) -> bool:
+        """Wait for the thread until `deadline`, and return whether it is done."""
+        if self.thread is threading.current_thread():
+            return True
+        if self.thread.is_alive():
+            self.thread.join(max(deadline - time.monotonic(), 0.0))
+        return not self.thread.is_alive()
+
+    def _run(
+        self,
+        part: str,
+        sample: Callable[[bool], None],
+        interval_s: float | None,
+        console: Console,
+        close: Callable[[], None],
+    ) -> None:
+        steady = False
+        with console.guard(part):
+            while True:
+                self._wake.clear()
+                stopping, settled = self._stopping, self._settled
+                self._busy_since = time.monotonic()
+                sample(steady)
+                self._busy_since = None
+                if stopping:
+                    break
+                steady = settled
+                self._wake.wait(interval_s)
+        self._busy_since = None
+        with console.guard(part):
+            close()

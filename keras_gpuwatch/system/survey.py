@@ -1,0 +1,86 @@
+"""The work of the GPU thread: find out which cards the model is on, then keep reading them."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+from keras_gpuwatch.console import Console
+from keras_gpuwatch.record.devices import Framework, Machine, Placement
+from keras_gpuwatch.system import nvml
+from keras_gpuwatch.system.gpus import Accelerator, GpuSet
+from keras_gpuwatch.system.machine import describe_machine
+from keras_gpuwatch.system.naming import training_on
+
+
+class FrameworkView(Protocol):
+    def accelerator(self, label: str) -> Accelerator: ...
+
+    def framework(self) -> Framework: ...
+
+
+class Survey:
+    """Call `update` on the GPU thread only. The attributes may be read from any thread.
+
+    Args:
+        chosen: The cards that the user asked for, if any.
+        idle_cards: Whether to watch every card when the model is on none.
+    """
+
+    def __init__(
+        self, console: Console, chosen: tuple[int | str, ...] | None, idle_cards: bool
+    ) -> None:
+        self.gpus = GpuSet(console)
+        self.machine: Machine | None = None
+        self.framework: Framework | None = None
+        self.opened = False
+        self._console = console
+        self._chosen = chosen
+        self._idle_cards = idle_cards
+        self._labels: list[str] | None = None
+        self._used: list[tuple[Accelerator, nvml.Card | None]] = []
+
+    def update(self, view: FrameworkView | None, placement: Placement | None, final: bool) -> None:
+        """Follow `placement`. Unless `final`, None means that it is not known yet."""
+        if not self.opened:
+            self.gpus.open()
+            self.opened = True
+        cards = self.gpus.cards
+        if placement is None and not final and not self._chosen and len(cards) > 1:
+            return  # any of them may be another worker's
+        on_gpu = placement is not None and placement.on_gpu
+        devices = placement.step_devices if placement else ()
+        labels = [label for label in devices if on_gpu and not label.startswith("CPU")]
+        if labels != self._labels:
+            self._follow([self._described(view, label) for label in labels])
+            self._labels = labels
+        has_gpu = cards or self.gpus.error_code == nvml.VERSION_MISMATCH
+        if view and has_gpu and devices and not on_gpu and self.machine is None:
+            self.machine = describe_machine(cards, self.gpus.error_code)
+            with self._console.guard("the check for an unused GPU"):
+                self.framework = view.framework()
+
+    def knows(self, placement: Placement) -> bool:
+        """Whether `summary` can name the physical cards yet."""
+        return not placement.on_gpu or self._labels == [
+            label for label in placement.step_devices if not label.startswith("CPU")
+        ]
+
+    def summary(self, placement: Placement) -> str:
+        return training_on(placement, self._used if self.knows(placement) else ())
+
+    def _described(self, view: FrameworkView | None, label: str) -> Accelerator:
+        describe: Callable[[str], Accelerator] = view.accelerator if view else Accelerator
+        with self._console.guard("naming the GPU"):
+            return describe(label)
+        return Accelerator(label)
+
+    def _follow(self, accelerators: list[Accelerator]) -> None:
+        used = [(accelerator, self.gpus.identify(accelerator)) for accelerator in accelerators]
+        own = [card for _, card in used if card is not None]
+        if self._chosen:
+            watched = self.gpus.named(self._chosen)
+        elif self._idle_cards and (not own or len(own) < len(used)):
+            watched = self.gpus.cards
+        else:
+            watched = own
+        self.gpus.watch(watched, used)
+        self._used = used
