@@ -1,5 +1,6 @@
 """The wording and number formats that the page and the terminal share."""
 
+from keras_gpuwatch.record.inputs import Stage
 from keras_gpuwatch.record.report import Finding, Report
 
 UNAVAILABLE = "unavailable"
@@ -114,6 +115,10 @@ def percent(share: float | None) -> str:
     return ">99%" if 0.995 <= share < 1 else f"{share:.0%}"
 
 
+def memory(mib: float) -> str:
+    return f"{mib:,.0f} MiB"
+
+
 def gain(speedup: float | None) -> str:
     """Such as "12% faster" or "3.4x faster". The caller adds "about" or "up to"."""
     if speedup is None:
@@ -156,3 +161,28 @@ def fit_parts(report: Report) -> list[tuple[str, float]]:
         for label, seconds in all_parts(report).items()
         if seconds
     ]
+
+
+def settings(report: Report) -> dict[str, str]:
+    """How the fit was set up, by name. What is unknown is absent."""
+    loader = report.inputs.loader
+    values = {
+        "model": report.model_name,
+        "device": report.devices.summary,
+        "host": report.environment.host_name,
+        **vars(report.environment.settings),
+        "sync_forced_by": ", ".join(report.environment.settings.sync_forced_by) or "nothing",
+        "loader": loader.kind,
+        "loader workers": loader.workers,
+        "loader processes": loader.processes if loader.workers else None,
+        "loader stages": ", ".join(map(_stage, loader.stages)) or None,
+    }
+    del values["log_dir"]  # differs between any two runs, and says nothing about speed
+    return {name: str(value) for name, value in values.items() if value is not None}
+
+
+def _stage(stage: Stage) -> str:
+    calls = "AUTOTUNE" if stage.parallel_calls == -1 else stage.parallel_calls
+    details = [stage.name or stage.function, stage.size, calls and f"parallel={calls}"]
+    listed = ", ".join(str(detail) for detail in details if detail)
+    return f"{stage.kind}({listed})" if listed else stage.kind
