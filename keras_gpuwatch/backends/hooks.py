@@ -1,0 +1,192 @@
+"""Drives a run from Keras's `CallbackList`.
+
+A callback's own hooks see too little: not the time of the callbacks around it, not the raw
+logs, and on JAX and torch not even the training thread. So for the length of a fit, the list's
+hooks are shadowed on that one instance. The train function is wrapped only from the end of one
+hook until Keras calls it, so no callback, checkpoint or later fit can meet the wrapper.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from keras_gpuwatch.backends.callback_timer import TimedCallback
+from keras_gpuwatch.backends.fit import FitCall
+from keras_gpuwatch.measure.step import Step
+
+if TYPE_CHECKING:
+    from keras_gpuwatch.run import Run
+
+
+class ListHooks:
+    def __init__(self, run: "Run", fit: FitCall, ours: list[Any]) -> None:
+        self._run, self._list, self._ours = run, fit.callback_list, ours
+        self._stopwatch, self._adapter, self._clock = run.stopwatch, run.adapter, run.adapter.clock
+        self._model_fields = vars(run.adapter.model)
+        # TensorFlow's iterators are fetched inside the train function whoever wrote the loop.
+        self._sees_fetch = fit.is_stock or run.adapter.name == "tensorflow"
+        self._shadowed: dict[str, Any] = {}
+        self._step: Step | None = None
+        self._first_batch = 0
+        self._hooks_mark = 0.0
+        self._returned = 0.0
+        self._wrapped: tuple[str, Any] | None = None
+        self._wrapper: Any = self._call
+
+    def install(self) -> None:
+        hooks: dict[str, Callable[..., Any]] = {
+            "on_epoch_begin": self._epoch_begin,
+            "on_epoch_end": self._epoch_end,
+            "on_train_batch_begin": self._batch_begin,
+            "on_train_batch_end": self._batch_end,
+            "on_test_begin": self._test_begin,
+            "on_test_end": self._test_end,
+            "on_test_batch_begin": self._batch_begin,
+            "on_test_batch_end": self._batch_end,
+            "on_train_end": self._train_end,
+        }
+        for name, hook in hooks.items():
+            original = getattr(self._list, name)
+            self._shadowed[name] = vars(self._list).get(name)
+            setattr(self._list, name, functools.partial(hook, original))
+        self._list.callbacks[:] = [
+            callback if callback in self._ours else TimedCallback(callback, self._stopwatch)
+            for callback in self._list.callbacks
+        ]
+        self._stopwatch.times_callbacks = True
+
+    def remove(self) -> None:
+        self._unwrap()
+        for name, earlier in self._shadowed.items():
+            vars(self._list).pop(name, None)
+            if earlier is not None:
+                setattr(self._list, name, earlier)
+        self._shadowed, self._wrapper = {}, None
+        self._list.callbacks[:] = [
+            callback.release() if type(callback) is TimedCallback else callback
+            for callback in self._list.callbacks
+        ]
+
+    def _epoch_begin(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self._run.begin_epoch()
+
+    def _epoch_end(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        self._end_unfinished_step()
+        stopwatch = self._stopwatch
+        began = self._clock() - stopwatch.hooks_s
+        original(*args, **kwargs)
+        # Keras has just waited for any hooks still running on its thread pool.
+        waited_s = self._clock() - stopwatch.hooks_s - began
+        timed = [c for c in self._list.callbacks if type(c) is TimedCallback]
+        slowest = max(timed, key=lambda callback: callback.background_s, default=None)
+        if slowest is not None and slowest.background_s > waited_s:
+            key = (slowest.__class__.__name__, "background on_train_batch_end")
+            stopwatch.hook_seconds[key] = stopwatch.hook_seconds.get(key, 0.0) + waited_s
+            stopwatch.hooks_s += waited_s
+
+    def _test_begin(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        self._end_unfinished_step()
+        original(*args, **kwargs)
+        self._stopwatch.begin_validation()
+
+    def _test_end(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        self._end_unfinished_step()
+        self._stopwatch.end_validation()
+        original(*args, **kwargs)
+
+    def _train_end(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        original(*args, **kwargs)
+        self._run.finish(complete=True)
+
+    def _batch_begin(self, original: Any, batch: int, logs: Any = None) -> None:
+        fetched = self._adapter.fetches_before_hooks
+        step = self._step = self._run.begin_step(fetched)
+        if fetched:
+            step.wait_s = step.busy_s = self._clock() - step.start
+        self._first_batch, self._hooks_mark = batch, self._stopwatch.hooks_s
+        original(batch, logs)
+        name = "test_function" if step.validation else "train_function"
+        function = self._model_fields.get(name)
+        if function is not None and self._sees_fetch and (wrapper := self._wrapper):
+            self._wrapped = (name, function)
+            self._model_fields[name] = wrapper
+
+    def _call(self, *args: Any, **kwargs: Any) -> Any:
+        function, step = self._unwrap(), self._step
+        assert step is not None
+        began = self._clock()
+        try:
+            args = self._adapter.before_call(function, args, step)
+        except Exception as error:  # noqa: BLE001
+            self._lose_sight_of_fetch(error)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            try:
+                self._adapter.after_call(step)
+            except Exception as error:  # noqa: BLE001
+                self._lose_sight_of_fetch(error)
+            self._returned = self._clock()
+            step.busy_s += self._returned - began
+
+    def _batch_end(self, original: Any, batch: int, logs: Any = None) -> None:
+        step, self._step, stopwatch = self._step, None, self._stopwatch
+        if step is None:
+            original(batch, logs)
+            return
+        if self._wrapped:  # the loop never called it
+            self._unwrap()
+        if not step.batches:
+            step.batches, step.fetch_s = max(batch - self._first_batch + 1, 1), None
+        self._run.launched(step, logs)
+        began, hooks_s = self._clock(), stopwatch.hooks_s
+        try:
+            original(batch, logs)
+        finally:
+            end = self._clock()
+            step.end_hooks_s = stopwatch.hooks_s - hooks_s
+            step.hooks_s = stopwatch.hooks_s - self._hooks_mark
+            step.sync_s = end - began - step.end_hooks_s
+            step.busy_s += step.sync_s
+            self._run.end_step(step, end)
+
+    def _end_unfinished_step(self) -> None:
+        """The data ran out inside a call. On Keras 2 that call may have trained some batches."""
+        step, self._step = self._step, None
+        self._unwrap()
+        if step is not None and step.batches:
+            self._run.end_step(step, self._returned)
+        self._run.captures.end_marker()
+
+    def _unwrap(self) -> Any:
+        wrapped, self._wrapped = self._wrapped, None
+        if wrapped is None:  # `remove` got here first, and has put the function back
+            validating = self._stopwatch.validating
+            return self._model_fields.get("test_function" if validating else "train_function")
+        name, function = wrapped
+        if getattr(self._model_fields.get(name), "__self__", None) is self:
+            self._model_fields[name] = function
+        return function
+
+    def _lose_sight_of_fetch(self, error: Exception) -> None:
+        self._sees_fetch = False
+        self._run.console.failed("Input wait", error)
+
+
+class OwnHooks:
+    """Drives a run from a callback's own hooks, under a Keras whose list we cannot find.
+
+    All that can be known is when each step ended; batch-end hooks may come on any thread.
+    """
+
+    def __init__(self, run: "Run") -> None:
+        self._run = run
+        self._lock = threading.Lock()
+
+    def batch_end(self) -> None:
+        with self._lock:
+            step = self._run.begin_step(fetched_already=True)
+            step.batches = self._run.adapter.spe
+            self._run.end_step(step, self._run.stopwatch.clock())

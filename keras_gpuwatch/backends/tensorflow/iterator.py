@@ -1,0 +1,186 @@
+"""A tf.data iterator that times its own fetches, eagerly or inside a traced graph."""
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import tensorflow as tf
+from tensorflow.python.eager import context
+
+from keras_gpuwatch.console import Console
+from keras_gpuwatch.measure.step import Shapes
+
+_SHAPE_SLOTS = 58  # each tensor takes one for its rank, and one per axis
+_FIELDS = 6
+
+
+class GraphFetches(NamedTuple):
+    """What the fetches of one call wrote. The last two times are `time.time()`'s."""
+
+    batches: int
+    samples: int
+    fetch_s: float
+    first_fetch_s: float
+    last_began: float
+    last_ready: float
+    shapes: Shapes
+
+
+class GraphLog:
+    """A few numbers on the CPU that traced fetches write and the host reads after each call.
+
+    It is a bare resource and not a `tf.Variable`, so no strategy mirrors it and no checkpoint
+    finds it. A cached trace keeps writing to the one it captured: keep one for a model's life.
+    """
+
+    def __init__(self) -> None:
+        size = _FIELDS + _SHAPE_SLOTS
+        with tf.init_scope(), tf.device("/CPU:0"):
+            self._zeros = tf.zeros([size], tf.float64)
+            self._handle = tf.raw_ops.VarHandleOp(
+                dtype=tf.float64, shape=[size], shared_name=context.anonymous_name()
+            )
+            self.reset()
+
+    def reset(self) -> None:
+        tf.raw_ops.AssignVariableOp(resource=self._handle, value=self._zeros)
+
+    def take(self) -> GraphFetches:
+        values = self._read().numpy().tolist()
+        self.reset()
+        shapes, rest = [], [int(value) for value in values[_FIELDS:]]
+        while rest and rest[0]:
+            shapes.append(tuple(size if size >= 0 else None for size in rest[1 : rest[0] + 1]))
+            rest = rest[rest[0] + 1 :]
+        fetch_s, first_s, began, ready = values[2:_FIELDS]
+        return GraphFetches(
+            int(values[0]), int(values[1]), fetch_s, first_s, began, ready, tuple(shapes)
+        )
+
+    def timed(self, fetch: Callable[[], Any], deterministic: bool, console: Console) -> Any:
+        """Trace `fetch` between two timestamps."""
+        # `tf.timestamp` fails at run time once op determinism is on.
+        now = _python_timestamp if deterministic else tf.timestamp
+        with tf.device("/CPU:0"):
+            old = tf.ensure_shape(self._read(), self._zeros.shape)
+            with tf.control_dependencies([old]):
+                began = now()
+        with tf.control_dependencies([began]):
+            result = fetch()
+        with console.guard("Input wait"):
+            optional = isinstance(result, tf.experimental.Optional)
+            tensors = tf.nest.flatten(result, expand_composites=True)
+            with tf.device("/CPU:0"):
+                with tf.control_dependencies([t for t in tensors if tf.is_tensor(t)]):
+                    ready = now()
+
+                def logged() -> Any:
+                    shapes = _shape_vector(result.get_value() if optional else result)
+                    took = ready - began
+                    first = tf.where(tf.equal(old[0], 0), took, old[3])
+                    fields = [old[0] + 1, old[1] + shapes[1], old[2] + took, first, began, ready]
+                    return tf.concat([tf.stack(fields), shapes], 0)
+
+                new = tf.cond(result.has_value(), logged, lambda: old) if optional else logged()
+                tf.raw_ops.AssignVariableOp(resource=self._handle, value=new)
+        return result
+
+    def _read(self) -> Any:
+        return tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=tf.float64)
+
+
+def _python_timestamp() -> Any:
+    return tf.reshape(tf.numpy_function(time.time, [], tf.float64), [])
+
+
+def _shape_vector(batch: Any) -> Any:
+    numbers: list[Any] = []
+    for leaf in tf.nest.flatten(batch):
+        replicas = leaf.values if isinstance(leaf, tf.distribute.DistributedValues) else [leaf]
+        shape = getattr(replicas[0], "shape", None)
+        if shape is None or shape.rank == 0:
+            continue
+        rank = shape.rank or 1  # of an unknown rank, the batch axis will do
+        if len(numbers) + rank >= _SHAPE_SLOTS:
+            break
+        sizes = [_sizes(replica, rank) for replica in replicas]
+        numbers += [rank, sum(size[0] for size in sizes), *sizes[0][1:]]
+    numbers += [0] * (_SHAPE_SLOTS - len(numbers))
+    return tf.cast(tf.stack(numbers), tf.float64)
+
+
+def _sizes(tensor: Any, rank: int) -> list[Any]:
+    with tf.device(None):  # read the shape where the tensor is, and copy no data
+        if isinstance(tensor, tf.RaggedTensor):
+            return [tensor.nrows(tf.int32), *[-1] * (rank - 1)]
+        if tensor.shape.rank is None:
+            return [tf.concat([tf.shape(tensor), [-1]], 0)[0]]
+        if tensor.shape.is_fully_defined():
+            return list(tensor.shape)
+        return list(tf.unstack(tf.shape(tensor), rank))
+
+
+# An iterator is rebuilt from its spec while tracing, and finds its timer here.
+calling = threading.local()
+
+
+def _timed(fetch: Callable[[], Any], optional: bool) -> Any:
+    timer = getattr(calling, "timer", None)
+    return fetch() if timer is None else timer.fetch(fetch, optional)
+
+
+class TimedIterator(tf.data.Iterator):  # type: ignore[misc]
+    """Stands in for a tf.data or distributed iterator, also as an argument of a `tf.function`."""
+
+    def __init__(self, inner: Any, deterministic: bool) -> None:
+        self.inner, self._deterministic = inner, deterministic
+
+    @property
+    def element_spec(self) -> Any:
+        return self.inner.element_spec
+
+    @property
+    def _type_spec(self) -> Any:
+        return _TimedIteratorSpec(self.inner._type_spec, self._deterministic)
+
+    def __tf_tracing_type__(self, _: Any) -> Any:
+        return self._type_spec
+
+    def __next__(self) -> Any:
+        return _timed(self.inner.__next__, False)
+
+    def get_next(self) -> Any:
+        return _timed(self.inner.get_next, False)
+
+    def get_next_as_optional(self) -> Any:
+        return _timed(self.inner.get_next_as_optional, True)
+
+
+# Keeps AutoGraph from rewriting these, at none of `do_not_convert`'s cost per call.
+for _method in (TimedIterator.__next__, TimedIterator.get_next, TimedIterator.get_next_as_optional):
+    vars(_method)["autograph_info__"] = None
+
+
+class _TimedIteratorSpec(tf.TypeSpec):  # type: ignore[misc]
+    """`deterministic` is part of the type, so that turning determinism on makes a new trace."""
+
+    def __init__(self, inner: Any, deterministic: bool) -> None:
+        self._inner, self._deterministic = inner, deterministic
+
+    @property
+    def value_type(self) -> type:
+        return TimedIterator
+
+    @property
+    def _component_specs(self) -> Any:
+        return self._inner._component_specs
+
+    def _serialize(self) -> Any:
+        return (self._inner, self._deterministic)
+
+    def _to_components(self, value: TimedIterator) -> Any:
+        return self._inner._to_components(value.inner)
+
+    def _from_components(self, components: Any) -> TimedIterator:
+        return TimedIterator(self._inner._from_components(components), self._deterministic)

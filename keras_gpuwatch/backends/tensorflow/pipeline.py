@@ -1,0 +1,73 @@
+"""Reads a tf.data pipeline's stages from the dataset object."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from keras_gpuwatch.record.inputs import Loader, Stage
+
+_MAX_STAGES = 64
+_WRAPPERS = ("Options", "Named", "V1Adapter", "Variant", "Restructured", "NormalizedDataset")
+_ASYNC_KINDS = ("Prefetch", "MapAndBatch")
+
+
+def describe_pipeline(dataset: Any) -> Loader:
+    stages: list[Stage] = []
+    pending = [dataset]
+    while pending and len(stages) < _MAX_STAGES:
+        node = pending.pop()
+        stage = _stage(node)
+        if stage.kind not in _WRAPPERS:
+            stages.append(stage)
+        pending += getattr(node, "_inputs", list)()
+    stages.reverse()
+    return Loader("tf.data", stages=tuple(stages), overlapped=_is_overlapped(dataset, stages))
+
+
+def _stage(node: Any) -> Stage:
+    kind = type(node).__name__.strip("_").replace("Dataset", "").removeprefix("Parallel")
+    wrapped = getattr(node, "_map_func", None) or getattr(node, "_predicate", None)
+    function, ops = None, ()
+    if wrapped is not None:
+        function = _function_name(getattr(wrapped, "_func", None))
+        graph = getattr(getattr(wrapped, "function", None), "graph", None)
+        ops = tuple(sorted({op.type for op in graph.get_operations()})) if graph else ()
+    if function == "flat_map_fn" and kind == "FlatMap":
+        kind, function = "Generator", None
+    sizes = {"Shuffle": "_buffer_size", "Batch": "_batch_size", "PaddedBatch": "_batch_size"}
+    return Stage(
+        kind=kind,
+        name=getattr(node, "_name", None) or None,
+        function=function,
+        ops=ops,
+        parallel_calls=_integer(getattr(node, "_num_parallel_calls", None)),
+        size=_integer(getattr(node, sizes.get(kind, ""), None)),
+    )
+
+
+def _function_name(function: Any) -> str | None:
+    function = getattr(function, "func", function)  # a functools.partial
+    code = getattr(function, "__code__", None)
+    if code is not None and code.co_name == "<lambda>":
+        return f"lambda at line {code.co_firstlineno}"
+    return getattr(function, "__name__", None) or (function and type(function).__name__)
+
+
+def _integer(value: Any) -> int | None:
+    value = tf.get_static_value(value) if tf.is_tensor(value) else value
+    return None if value is None else int(value)
+
+
+def _is_overlapped(dataset: Any, stages: list[Stage]) -> bool:
+    """Whether the pipeline's work goes on in the background, by the user's doing or tf.data's."""
+    for stage in reversed(stages):
+        if stage.kind in _ASYNC_KINDS or stage.parallel_calls is not None:
+            return True
+        if stage.kind not in ("Take", "Repeat", "Skip", "AssertCardinality"):
+            break
+    options = dataset.options()
+    optimization = options.experimental_optimization
+    inject = getattr(optimization, "inject_prefetch", False)  # old releases have no such option
+    if inject is None:
+        inject = optimization.apply_default_optimizations is not False
+    return bool(inject) and options.autotune.enabled is not False

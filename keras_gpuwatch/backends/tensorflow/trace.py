@@ -1,0 +1,148 @@
+"""Reads a TensorFlow capture: which tf.data stage is slow, and which ops ran on the host."""
+
+import collections
+import importlib
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from keras_gpuwatch.record.devices import OpTime
+from keras_gpuwatch.record.inputs import SlowStage, Stage
+
+MAX_TRACE_BYTES = 16 * 2**20  # about a second of reading, in Python, beside the training thread
+
+_LEAST_BUSY_SHARE = 0.1  # of the capture, for a stage to be worth naming
+_ONLY_WAITING = ("Root", "Prefetch", "Model", "MaxIntraOpParallelism", "PrivateThreadPool")
+_OP_EVENT = re.compile(r"[^:\s]+:([A-Za-z_]\w*)")  # "node/name:OpType"
+_NOT_THE_MODEL = re.compile(r"Iterator|Optional|Timestamp|^_(Arg|Retval|Send|Recv)|^NoOp$")
+
+
+@dataclass
+class _Events:
+    """Seconds inside each kind of host event."""
+
+    stages: dict[tuple[str, ...], float] = field(default_factory=dict)
+    labels: dict[tuple[str, ...], str] = field(default_factory=dict)
+    input_ops: dict[str, float] = field(default_factory=dict)
+    model_ops: dict[str, float] = field(default_factory=dict)
+    span_s: float = 0.0
+
+
+class TraceTooLarge(Exception):
+    pass
+
+
+def read_trace(folder: str, stages: Sequence[Stage]) -> tuple[SlowStage | None, tuple[OpTime, ...]]:
+    """Return the slow stage among the user's `stages`, and the model's costliest host ops."""
+    events = _Events()
+    for path in Path(folder).rglob("*.xplane.pb"):
+        if path.stat().st_size > MAX_TRACE_BYTES:
+            raise TraceTooLarge(f"over {MAX_TRACE_BYTES // 2**20} MiB, so it was saved but not read")
+        for plane in _xspace().FromString(path.read_bytes()).planes:
+            if plane.name.startswith("/host:CPU"):
+                _add_plane(plane, events)
+    costliest = sorted(events.model_ops.items(), key=lambda item: -item[1])[:15]
+    return _slow_stage(events, stages), tuple(OpTime(op, 1000 * s) for op, s in costliest)
+
+
+def _xspace() -> Any:
+    try:
+        return importlib.import_module("tensorflow.tsl.profiler.protobuf.xplane_pb2").XSpace
+    except ImportError:
+        return importlib.import_module("tensorflow.core.profiler.protobuf.xplane_pb2").XSpace
+
+
+def _add_plane(plane: Any, events: _Events) -> None:
+    first_ps, last_ps = float("inf"), 0
+    for line in plane.lines:
+        picoseconds: dict[int, int] = collections.Counter()
+        example = {}
+        for event in line.events:
+            picoseconds[event.metadata_id] += event.duration_ps
+            example[event.metadata_id] = event
+        if example:
+            origin_ps = 1000 * line.timestamp_ns
+            first_ps = min(first_ps, origin_ps + line.events[0].offset_ps)
+            last_ps = max(last_ps, *(origin_ps + e.offset_ps + e.duration_ps for e in example.values()))
+        ops = events.input_ops if line.name.startswith("tf_data") else events.model_ops
+        for key, total_ps in picoseconds.items():
+            name, seconds = plane.event_metadata[key].name, total_ps / 1e12
+            if name.startswith("Iterator::"):
+                # What runs inside an interleave or flat_map, shown as "[3]", is that stage's work.
+                if "[" not in name:
+                    path = tuple(name.split("::")[1:])
+                    events.stages[path] = events.stages.get(path, 0.0) + seconds
+                    events.labels[path] = _label(plane, example[key])
+            elif (op := _OP_EVENT.fullmatch(name)) and not _NOT_THE_MODEL.search(op[1]):
+                ops[op[1]] = ops.get(op[1], 0.0) + seconds
+    events.span_s = max(events.span_s, (last_ps - first_ps) / 1e12)
+
+
+def _label(plane: Any, event: Any) -> str:
+    for stat in event.stats:
+        if plane.stat_metadata[stat.metadata_id].name == "name":
+            return str(stat.str_value or plane.stat_metadata[stat.ref_value].name)
+    return ""
+
+
+def _slow_stage(events: _Events, stages: Sequence[Stage]) -> SlowStage | None:
+    """A stage costs the time its consumer spent in it, less the time it spent in its inputs.
+
+    The inputs count on whichever thread they ran. That is what clears a parallel stage that only
+    waits for a slow one upstream.
+    """
+    costs = dict(events.stages)
+    for path, seconds in events.stages.items():
+        if path[:-1] in costs:
+            costs[path[:-1]] -= seconds
+    costs = {path: s for path, s in costs.items() if s > 0 and path[-1] not in _ONLY_WAITING}
+    if not costs:
+        return None
+    path = max(costs, key=lambda path: costs[path])
+    if costs[path] < _LEAST_BUSY_SHARE * events.span_s:
+        return None
+    stage = _users_stage(path, events, stages)
+    ops = {op: s for op, s in events.input_ops.items() if op in stage.ops} or events.input_ops
+    if stage.kind in ("Interleave", "FlatMap", "Generator"):  # its ops are in nested functions
+        ops = events.input_ops
+    op = max(ops, key=lambda op: ops[op], default=None)
+    if op is not None and ops[op] < costs[path] / 10:
+        op = None
+    return SlowStage(
+        stage=stage,
+        share=costs[path] / sum(costs.values()),
+        op=op,
+        concurrency=max(sum(ops.values()) / events.span_s, 1.0),
+    )
+
+
+def _family(iterator: str) -> str:
+    """The kind of stage behind an iterator's name, as in ParallelMapV2 or MapAndBatch."""
+    kind = re.sub(r"^(Legacy)?Parallel|V\d+$|Impl$|And\w+$|^(Forever|Finite|Memory|File)", "", iterator)
+    return kind or iterator
+
+
+def _users_stage(path: tuple[str, ...], events: _Events, stages: Sequence[Stage]) -> Stage:
+    """Undo tf.data's rewrites: go by `name=`, else by position, else by the costliest op."""
+    family = _family(path[-1])
+    kinds = (family, "Generator") if family == "FlatMap" else (family,)
+    candidates = [stage for stage in stages if stage.kind in kinds]
+    label = events.labels[path]
+    names = re.split(r"[(),]", label)
+    if family == "Map" and label.count("fused(") <= (path[-1] == "MapAndBatch"):
+        named = [stage for stage in candidates if stage.name in names]
+        traced = [other for other in events.stages if _family(other[-1]) == family]
+        if named:
+            return named[0]
+        if len(traced) == len(candidates) and len({len(other) for other in traced}) == len(traced):
+            return candidates[sorted(traced, key=len, reverse=True).index(path)]
+    return max(
+        candidates,
+        key=lambda stage: (
+            sum(events.input_ops.get(op, 0.0) for op in stage.ops),
+            stage.name in names,
+        ),
+        default=Stage(family),
+    )

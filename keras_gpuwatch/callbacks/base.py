@@ -1,0 +1,99 @@
+"""What the callbacks share: they name a plan, and the run does the work."""
+
+from typing import TYPE_CHECKING, Any
+
+from keras_gpuwatch import files, options
+from keras_gpuwatch.backends.hooks import OwnHooks
+from keras_gpuwatch.backends.keras_import import import_keras
+from keras_gpuwatch.console import Console
+from keras_gpuwatch.plan import Plan
+from keras_gpuwatch.record.report import Report
+from keras_gpuwatch.run import Outcome, Run
+
+if TYPE_CHECKING:
+    from keras.callbacks import Callback
+else:
+    Callback = import_keras().callbacks.Callback
+
+
+class WatchCallback(Callback):  # type: ignore[misc]
+    async_safe = True  # or Keras would wait for the device after every step
+
+    def __init__(self, given: options.Options) -> None:
+        super().__init__()
+        self.enabled = True
+        self._supports_tf_logs = True  # Keras 2's equivalent of `async_safe`
+        self._given = given
+        self._trained: Any = None
+        self._outcome = Outcome()
+        self._own_hooks: OwnHooks | None = None
+
+    @property
+    def log_dir(self) -> str:
+        """The log folder that a fit would use now."""
+        return files.resolve(options.resolve(self._given).log_dir or "")
+
+    @property
+    def report(self) -> Report | None:
+        """The last fit's report; during a fit, the report so far. None before the first."""
+        return self._outcome.report()
+
+    @property
+    def _run(self) -> Run | None:
+        return self._outcome.run
+
+    def _plan(self) -> Plan:
+        raise NotImplementedError
+
+    def _join(self, run: Run, drives: bool) -> None:
+        self._outcome = run.outcome
+        self._own_hooks = OwnHooks(run) if drives else None
+
+    def set_model(self, model: Any) -> None:
+        super().set_model(model)
+        self._trained = model  # reading `self.model` would force a state sync on JAX
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        from keras_gpuwatch.attach import watch_fit
+
+        with Console().guard("Watching"):
+            watch_fit(self)
+
+    # These hooks matter only where the run could not hook into Keras's callback list.
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        if self._own_hooks and self._run:
+            self._run.begin_epoch()
+
+    def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
+        if self._own_hooks and self._run:
+            self._own_hooks.batch_end()
+
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self._own_hooks and self._run:
+            self._run.stopwatch.begin_validation()
+
+    def on_test_end(self, logs: Any = None) -> None:
+        if self._own_hooks and self._run:
+            self._run.stopwatch.end_validation()
+
+    def on_train_end(self, logs: Any = None) -> None:
+        if self._own_hooks and self._run:
+            self._run.finish(complete=True)
+        self._own_hooks = None
+
+    # Keras 2 asks these of every callback.
+
+    def _implements_train_batch_hooks(self) -> bool:
+        return self._own_hooks is not None
+
+    def _implements_test_batch_hooks(self) -> bool:
+        return False
+
+    def _implements_predict_batch_hooks(self) -> bool:
+        return False
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy keeps the options and the last report, but neither the model nor a live run."""
+        state = dict(vars(self), _outcome=Outcome(self._outcome.final), _own_hooks=None)
+        return state | dict.fromkeys(state.keys() & {"_trained", "_model", "model"})

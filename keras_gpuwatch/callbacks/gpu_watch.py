@@ -1,0 +1,90 @@
+"""The one callback that most people need."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from keras_gpuwatch import options
+from keras_gpuwatch.callbacks.base import WatchCallback
+from keras_gpuwatch.console import Console
+from keras_gpuwatch.hardware import MonitorOptions
+from keras_gpuwatch.loop import Loop
+from keras_gpuwatch.plan import Plan
+from keras_gpuwatch.run import Run
+
+
+class GPUWatch(WatchCallback):
+    """Shows where a model runs, where each step's time goes, and what to change.
+
+    It combines `StepTimer`, `GPUMonitor`, `DevicePlacement` and `ProfilerTrigger`, and ends the
+    fit with a summary. An option that is not given comes from `enable()`, else from
+    KERAS_GPUWATCH_LOG_DIR or KERAS_GPUWATCH_PROFILE_STEPS, else from its default.
+
+    Args:
+        log_dir: Where TensorBoard's files and the report go. Defaults to "logs".
+        enabled: False makes this callback do nothing, and keeps the flag from adding another.
+        profile_steps: Steps to capture, counted from 1 across epochs: a step, an inclusive pair,
+            a list of pairs, or text such as "10-14, 200". "auto" takes a short capture when
+            there is something to see, and None takes none.
+        update_freq: Steps per scalar point. "auto" is every step of 10 ms or more, and an
+            average of faster ones.
+        verbose: 1, the default, prints the device and the summary. 0 prints only warnings.
+
+    Example:
+        >>> watch = GPUWatch(log_dir="logs/run1")
+        >>> model.fit(dataset, epochs=5, callbacks=[watch])
+        >>> watch.report.verdict
+    """
+
+    def __init__(
+        self,
+        log_dir: "str | os.PathLike[str] | None" = None,
+        *,
+        enabled: bool = True,
+        profile_steps: Any = options.AUTO,
+        update_freq: int | str = options.AUTO,
+        verbose: int | None = None,
+    ) -> None:
+        super().__init__(options.check(log_dir, profile_steps, update_freq, verbose))
+        if enabled not in (True, False):
+            raise ValueError(f"enabled={enabled!r} is not valid. Use True or False.")
+        self.enabled = bool(enabled)
+
+    @contextlib.contextmanager
+    def training(self, model: Any = None) -> Iterator[Loop]:
+        """Watch a hand-written training loop.
+
+        Args:
+            model: The model being trained. It names the run, and tells which device to watch.
+
+        Example:
+            >>> with watch.training(model) as run:
+            ...     for epoch in range(5):
+            ...         for batch in run.batches(dataset):
+            ...             train_step(batch)
+        """
+        run = None
+        if self.enabled and options.flag() is not False:
+            with Console().guard("Watching"):
+                run = Run(self._plan(), model, stands_for_model=self)
+                run.start()
+                self._join(run, drives=False)
+        loop, complete = Loop(run), False
+        try:
+            yield loop
+            complete = True
+        finally:
+            loop.close(complete)
+
+    def _plan(self) -> Plan:
+        chosen = options.resolve(self._given)
+        return Plan(
+            log_dirs=(self.log_dir,),
+            update_freq=chosen.update_freq,
+            monitor=MonitorOptions(),
+            placement=True,
+            profile_steps=chosen.profile_steps or (),
+            summary=True,
+            verbose=bool(chosen.verbose),
+        )

@@ -1,0 +1,79 @@
+"""Learns when an asynchronous device finishes each step, so the training thread need not wait."""
+
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from keras_gpuwatch.console import Console
+from keras_gpuwatch.measure.step import Step
+
+_GIL_LAG_S = 0.002
+
+
+class Fence(Protocol):
+    def mark(self, logs: Any) -> Any:
+        """Return a token for the work queued so far. `logs` are the step's, or None."""
+
+    def is_ready(self, token: Any) -> bool:
+        """Whether that work is known to be finished. Never blocks."""
+
+    def wait(self, token: Any) -> None:
+        """Block until it is, without holding the GIL."""
+
+
+def gil_is_contended() -> bool:
+    """Let go of the GIL, and see whether another thread keeps it until forced to give it back."""
+    start = time.perf_counter()
+    time.sleep(0)
+    return time.perf_counter() - start > _GIL_LAG_S
+
+
+class Completions:
+    """Sets `Step.done` from a thread of its own."""
+
+    def __init__(self, fence: Fence, clock: Callable[[], float], console: Console) -> None:
+        self._fence, self._clock, self._console = fence, clock, console
+        self._queue: queue.SimpleQueue[tuple[Step, Any] | None] = queue.SimpleQueue()
+        self._waiting = True
+        self._thread = threading.Thread(target=self._run, name="gpuwatch-device", daemon=True)
+        self._thread.start()
+
+    def follow(self, step: Step, logs: Any) -> None:
+        token = self._fence.mark(logs)
+        if self._waiting and self._fence.is_ready(token):
+            step.done = self._clock()
+        else:
+            step.in_flight = True
+            self._queue.put((step, token))
+
+    def stop(self, timeout_s: float) -> None:
+        self._queue.put(None)
+        self._thread.join(timeout_s)
+        self._give_up()
+
+    def _give_up(self) -> None:
+        self._waiting = False
+
+    def _run(self) -> None:
+        while (item := self._queue.get()) is not None:
+            step, token = item
+            if self._waiting:
+                with self._console.guard("Input wait", self._give_up):
+                    step.done = self._finish_time(step, token)
+            if step.done is None:
+                step.fetch_s = None  # no way to tell what the fetch overlapped
+            step.in_flight = False
+
+    def _finish_time(self, step: Step, token: Any) -> float:
+        missed = self._fence.is_ready(token)
+        if not missed:
+            self._fence.wait(token)
+        done = self._clock()
+        # A loader in pure Python keeps the GIL, and so makes this thread late.
+        if (step.fetch_s or 0.0) > _GIL_LAG_S and gil_is_contended():
+            interval_s = sys.getswitchinterval()
+            done = max(done - interval_s * (0.5 if missed else 1.0), step.launched)
+        return done

@@ -1,0 +1,141 @@
+"""The account of a fit: every step and every other second, in bounded memory."""
+
+from dataclasses import replace
+
+from keras_gpuwatch.measure.compiles import Compiles
+from keras_gpuwatch.measure.step import Split, Splitter, Step
+from keras_gpuwatch.measure.stopwatch import Stopwatch
+from keras_gpuwatch.measure.totals import Timeline, Totals
+from keras_gpuwatch.record.report import Report
+from keras_gpuwatch.record.timing import CallbackTime, FitSeconds, TimeDetail, Validation
+
+
+class Ledger:
+    """Adds up steps, off the training thread. The caller serialises access."""
+
+    def __init__(self, stopwatch: Stopwatch, compiles_per_shape: bool | None) -> None:
+        self._stopwatch = stopwatch
+        self._splitter = Splitter()
+        self.all = Totals()
+        self.steady = Totals()
+        self.timeline = Timeline()
+        self.compiles = Compiles(compiles_per_shape)
+        self.batch_size: int | None = None
+        self._validation = Totals()
+        self._validation_compiles = Compiles(compiles_per_shape)
+        self._hooks_s = self._costly_hooks_s = self._sync_s = self._fetch_s = 0.0
+        self._epoch_start_wait_s = self._first_epoch_wait_s = 0.0
+        self._fastest_compute_s: float | None = None
+        self._epochs = 0
+
+    def add(self, step: Step) -> tuple[Split, bool]:
+        """Return the step's split, and whether it counts towards the steady state."""
+        split = self._splitter.split(step)
+        compute_s = split.total - split.callbacks if split.compute is None else split.compute
+        if step.validation:
+            self._validation.add(step, split)
+            self._validation_compiles.is_warm_up(step, compute_s)
+            return split, False
+
+        self.all.add(step, split)
+        self._hooks_s += step.hooks_s
+        self._costly_hooks_s += split.callbacks
+        self._sync_s += step.sync_s
+        if step.first_of_epoch:
+            self._epochs += 1
+            self._epoch_start_wait_s += split.wait or 0.0
+        if self._epochs == 1:
+            self._first_epoch_wait_s += split.wait or 0.0
+        if self.batch_size is None and step.samples is not None:
+            self.batch_size = step.samples // step.batches
+        if self.compiles.is_warm_up(step, compute_s) or step.profiled:
+            return split, False
+
+        self.steady.add(step, split)
+        self._fetch_s += step.fetch_s or 0.0
+        if self._fastest_compute_s is None or compute_s < self._fastest_compute_s * step.batches:
+            self._fastest_compute_s = compute_s / step.batches
+        start_s = split.end - split.total - self._stopwatch.started
+        self.timeline.add(self.all.steps, step, split, start_s)
+        return split, True
+
+    def fill(self, report: Report, total_s: float) -> Report:
+        """Return `report` with everything about time filled in."""
+        time_s, detail = self._account(total_s)
+        if self.steady.is_split:
+            detail = replace(
+                detail,
+                fetch_ms=1000 * self._fetch_s / self.steady.steps,
+                fastest_compute_ms=1000 * (self._fastest_compute_s or 0.0),
+                device_sync_s=self._sync_s,
+                epoch_start_wait_s=self._epoch_start_wait_s,
+                first_epoch_wait_s=self._first_epoch_wait_s,
+            )
+        return replace(
+            report,
+            steps=self.all.steps,
+            samples_per_s=self.steady.samples_per_s,
+            step_ms=self.steady.mean_ms(),
+            input_wait_share=self.steady.wait_share,
+            time_s=time_s,
+            time_detail=detail,
+            timeline=self.timeline.windows(),
+        )
+
+    def _account(self, total_s: float) -> tuple[FitSeconds, TimeDetail]:
+        watch = self._stopwatch
+        callbacks = self._callbacks()
+        callbacks_s = sum(callback.total_s for callback in callbacks)
+        compile_s = self.compiles.first_s()
+        recompile_s, recompiles = self.compiles.later()
+        compute_s = max(self.all.compute_s - compile_s - recompile_s, 0.0)
+        if not self.all.is_split:
+            compute_s = 0.0
+
+        in_validation_s = watch.validation_so_far_s()
+        validation_compile_s = min(self._validation_compiles.first_s(), in_validation_s)
+        validation_s = in_validation_s - validation_compile_s
+        compile_s += validation_compile_s
+        validation = Validation(
+            watch.validations,
+            self._validation.steps,
+            self._validation.wait_s if self._validation.is_split else None,
+        )
+
+        wait_s = self.all.wait_s if self.all.is_split else 0.0
+        parts_s = compile_s + recompile_s + wait_s + callbacks_s + validation_s + watch.watcher_s
+        # On an asynchronous device, our own work can overlap the last steps' compute.
+        compute_s = max(min(compute_s, total_s - parts_s), 0.0)
+        other_s = max(total_s - parts_s - compute_s, 0.0)
+        outside_steps_s = total_s - self.all.total_s - in_validation_s - watch.watcher_s
+        between_epochs_s = outside_steps_s - (callbacks_s - self._costly_hooks_s)
+        time_s = FitSeconds(
+            total=total_s,
+            compile=compile_s,
+            recompile=recompile_s if self.all.is_split else None,
+            input_wait=wait_s if self.all.is_split else None,
+            compute=compute_s if self.all.is_split else None,
+            callbacks=callbacks_s if watch.times_callbacks else None,
+            validation=validation_s,
+            watcher=watch.watcher_s,
+            other=other_s,
+        )
+        return time_s, TimeDetail(
+            epochs=self._epochs,
+            between_epochs_s=min(max(between_epochs_s, 0.0), other_s),
+            callbacks=callbacks,
+            validation=validation if watch.validations else None,
+            recompiles=recompiles,
+            steady_steps=self.steady.steps,
+        )
+
+    def _callbacks(self) -> tuple[CallbackTime, ...]:
+        """Batch hooks count only as far as the device stood idle for them."""
+        costly = self._costly_hooks_s / self._hooks_s if self._hooks_s else 1.0
+        by_name: dict[str, dict[str, float]] = {}
+        for (name, hook), seconds in self._stopwatch.hook_seconds.copy().items():
+            scale = costly if hook.startswith("on_train_batch") else 1.0
+            if seconds:
+                by_name.setdefault(name, {})[hook] = seconds * scale
+        times = [CallbackTime(name, sum(hooks.values()), hooks) for name, hooks in by_name.items()]
+        return tuple(sorted(times, key=lambda callback: -callback.total_s))

@@ -1,0 +1,72 @@
+"""The training thread's side of measuring: it takes times, queues them, and does no more."""
+
+import collections
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from keras_gpuwatch.measure.step import Step
+
+
+class Stopwatch:
+    """Cuts the training thread's time into steps, which another thread takes from `finished`."""
+
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.clock = clock
+        self.started = clock()
+        self.finished: collections.deque[Step] = collections.deque()
+        self.steps = 0  # batches trained
+        self.watcher_s = 0.0
+        self.times_callbacks = False
+        self.hooks_s = 0.0  # in all callbacks so far
+        self.hook_seconds: dict[tuple[str, str], float] = {}  # by callback and hook
+        self.validations = 0
+        self.validating = False
+        self._validation_s = 0.0
+        self._validation_mark = 0.0
+        self._mark = self.started
+        self._first_of_epoch = True
+
+    def begin_epoch(self) -> None:
+        self._first_of_epoch = True
+        self._mark = self.clock()
+
+    def begin_step(self, fetched_already: bool = False) -> Step:
+        """Open a step. Unless it was spent fetching, the gap before an epoch's first is no step."""
+        if self._first_of_epoch and not fetched_already:
+            self._mark = self.clock()
+        return Step(self._mark, validation=self.validating, first_of_epoch=self._first_of_epoch)
+
+    def end_step(self, step: Step, end: float) -> None:
+        step.end = self._mark = end
+        self._first_of_epoch = False
+        if not step.validation:
+            self.steps += step.batches
+        self.finished.append(step)
+
+    def begin_validation(self) -> None:
+        self.begin_epoch()
+        self.validations += 1
+        self._validation_mark = self._mark - self.hooks_s
+        self.validating = True
+
+    def end_validation(self) -> None:
+        so_far_s, self.validating = self.validation_so_far_s(), False
+        self._validation_s = so_far_s
+        self._mark = self.clock()
+
+    def validation_so_far_s(self) -> float:
+        if not self.validating:
+            return self._validation_s
+        return self._validation_s + max(self.clock() - self.hooks_s - self._validation_mark, 0.0)
+
+    @contextmanager
+    def watcher_time(self) -> Iterator[None]:
+        """Book the block to the watcher, and keep it out of the next step."""
+        start = self.clock()
+        try:
+            yield
+        finally:
+            elapsed_s = self.clock() - start
+            self.watcher_s += elapsed_s
+            self._mark += elapsed_s

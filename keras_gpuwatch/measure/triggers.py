@@ -1,0 +1,56 @@
+"""Decides when `profile_steps="auto"` has something to see."""
+
+import collections
+import statistics
+
+from keras_gpuwatch.measure.step import Split, Step
+from keras_gpuwatch.measure.totals import Totals
+
+_BOUND_SHARE, _BOUND_AFTER_S = 0.20, 0.2
+_WAITING_SHARE, _WAITING_AFTER_S = 0.10, 3.0  # a milder wait has to last longer
+_LEAST_STEPS = 6
+_LEAST_WAIT_S = 0.0005  # per step; a capture shows nothing of a shorter one
+
+_BLOCK_STEPS, _BLOCK_S = 5, 0.1
+_SLOWER_BY, _SLOWER_FOR_S, _SLOWER_BLOCKS = 2.0, 1.0, 2
+
+
+class Triggers:
+    def __init__(self) -> None:
+        self._saw_input_bound = False
+        self._block = Totals()
+        self._usual: collections.deque[float] = collections.deque(maxlen=64)
+        self._slow: list[float] = []
+
+    def reason(self, step: Step, split: Split, steady: Totals) -> str | None:
+        """Note a steady step, and return why a capture should be taken now, if it should."""
+        self._block.add(step, split)
+        slowed = False
+        if self._block.steps >= _BLOCK_STEPS and self._block.total_s >= _BLOCK_S:
+            slowed = self._slowed(self._block)
+            self._block = Totals()
+        if not self._saw_input_bound and _is_input_bound(steady):
+            self._saw_input_bound = True
+            return "input_bound"
+        return "slowdown" if slowed else None
+
+    def _slowed(self, block: Totals) -> bool:
+        rate = block.samples_per_s or block.steps / block.total_s
+        if len(self._usual) < 3 or rate * _SLOWER_BY > statistics.median(self._usual):
+            self._usual.append(rate)
+            self._slow.clear()
+            return False
+        self._slow.append(block.total_s)
+        if len(self._slow) < _SLOWER_BLOCKS or sum(self._slow) < _SLOWER_FOR_S:
+            return False
+        self._usual.clear()
+        return True
+
+
+def _is_input_bound(steady: Totals) -> bool:
+    if steady.steps < _LEAST_STEPS or steady.wait_s < _LEAST_WAIT_S * steady.steps:
+        return False
+    share = steady.wait_share or 0.0
+    return (share >= _BOUND_SHARE and steady.total_s >= _BOUND_AFTER_S) or (
+        share >= _WAITING_SHARE and steady.total_s >= _WAITING_AFTER_S
+    )

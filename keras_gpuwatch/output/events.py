@@ -1,0 +1,41 @@
+"""Encodes TensorBoard event records, without TensorFlow."""
+
+import io
+import time
+from collections.abc import Iterable
+
+from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+
+def file_header() -> bytes:
+    return _records([event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")])
+
+
+def scalar_records(points: Iterable[tuple[int, float, dict[str, float]]]) -> bytes:
+    """Each point is a step, a Unix time, and values by tag."""
+    events = []
+    for step, when, values in points:
+        event = event_pb2.Event(wall_time=when, step=step)
+        for tag, value in values.items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        events.append(event)
+    return _records(events)
+
+
+def text_record(tag: str, step: int, markdown: str) -> bytes:
+    event = event_pb2.Event(wall_time=time.time(), step=step)
+    value = event.summary.value.add(tag=tag)
+    value.metadata.plugin_data.plugin_name = "text"
+    value.metadata.data_class = summary_pb2.DATA_CLASS_TENSOR
+    value.tensor.dtype = types_pb2.DT_STRING
+    value.tensor.string_val.append(markdown.encode("utf-8", "replace"))
+    return _records([event])
+
+
+def _records(events: Iterable["event_pb2.Event"]) -> bytes:
+    buffer = io.BytesIO()
+    writer = RecordWriter(buffer)
+    for event in events:
+        writer.write(event.SerializeToString())
+    return buffer.getvalue()

@@ -1,0 +1,125 @@
+"""Turns queued steps and readings into scalars and reports, off the training thread."""
+
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from types import CodeType
+
+from keras_gpuwatch.diagnosis.rules import diagnose
+from keras_gpuwatch.measure.ledger import Ledger
+from keras_gpuwatch.measure.points import Points
+from keras_gpuwatch.measure.stopwatch import Stopwatch
+from keras_gpuwatch.measure.triggers import Triggers
+from keras_gpuwatch.options import UpdateFreq
+from keras_gpuwatch.record.devices import Devices, OpTime
+from keras_gpuwatch.record.inputs import Inputs, Loader, SlowStage
+from keras_gpuwatch.record.report import Capture, Report
+from keras_gpuwatch.system.load import LoadMeter
+
+
+class Recorder:
+    """Safe to use from any thread.
+
+    Args:
+        header: The report's fixed fields.
+        write: Takes a step on the scalars' axis, a Unix time, and values by tag.
+    """
+
+    def __init__(
+        self,
+        header: Report,
+        stopwatch: Stopwatch,
+        update_freq: UpdateFreq | None,
+        write: Callable[[int, float, dict[str, float]], None],
+    ) -> None:
+        settings = header.environment.settings
+        per_shape = None
+        if settings.eager or (settings.backend == "torch" and settings.jit_compile is False):
+            per_shape = False
+        elif settings.jit_compile and settings.backend != "torch":
+            per_shape = True
+        self.header = header
+        self.step_offset: int | None = None  # known once training has begun
+        self.loader = Loader()
+        self._stopwatch, self._write = stopwatch, write
+        self._ledger = Ledger(stopwatch, per_shape)
+        self._points = Points(update_freq, self._write_point) if update_freq else None
+        self._triggers = Triggers()
+        self._load = LoadMeter()
+        self._early_readings: list[tuple[float, dict[str, float]]] = []
+        self._captures: list[Capture] = []
+        self._slow_stage: SlowStage | None = None
+        self._host_ops: tuple[OpTime, ...] = ()
+        self._lock = threading.RLock()
+
+    def set_input(self, loader: Loader, code: frozenset[CodeType]) -> None:
+        self.loader, self._load.loader_code = loader, code
+
+    def set_step_offset(self, offset: int) -> None:
+        with self._lock:
+            self.step_offset = offset
+            for when, readings in self._early_readings:
+                self._write(offset, when, readings)
+            self._early_readings = []
+
+    def add_readings(self, readings: dict[str, float]) -> None:
+        with self._lock:
+            if self.step_offset is None:
+                self._early_readings.append((time.time(), readings))
+                return
+            self._write(self.step_offset + self._stopwatch.steps, time.time(), readings)
+            if self._ledger.steady.steps:
+                self._ledger.timeline.note(readings)
+
+    def add_capture(
+        self, capture: Capture, slow_stage: SlowStage | None, host_ops: tuple[OpTime, ...]
+    ) -> None:
+        with self._lock:
+            self._captures.append(capture)
+            self._slow_stage = slow_stage or self._slow_stage
+            self._host_ops = host_ops or self._host_ops
+
+    def take_steps(self, last: bool = False) -> str | None:
+        """Account for the steps that have finished. Return a reason to capture, if one arose."""
+        finished, ledger, reason = self._stopwatch.finished, self._ledger, None
+        with self._lock:
+            ends_steady = False
+            for _ in range(len(finished)):
+                if finished[0].in_flight and not last:
+                    break
+                step = finished.popleft()
+                split, ends_steady = ledger.add(step)
+                if self._points and not step.validation:
+                    self._points.add(ledger.all.steps, step, split)
+                if not ends_steady:
+                    self._load.pause()
+                elif not ledger.compiles.last_was_new:
+                    reason = self._triggers.reason(step, split, ledger.steady) or reason
+            if ends_steady:
+                self._load.checkpoint()
+            if last and self._points:
+                self._points.flush()
+        return reason
+
+    def probe_loader(self) -> None:
+        self._load.probe_loader()
+
+    def report(self, devices: Devices, ended: float | None = None) -> Report:
+        with self._lock:
+            total_s = (ended or self._stopwatch.clock()) - self._stopwatch.started
+            report = self._ledger.fill(self.header, total_s)
+            settings = replace(report.environment.settings, batch_size=self._ledger.batch_size)
+            report = replace(
+                report,
+                step_offset=self.step_offset or 0,
+                captures=tuple(self._captures),
+                inputs=Inputs(self.loader, self._load.load(), self._slow_stage),
+                devices=replace(devices, host_ops=self._host_ops),
+                environment=replace(report.environment, settings=settings),
+            )
+        return diagnose(report)
+
+    def _write_point(self, step: int, end: float, values: dict[str, float]) -> None:
+        when = time.time() - (self._stopwatch.clock() - end)
+        self._write((self.step_offset or 0) + step, when, values)
