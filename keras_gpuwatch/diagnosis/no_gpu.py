@@ -1,0 +1,165 @@
+"""Why a framework is not on the GPU. `doctor` and the `gpu_unused` finding share these checks."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from keras_gpuwatch.record.devices import Framework, Machine
+
+NAMES = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}
+
+_NVML_MISMATCH = 18
+_DRIVER_FOR_CUDA = {11: 450, 12: 525, 13: 580}
+_REBOOT = "Reboot. If that does not help, reinstall the NVIDIA driver."
+_CUDA_ERRORS = {
+    -1: (
+        "its driver library is missing",
+        "Reinstall the NVIDIA driver. In a container, set `NVIDIA_DRIVER_CAPABILITIES=all`.",
+    ),
+    34: (
+        "a stub library is loaded in place of the driver's",
+        "Remove the CUDA toolkit's `stubs` folder from `LD_LIBRARY_PATH`.",
+    ),
+    100: ("it finds no device", "Check that this job was granted a GPU. Otherwise, reboot."),
+    802: ("the system is not ready", "Start `nvidia-fabricmanager`, in the driver's version."),
+    803: ("the driver's parts differ in version", _REBOOT),
+    804: (
+        "this card cannot use the forward-compatibility driver",
+        "Upgrade the NVIDIA driver, or remove the `cuda-compat` package.",
+    ),
+}
+_INSTALL = {
+    "tensorflow": 'Run `pip install --upgrade "tensorflow[and-cuda]"`.',
+    "jax": 'Run `pip install --upgrade "jax[cuda12]"`.',
+    "torch": "Reinstall torch with the CUDA command from the Get Started page of pytorch.org.",
+}
+_ON_A_MAC = {
+    "tensorflow": "Install `tensorflow-metal`, with a TensorFlow release that it supports.",
+    "jax": "Use `KERAS_BACKEND=torch`, which runs on an Apple GPU.",
+    "torch": "An Apple GPU needs an arm64 Python and a current torch and macOS.",
+}
+
+
+@dataclass(frozen=True)
+class Cause:
+    id: str
+    reason: str  # a clause, to follow "because"
+    fix: str
+    deliberate: bool = False
+
+
+def why_no_gpu(machine: Machine, framework: Framework) -> list[Cause]:
+    """Return everything that stands in the way, the first to deal with first. Never empty."""
+    causes = [*_hidden(machine, framework), *_driver(machine, framework)]
+    if machine.cards or "NVIDIA" in machine.adapters or machine.nvml_error == _NVML_MISMATCH:
+        causes += _installation(machine, framework)
+    return causes or [_unexplained(framework)]
+
+
+def is_newer_than_build(machine: Machine, framework: Framework) -> bool:
+    newest = framework.newest_capability
+    return newest is not None and any(
+        int(card.compute_capability or 0) > newest for card in machine.cards
+    )
+
+
+def upgrade(framework: Framework) -> str:
+    return _INSTALL[framework.backend]
+
+
+def _hidden(machine: Machine, framework: Framework) -> Iterator[Cause]:
+    value = machine.cuda_visible_devices
+    if machine.visible_cards == 0 and value is not None:
+        deliberate = value.strip().lower() in ("", "-1", "none", "nodevfiles")
+        yield Cause(
+            "hidden",
+            f'`CUDA_VISIBLE_DEVICES="{value}"` '
+            + ("hides every GPU" if deliberate else "is not a valid list of this machine's GPUs"),
+            "Unset `CUDA_VISIBLE_DEVICES`, or set it to 0. Under a job scheduler, ask for a GPU.",
+            deliberate,
+        )
+    if setting := framework.kept_on_cpu_by:
+        fix = f"Remove `{setting}` to use the GPU."
+        yield Cause("kept_on_cpu", f"`{setting}` keeps it on the CPU", fix, deliberate=True)
+
+
+def _driver(machine: Machine, framework: Framework) -> Iterator[Cause]:
+    install = (
+        "install the NVIDIA driver"
+        if machine.system == "Windows"
+        else "install the NVIDIA driver (under WSL2, on Windows itself), "
+        "and start any container with `--gpus all`"
+    )
+    if machine.system == "Darwin":
+        reason = "macOS has no CUDA, and no support for an Apple GPU was found"
+        yield Cause("macos", reason, _ON_A_MAC[framework.backend])
+    elif machine.nvml_error == _NVML_MISMATCH:
+        reason = "the loaded NVIDIA driver and its libraries differ in version, as after an upgrade"
+        yield Cause("driver_mismatch", reason, _REBOOT)
+    elif not machine.cards and "NVIDIA" in machine.adapters:
+        reason = "this machine has an NVIDIA GPU, but no driver for it answers"
+        yield Cause("no_driver", reason, f"To reach it, {install}.")
+    elif not machine.cards and not framework.gpus:
+        reason = "no NVIDIA GPU with a working driver was found"
+        yield Cause("no_gpu", reason, f"If this machine has one, {install}.")
+    elif machine.cuda_error and machine.visible_cards:
+        why, fix = _CUDA_ERRORS.get(machine.cuda_error, (f"error {machine.cuda_error}", _REBOOT))
+        yield Cause("broken_driver", f"CUDA cannot start: {why}", fix)
+
+
+def _installation(machine: Machine, framework: Framework) -> Iterator[Cause]:
+    name = f"{NAMES[framework.backend]} {framework.version}"
+    if framework.built_for_cuda is False:
+        release = [int(part) for part in framework.version.split(".")[:2] if part.isdecimal()]
+        had_cuda = framework.backend == "tensorflow" and release <= [2, 10]
+        if machine.system == "Windows" and framework.backend != "torch" and not had_cuda:
+            fix = "Train inside WSL2, or use `KERAS_BACKEND=torch` with a CUDA build of torch."
+            yield Cause("native_windows", f"{name} has no GPU support on native Windows", fix)
+        elif machine.system == "Windows" and had_cuda:
+            fix = 'Replace it with `pip install "tensorflow<2.11"`.'
+            yield Cause("cpu_build", f"this {name} was built without CUDA", fix)
+        else:
+            yield Cause("cpu_build", f"this {name} was built without CUDA", upgrade(framework))
+        return
+    needed, offered = framework.cuda_major, machine.driver_cuda_major
+    if needed and offered and offered < needed:
+        series = _DRIVER_FOR_CUDA.get(needed)
+        yield Cause(
+            "old_driver",
+            f"{name} needs CUDA {needed}, and driver {machine.driver_version} stops at {offered}",
+            f"Upgrade the NVIDIA driver{f' to {series} or later' if series else ''}, "
+            f"or install a build for CUDA {offered}.",
+        )
+    best = max((card.compute_capability or 0 for card in machine.cards), default=0)
+    if framework.oldest_capability and 0 < best < framework.oldest_capability:
+        yield Cause(
+            "old_card",
+            f"the card has compute capability {best}, and {name} needs "
+            f"{framework.oldest_capability}",
+            f"Install an older {NAMES[framework.backend]} that was built for this card.",
+        )
+    if framework.missing_libraries:
+        by_hand = machine.system == "Windows" or (needed or 12) < 12  # before `[and-cuda]`
+        variable = "PATH" if machine.system == "Windows" else "LD_LIBRARY_PATH"
+        yield Cause(
+            "missing_libraries",
+            f"{name} cannot find {', '.join(framework.missing_libraries)}",
+            f"Install CUDA {needed or 11} and cuDNN, and add their libraries to `{variable}`."
+            if by_hand
+            else upgrade(framework),
+        )
+
+
+def _unexplained(framework: Framework) -> Cause:
+    name = NAMES[framework.backend]
+    if framework.gpus == 0:
+        reason = f"{name} lists no GPU, though the driver does"
+        return Cause(
+            "not_listed", reason, f"Read what {name} logs as it starts. {upgrade(framework)}"
+        )
+    move = 'Call `model.to("cuda")`, or remove' if framework.backend == "torch" else "Remove"
+    return Cause(
+        "placed_on_cpu",
+        "the program left the model on the CPU",
+        f"{move} the device scope or setting that builds it there. "
+        "`keras-gpuwatch doctor` checks that the GPU works.",
+    )
