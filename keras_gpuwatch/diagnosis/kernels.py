@@ -48,8 +48,8 @@ def xla_disabled(report: Report) -> Finding | None:
         return None
     if settings.backend == "tensorflow":
         # Each of these keeps XLA off whatever the other layers are.
-        on_cudnn = traits.recurrent_layers > len(traits.off_cudnn)
-        if on_cudnn or settings.eager or settings.workers > 1 or len(used_gpus(report)) > 1:
+        distributed = settings.workers > 1 or len(used_gpus(report)) > 1
+        if traits.recurrent_layers or settings.eager or distributed:
             return None
     elif settings.backend != "jax":
         return None

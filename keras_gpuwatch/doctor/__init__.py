@@ -3,7 +3,7 @@
 import json
 
 from keras_gpuwatch.console import show
-from keras_gpuwatch.doctor.examine import examine
+from keras_gpuwatch.doctor.facts import examine
 from keras_gpuwatch.doctor.verdict import conclude, render
 from keras_gpuwatch.record.codec import encode
 

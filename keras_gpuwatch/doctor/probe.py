@@ -8,7 +8,7 @@ from pathlib import Path
 
 from keras_gpuwatch.backends.devices import adapter
 from keras_gpuwatch.console import Console
-from keras_gpuwatch.doctor.examine import MARK, ListedGpu
+from keras_gpuwatch.doctor.facts import MARK, ListedGpu
 from keras_gpuwatch.record.codec import encode
 from keras_gpuwatch.system import cuda
 from keras_gpuwatch.system.gpus import GpuSet

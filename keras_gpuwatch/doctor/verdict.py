@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from keras_gpuwatch.console import printable
 from keras_gpuwatch.diagnosis.no_gpu import NAMES, Cause, is_newer_than_build, upgrade, why_no_gpu
-from keras_gpuwatch.doctor.examine import Facts
+from keras_gpuwatch.doctor.facts import Facts
 from keras_gpuwatch.record.devices import Framework, Gpu
 
 

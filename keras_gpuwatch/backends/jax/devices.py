@@ -13,6 +13,7 @@ from keras_gpuwatch.system.gpus import Accelerator
 from keras_gpuwatch.system.nvml import MIB
 
 _OLDEST_CAPABILITY = {13: 7.5, 12: 5.2}  # by the CUDA version of the plugin
+_KINDS = {"CUDA": "GPU", "ROCM": "GPU", "METAL": "MPS"}
 _MEMORY = {
     "allocator_used_mib": "bytes_in_use",
     "allocator_peak_mib": "peak_bytes_in_use",
@@ -23,7 +24,7 @@ _MEMORY = {
 def _label(device: Any) -> str:
     # `id` counts across processes; `local_hardware_id` is CUDA's ordinal.
     number = device.local_hardware_id
-    kind = "MPS" if device.platform.upper() == "METAL" else device.platform.upper()
+    kind = _KINDS.get(device.platform.upper(), device.platform.upper())
     return f"{kind}:{device.id if number is None else number}"
 
 
@@ -107,7 +108,7 @@ def framework() -> Framework:
         built_for_cuda=bool(plugins),
         cuda_major=plugins[0] if plugins else None,
         oldest_capability=_OLDEST_CAPABILITY[plugins[0]] if plugins else None,
-        gpus=sum(device.platform == "gpu" for device in devices) if devices else None,
+        gpus=sum("GPU" in _label(device) for device in devices) if devices else None,
         kept_on_cpu_by=kept_on_cpu_by,
     )
 
