@@ -16,11 +16,12 @@ from keras_gpuwatch.record.devices import (
     Placement,
     Stat,
 )
-from keras_gpuwatch.record.report import Environment, Report, Settings
+from keras_gpuwatch.record.report import Environment, Finding, Report, Settings
 from keras_gpuwatch.record.timing import FitSeconds, StepMs, Window
 
 ON_GPU = Placement(True, 100.0, step_devices=("GPU:0",))
 ON_CPU = Placement(False, 0.0, step_devices=("CPU:0",))
+EAGER = Finding("eager_step", "warning", "", "")
 ROTATION = ModelTraits(without_xla=(LayerNote("spin", "RandomRotation"),))
 SLOW_LSTM = ModelTraits(
     recurrent_layers=1, off_cudnn=(LayerNote("encoder", "LSTM", ("recurrent_dropout=0.2",)),)
@@ -178,6 +179,7 @@ def test_the_state_of_the_card(readings, expected):
         (report(card(utilization_pct=20), wait=0.7), "20%, and could be higher: 70% of each step"),
         (report(card(utilization_pct=95)), "95%, which is healthy"),
         (report(card(utilization_pct=46)), "46%, which is no fault"),
+        (replace(report(card(utilization_pct=46)), findings=(EAGER,)), "the findings say"),
         (report(card(utilization_pct=46), wait=None), "cannot be told apart"),
         (report(card(utilization_pct=99, others_utilization_pct=60)), "other processes"),
         (report(replace(card(utilization_pct=9), used_by_model=False)), "not known"),

@@ -44,6 +44,8 @@ def _meaning(report: Report, gpus: list[Gpu], mean_pct: float) -> str:
         return ", and could be higher: much of the fit is spent outside the model's own work"
     if mean_pct >= limits.BUSY_PCT:
         return ", which is healthy: the GPU is kept busy"
+    if any(finding.severity != "info" for finding in report.findings):
+        return ", and the findings say what holds the fit back"
     if wait is None:
         return "; with input wait unavailable, slow input and a small model cannot be told apart"
     return (
