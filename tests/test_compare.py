@@ -23,7 +23,9 @@ UPGRADE = {
     "samples_per_s": 400.0,
     "step_ms": StepMs(80.0, 30.0, 49.0, 1.0),
     "findings": (made_report().findings[0], Finding("eager_step", "warning", "Eager.", "")),
-    "environment": Environment({"keras": "3.16.0"}, Settings("tensorflow", "fit", 32, eager=True)),
+    "environment": Environment(
+        {"keras": "3.16.0"}, Settings("tensorflow", batch_size=32, eager=True)
+    ),
 }
 
 

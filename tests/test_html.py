@@ -36,9 +36,10 @@ def test_the_view_reads_from_verdict_to_captures():
     expected = [
         "the GPU waits for data 75% of each step",
         "Training on GPU 0",
-        "up to 4.0x faster",
+        "Start here",
         "Fix: Pass workers=4.",
         "about 2.5x faster",
+        "up to 4.0x faster",
         "input wait 3.00 s (60%)",
         "Step time over the run",
         *("Utilization", "Memory", "Power", "Placement", "Captures"),

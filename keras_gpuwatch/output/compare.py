@@ -105,7 +105,7 @@ def _text(old: Report, new: Report, result: dict[str, Any]) -> str:
     for label, seconds in words.all_parts(old).items():
         if seconds or new_parts[label]:
             rows.append(_row(f"  {label}", seconds, new_parts[label], words.duration))
-    lines = [_headline(result), f"  before: {old.fit_id}", f"  after:  {new.fit_id}", ""]
+    lines = [_headline(result), f"  before: {_name(old)}", f"  after:  {_name(new)}", ""]
     lines += _columns(rows)
     for key, title in (("came", "New"), ("went", "Gone"), ("stayed", "Still there")):
         if found := result["findings"][key]:
@@ -122,6 +122,10 @@ def _text(old: Report, new: Report, result: dict[str, Any]) -> str:
         )
         closing.append(f"{outcome} by more than {result['max_slowdown_pct']:g}%.")
     return "\n".join(map(printable, [*lines, *([""] if closing else []), *closing]))
+
+
+def _name(report: Report) -> str:
+    return f"{report.model_name}, started {report.started_at[:19].replace('T', ' ')} UTC"
 
 
 def _headline(result: dict[str, Any]) -> str:

@@ -1,13 +1,13 @@
 """Renders a report as HTML: the one view behind the tab, the shared file and the notebook."""
 
 import functools
-import json
 from collections.abc import Callable
 from importlib import resources
 
 from keras_gpuwatch.output import sections, timeline, words
-from keras_gpuwatch.output.markup import Html, folded, legend, note, prose, section, table, tag
-from keras_gpuwatch.record.report import Capture, Finding, Report
+from keras_gpuwatch.output.advice import findings_section, mood
+from keras_gpuwatch.output.markup import Html, legend, note, prose, section, tag
+from keras_gpuwatch.record.report import Capture, Report
 
 _COLOURS = {
     "input wait": "wait",
@@ -58,7 +58,7 @@ def view_html(
         # The other two classes stop a notebook from reading `$` in a name as mathematics.
         "div.gpuwatch.tex2jax_ignore.mathjax_ignore",
         _header(report, incomplete),
-        _findings(report),
+        findings_section(report),
         sections.workers(report),
         _whole_fit(report),
         timeline.step_time(report),
@@ -90,20 +90,13 @@ def _header(report: Report, incomplete: str) -> Html:
     facts = [report.model_name, f"{report.steps:,} steps", f"started {started} UTC"]
     if report.workers:
         facts.append(f"figures of worker {report.worker}")
-    # Green only where the fit was measured in full and nothing in it calls for a change.
-    mood = "warning" if report.verdict in ("input_bound", "overhead_bound") else "info"
-    severities = {finding.severity for finding in report.findings}
-    if "critical" in severities or "warning" in severities:
-        mood = "critical" if "critical" in severities else "warning"
-    elif _healthy(report):
-        mood = "good"
     return tag(
-        f"header.{mood}",
+        f"header.{mood(report)}",
         tag("h1", words.verdict_sentence(report)),
         tag(
             "p",
             None if report.complete else tag("span.status", incomplete),
-            tag("b", report.devices.summary or "Device unavailable"),
+            tag("b", report.devices.summary or "Device not known"),
             tag("span.note", "".join(f" · {fact}" for fact in facts)),
         ),
         tag(
@@ -116,46 +109,6 @@ def _header(report: Report, incomplete: str) -> Html:
             ),
         ),
     )
-
-
-def _healthy(report: Report) -> bool:
-    return report.verdict == "compute_bound" and report.input_wait_share is not None
-
-
-def _findings(report: Report) -> Html:
-    if not report.findings:
-        found = "Nothing stands out in this fit." if _healthy(report) else "No findings."
-        return section("What to change", tag("p", found))
-    return section("What to change", *(_finding(*item) for item in enumerate(report.findings)))
-
-
-def _finding(position: int, finding: Finding) -> Html:
-    gain = words.finding_gain(finding)
-    evidence = [(key, _evidence(value)) for key, value in finding.evidence.items()]
-    return tag(
-        f"article.finding.{finding.severity}",
-        tag(
-            "div.what",
-            tag("p.summary", prose(finding.summary)),
-            tag("p.fix", tag("b", "Fix: "), prose(finding.fix)),
-            folded(
-                f"{finding.severity} · {finding.id}",
-                table((), evidence) if evidence else note("No further evidence."),
-                key=f"{finding.id}-{position}",
-            ),
-        ),
-        tag("div.gain", gain, title="For the whole fit, without first compilation")
-        if gain
-        else None,
-    )
-
-
-def _evidence(value: object) -> str:
-    if value is None:
-        return words.UNAVAILABLE
-    if isinstance(value, float):
-        return words.number(value)
-    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _whole_fit(report: Report) -> Html | None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
+from keras_gpuwatch.diagnosis.hardware import utilization_sentence
 from keras_gpuwatch.output import timeline, words
-from keras_gpuwatch.output.markup import Html, folded, join, note, prose, section, table, tag
+from keras_gpuwatch.output.markup import Html, folded, join, note, section, table, tag
 from keras_gpuwatch.record.devices import Gpu
 from keras_gpuwatch.record.report import Capture, Report
 
@@ -42,17 +43,18 @@ def gpus(report: Report) -> Html:
     devices = report.devices
     if not devices.gpus:
         why = devices.nvml_problem or "this fit watched no GPU"
+        on_gpu = devices.placement is not None and devices.placement.on_gpu
+        hint = "If you expected a GPU, `keras-gpuwatch doctor` says whether Keras can use it."
         return section(
             "GPU",
             tag("p", f"No GPU readings: {why.rstrip('.')}."),
-            note("If you expected a GPU, `keras-gpuwatch doctor` says why Keras is not using it."),
+            None if on_gpu else note(hint),
             timeline.host_readings(report),
         )
     header = ("Card", "Mean utilization", "Peak memory", "Mean power", "Hottest", "Throttled")
-    sentence = ""
     return section(
         "GPU",
-        tag("p", prose(sentence)) if sentence else None,
+        tag("p", utilization_sentence(report)),
         table(header, map(_card, devices.gpus)),
         note(devices.nvml_problem) if devices.nvml_problem else None,
         timeline.gpu_readings(report),

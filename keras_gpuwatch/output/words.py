@@ -7,7 +7,7 @@ UNAVAILABLE = "unavailable"
 
 _DISPATCH = {
     "eager_step": "Training is slowed by running each step eagerly, without compiling it.",
-    "small_steps": "The steps are so small that starting them takes longer than the work in them.",
+    "small_steps": "The steps are so small that the cost of starting each one sets the pace.",
 }
 
 
