@@ -32,8 +32,8 @@ class Loop:
         clock = run.stopwatch.clock
         self._end_step(run)
         run.describe_input(data)
-        iterator = iter(data)
         run.begin_epoch()
+        iterator = iter(data)
         while self._run is not None:
             step = run.begin_step(fetched_already=False)
             began = clock()

@@ -54,7 +54,7 @@ class Recorder:
         self._lock = threading.RLock()
 
     def set_input(self, loader: Loader, code: frozenset[CodeType]) -> None:
-        self.loader, self._load.loader_code = loader, code
+        self.loader, self._ledger.gil.loader_code = loader, code
 
     def set_step_offset(self, offset: int) -> None:
         with self._lock:
@@ -84,6 +84,8 @@ class Recorder:
         """Account for the steps that have finished. Return a reason to capture, if one arose."""
         finished, ledger, reason = self._stopwatch.finished, self._ledger, None
         with self._lock:
+            if last:
+                ledger.gil.restore()
             ends_steady = False
             for _ in range(len(finished)):
                 if finished[0].in_flight and not last:
@@ -103,7 +105,8 @@ class Recorder:
         return reason
 
     def probe_loader(self) -> None:
-        self._load.probe_loader()
+        with self._lock:
+            self._ledger.gil.probe()
 
     def report(self, devices: Devices, ended: float | None = None) -> Report:
         with self._lock:
@@ -114,7 +117,7 @@ class Recorder:
                 report,
                 step_offset=self.step_offset or 0,
                 captures=tuple(self._captures),
-                inputs=Inputs(self.loader, self._load.load(), self._slow_stage),
+                inputs=Inputs(self.loader, self._load.load(self._ledger.gil.share), self._slow_stage),
                 devices=replace(devices, host_ops=self._host_ops),
                 environment=replace(report.environment, settings=settings),
             )

@@ -25,6 +25,7 @@ def report_header(
     forces_sync = fit and adapter.name != "tensorflow" and keras_waits_for_device(fit.callback_list)
     settings = Settings(
         backend=adapter.name,
+        keras2=hasattr(model, "_steps_per_execution") and hasattr(model, "_train_counter"),
         loop="fit" if fit else "custom",
         steps_per_execution=adapter.spe if fit else 1,
         eager=adapter.is_eager() if fit else None,

@@ -1,7 +1,7 @@
 """Recognises the data that was given to `fit` or to a hand-written loop."""
 
 import sys
-from types import CodeType, GeneratorType
+from types import CodeType, FunctionType, GeneratorType
 from typing import Any
 
 from keras_gpuwatch.record.inputs import Loader
@@ -13,6 +13,10 @@ def describe_loader(data: Any, arguments: dict[str, Any], backend: str | None) -
     name = name or type(data).__name__
     # In a fit on TensorFlow, Keras runs any Python loader behind a prefetch.
     prefetched = backend == "tensorflow" and bool(arguments)
+    if _is(data, "tensorflow", "OwnedIterator"):
+        data = getattr(data, "_dataset", None)
+    elif _is(data, "tensorflow", "DistributedDataset"):
+        data = getattr(data, "_original_dataset", None)
     if _is(data, "tensorflow", "DatasetV2"):
         from keras_gpuwatch.backends.tensorflow.pipeline import describe_pipeline
 
@@ -30,7 +34,8 @@ def describe_loader(data: Any, arguments: dict[str, Any], backend: str | None) -
         if not arguments:  # only `fit` starts a PyDataset's workers
             workers, processes = 0, False
         return Loader("PyDataset", name, workers, processes, prefetched or workers > 0)
-    if hasattr(data, "__next__"):
+    wraps_another = type(data).__module__ in ("builtins", "itertools")
+    if isinstance(data, GeneratorType) or (hasattr(data, "__next__") and not wraps_another):
         return Loader("generator", name, 0, False, prefetched)
     if arguments and (hasattr(data, "shape") or isinstance(data, (list, tuple, dict))):
         return Loader("arrays", overlapped=prefetched)
@@ -41,6 +46,10 @@ def loader_code(data: Any, loader: Loader) -> frozenset[CodeType]:
     """Return the user's functions that are on a thread's stack while a batch is being made."""
     if isinstance(data, GeneratorType):
         return frozenset([data.gi_code])
+    if loader.kind == "tf.data":
+        from keras_gpuwatch.backends.tensorflow.pipeline import python_op_code
+
+        return python_op_code(loader)
     if loader.kind not in ("PyDataset", "DataLoader", "generator") or loader.processes:
         return frozenset()
     owners = [data]
@@ -48,7 +57,7 @@ def loader_code(data: Any, loader: Loader) -> frozenset[CodeType]:
         owners.append(owners[-1].dataset)
     names = ("__getitem__", "__getitems__", "__iter__", "__next__")
     methods = [getattr(type(owner), name, None) for owner in owners for name in names]
-    return frozenset(method.__code__ for method in methods if hasattr(method, "__code__"))  # type: ignore[union-attr]
+    return frozenset(method.__code__ for method in methods if isinstance(method, FunctionType))
 
 
 def versions() -> dict[str, str]:

@@ -1,3 +1,47 @@
-from keras_gpuwatch.record.report import Report
+"""The verdict, and the list of rules. To add a finding, write one function and list it here."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+from keras_gpuwatch.diagnosis import hardware, loaders, overhead, pipeline, slowdown, thresholds
+from keras_gpuwatch.diagnosis.common import ranked
+from keras_gpuwatch.record.report import Finding, Report, Verdict
+
+# Where two findings cost the same, the earlier one here comes first.
+RULES: tuple[Callable[[Report], Finding | list[Finding] | None], ...] = (
+    loaders.input_bound,
+    loaders.cpu_saturated,
+    loaders.slow_storage,
+    loaders.python_loader,
+    pipeline.shuffle_refill,
+    pipeline.no_prefetch,
+    pipeline.slow_stage,
+    overhead.recompiling,
+    overhead.eager_step,
+    overhead.small_steps,
+    overhead.slow_callbacks,
+    overhead.validation_heavy,
+    slowdown.slowdown,
+    *hardware.RULES,
+)
+
+
 def diagnose(report: Report) -> Report:
-    return report
+    """Return `report` with its verdict and findings."""
+    report = replace(report, verdict=verdict(report))
+    findings: list[Finding] = []
+    for rule in RULES:
+        found = rule(report) or []
+        findings += found if isinstance(found, list) else [found]
+    return replace(report, findings=ranked(findings))
+
+
+def verdict(report: Report) -> Verdict:
+    if report.steps <= thresholds.LEAST_STEPS or report.step_ms.total is None:
+        return "too_short"
+    if (report.input_wait_share or 0.0) >= thresholds.INPUT_CRITICAL:
+        return "input_bound"
+    time, dispatch_s = report.time_s, overhead.dispatch_s(report)
+    overhead_s = dispatch_s + sum(s or 0.0 for s in (time.callbacks, time.validation, time.recompile))
+    work_s = (time.other if time.compute is None else time.compute) or 0.0
+    return "overhead_bound" if overhead_s > work_s - dispatch_s else "compute_bound"

@@ -9,3 +9,35 @@ INPUT_WARNING = 0.10
 INPUT_CRITICAL = 0.20
 
 STRAGGLER_SHARE = 0.10
+
+# Below this share of the fit, a cause or a fix is not worth the reader's time.
+MENTION_SHARE = 0.05
+LEAST_STEPS = 10  # after the first, for a verdict
+LEAST_STEADY_STEPS = 3  # for a finding about steps
+
+# Loaders and pipelines.
+CPU_SATURATED = 0.85  # of the cores
+CPU_USABLE = 0.92  # of the cores: what parallel work can fill
+CPU_IDLE_CORES = 0.5
+GIL_BOUND = 0.4  # of the time
+WORKER_HEADROOM = 1.25
+MAX_WORKERS = 16
+HEAVY_READ_MIB_PER_S = 2.0
+REFILL_STEPS = 4  # an epoch's first wait, in ordinary steps
+REFILL_OF_WAIT = 0.5
+SLOW_START_S = 0.15  # where no shuffle buffer explains it
+LATER_EPOCHS_WAIT = 0.2  # of the first epoch's, below which the wait has passed
+
+# What starting one step costs, in ms, whatever its size: per call and per weight tensor.
+DISPATCH_MS = {"tensorflow": (0.9, 0.0), "jax": (0.4, 0.0), "torch": (0.5, 0.35)}
+EAGER_MS = (2.0, 1.5)
+DISPATCH_DOMINATES = 0.5  # of a step
+
+LEAST_RECOMPILES = 3
+VALIDATION_HEAVY = 0.25  # of the fit
+VALIDATION_GOAL = 0.10
+
+SLOWDOWN_FACTOR = 1.3  # the last quarter against the first
+SLOWDOWN_LEAST_WINDOWS = 24
+SLOWDOWN_LEAST_S = 1.5
+MOVED_WITH_IT = 0.10  # relative change of a reading

@@ -30,7 +30,7 @@ class Compiles:
 
     def __init__(self, per_shape: bool | None) -> None:
         self._per_shape = per_shape
-        self._seen: dict[Shapes | None, _Sighting] = {}
+        self._seen: dict[tuple[Shapes, int], _Sighting] = {}
         self._warm_ups: list[_Sighting] = []
         self._later: list[_Sighting] = []
         self._calls = self._batch_sizes = 0
@@ -40,11 +40,12 @@ class Compiles:
     def is_warm_up(self, step: Step, compute_s: float) -> bool:
         """Note a step, and return whether it belongs to first compilation."""
         self._calls += 1
-        known = self._seen.get(step.shapes)
+        key = (step.shapes or (), step.batches)  # a partial execution compiles anew on JAX
+        known = self._seen.get(key)
         self.last_was_new = known is None and len(self._seen) < _MAX_SHAPES
         if self.last_was_new:
-            warm_up = self._calls == 1 or self._is_another_batch_size(step.shapes)
-            self._seen[step.shapes] = sighting = _Sighting(compute_s, step.batches)
+            warm_up = self._calls == 1 or self._is_another_batch_size(key[0])
+            self._seen[key] = sighting = _Sighting(compute_s, step.batches)
             (self._warm_ups if warm_up else self._later).append(sighting)
             return warm_up
         # A second call compiles too where the first changed the state's types or placement.
@@ -82,9 +83,9 @@ class Compiles:
             usual_s = 0.0
         return max(sighting.compute_s - usual_s * sighting.batches, 0.0)
 
-    def _is_another_batch_size(self, shapes: Shapes | None) -> bool:
-        first = next(iter(self._seen))
-        if not (shapes and first) or self._batch_sizes == _MAX_BATCH_SIZES:
+    def _is_another_batch_size(self, shapes: Shapes) -> bool:
+        first, _ = next(iter(self._seen))
+        if self._batch_sizes == _MAX_BATCH_SIZES:
             return False
         same = [shape[1:] for shape in shapes] == [shape[1:] for shape in first]
         self._batch_sizes += same
@@ -92,8 +93,8 @@ class Compiles:
 
     def _varying(self) -> tuple[str, ...]:
         sizes: dict[tuple[int, int], set[int]] = {}
-        for shapes in self._seen:
-            for tensor, shape in enumerate(shapes or ()):
+        for shapes, _ in self._seen:
+            for tensor, shape in enumerate(shapes):
                 for axis, size in enumerate(shape):
                     if size is not None:
                         sizes.setdefault((tensor, axis), set()).add(size)

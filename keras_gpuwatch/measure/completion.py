@@ -3,14 +3,12 @@
 import queue
 import sys
 import threading
-import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from keras_gpuwatch.console import Console
+from keras_gpuwatch.measure import gil
 from keras_gpuwatch.measure.step import Step
-
-_GIL_LAG_S = 0.002
 
 
 class Fence(Protocol):
@@ -22,13 +20,6 @@ class Fence(Protocol):
 
     def wait(self, token: Any) -> None:
         """Block until it is, without holding the GIL."""
-
-
-def gil_is_contended() -> bool:
-    """Let go of the GIL, and see whether another thread keeps it until forced to give it back."""
-    start = time.perf_counter()
-    time.sleep(0)
-    return time.perf_counter() - start > _GIL_LAG_S
 
 
 class Completions:
@@ -73,7 +64,7 @@ class Completions:
             self._fence.wait(token)
         done = self._clock()
         # A loader in pure Python keeps the GIL, and so makes this thread late.
-        if (step.fetch_s or 0.0) > _GIL_LAG_S and gil_is_contended():
+        if (step.fetch_s or 0.0) > gil.LAG_S and gil.is_contended():
             interval_s = sys.getswitchinterval()
             done = max(done - interval_s * (0.5 if missed else 1.0), step.launched)
         return done

@@ -1,13 +1,18 @@
 """The account of a fit: every step and every other second, in bounded memory."""
 
+import collections
+import statistics
 from dataclasses import replace
 
 from keras_gpuwatch.measure.compiles import Compiles
+from keras_gpuwatch.measure.gil import LoaderGil
 from keras_gpuwatch.measure.step import Split, Splitter, Step
 from keras_gpuwatch.measure.stopwatch import Stopwatch
 from keras_gpuwatch.measure.totals import Timeline, Totals
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.timing import CallbackTime, FitSeconds, TimeDetail, Validation
+
+_STARVED_SHARE = 0.1
 
 
 class Ledger:
@@ -20,41 +25,57 @@ class Ledger:
         self.steady = Totals()
         self.timeline = Timeline()
         self.compiles = Compiles(compiles_per_shape)
+        self.gil = LoaderGil(stopwatch.clock)
         self.batch_size: int | None = None
+        self._epoch = Totals()
         self._validation = Totals()
         self._validation_compiles = Compiles(compiles_per_shape)
         self._hooks_s = self._costly_hooks_s = self._sync_s = self._fetch_s = 0.0
         self._epoch_start_wait_s = self._first_epoch_wait_s = 0.0
-        self._fastest_compute_s: float | None = None
         self._epochs = 0
+        self._restart_s, self._least_restart_s = 0.0, float("inf")
+        self._last_computes_s: collections.deque[float] = collections.deque(maxlen=16)
+        self._last_compute_s: float | None = None
 
     def add(self, step: Step) -> tuple[Split, bool]:
         """Return the step's split, and whether it counts towards the steady state."""
         split = self._splitter.split(step)
+        if not step.validation:
+            split = self.gil.corrected(step, split)
         compute_s = split.total - split.callbacks if split.compute is None else split.compute
         if step.validation:
             self._validation.add(step, split)
             self._validation_compiles.is_warm_up(step, compute_s)
             return split, False
 
+        if step.first_of_epoch:
+            split = self._with_restart(step, split)
         self.all.add(step, split)
         self._hooks_s += step.hooks_s
         self._costly_hooks_s += split.callbacks
         self._sync_s += step.sync_s
         if step.first_of_epoch:
             self._epochs += 1
-            self._epoch_start_wait_s += split.wait or 0.0
+            if self._last_compute_s is not None:
+                self._last_computes_s.append(self._last_compute_s)
+            if self._epochs > 1:
+                self._epoch_start_wait_s += split.wait or 0.0
         if self._epochs == 1:
             self._first_epoch_wait_s += split.wait or 0.0
         if self.batch_size is None and step.samples is not None:
             self.batch_size = step.samples // step.batches
-        if self.compiles.is_warm_up(step, compute_s) or step.profiled:
+        if self.compiles.is_warm_up(step, compute_s):
+            return split, False
+        for earlier, as_added in self.gil.learn(step, split):
+            self._correct(earlier, as_added, self.gil.corrected(earlier, as_added))
+        if step.profiled:
             return split, False
 
         self.steady.add(step, split)
+        self._epoch.add(step, split)
         self._fetch_s += step.fetch_s or 0.0
-        if self._fastest_compute_s is None or compute_s < self._fastest_compute_s * step.batches:
-            self._fastest_compute_s = compute_s / step.batches
+        if step.samples == (self.batch_size or 0) * step.batches:
+            self._last_compute_s = compute_s / step.batches
         start_s = split.end - split.total - self._stopwatch.started
         self.timeline.add(self.all.steps, step, split, start_s)
         return split, True
@@ -66,7 +87,8 @@ class Ledger:
             detail = replace(
                 detail,
                 fetch_ms=1000 * self._fetch_s / self.steady.steps,
-                fastest_compute_ms=1000 * (self._fastest_compute_s or 0.0),
+                input_restart_s=self._restart_s,
+                epoch_end_compute_ms=self._epoch_end_compute_ms(),
                 device_sync_s=self._sync_s,
                 epoch_start_wait_s=self._epoch_start_wait_s,
                 first_epoch_wait_s=self._first_epoch_wait_s,
@@ -82,12 +104,37 @@ class Ledger:
             timeline=self.timeline.windows(),
         )
 
+    def _epoch_end_compute_ms(self) -> float | None:
+        computes_s = self._last_computes_s
+        return 1000 * statistics.median(computes_s) if len(computes_s) > 1 else None
+
+    def _with_restart(self, step: Step, split: Split) -> Split:
+        """Making an iterator has a fixed cost, which is no step's. But a slow pipeline is also
+        slow to stop and start, and after a starved epoch that excess is the next step's wait."""
+        self._least_restart_s = min(self._least_restart_s, step.restart_s)
+        excess_s = step.restart_s - self._least_restart_s
+        starved = (self._epoch.wait_share or 0.0) >= _STARVED_SHARE
+        self._epoch = Totals()
+        if split.wait is None or not starved:
+            self._restart_s += step.restart_s
+            return split
+        self._restart_s += self._least_restart_s
+        return split._replace(total=split.total + excess_s, wait=split.wait + excess_s)
+
+    def _correct(self, step: Step, old: Split, new: Split) -> None:
+        self._costly_hooks_s += new.callbacks - old.callbacks
+        for totals in (self.all,) if step.profiled else (self.all, self.steady):
+            totals.wait_s += (new.wait or 0.0) - (old.wait or 0.0)
+            totals.compute_s += (new.compute or 0.0) - (old.compute or 0.0)
+
     def _account(self, total_s: float) -> tuple[FitSeconds, TimeDetail]:
         watch = self._stopwatch
         callbacks = self._callbacks()
         callbacks_s = sum(callback.total_s for callback in callbacks)
         compile_s = self.compiles.first_s()
         recompile_s, recompiles = self.compiles.later()
+        if not self.all.is_split:
+            recompile_s, recompiles = 0.0, None
         compute_s = max(self.all.compute_s - compile_s - recompile_s, 0.0)
         if not self.all.is_split:
             compute_s = 0.0
@@ -102,13 +149,14 @@ class Ledger:
             self._validation.wait_s if self._validation.is_split else None,
         )
 
-        wait_s = self.all.wait_s if self.all.is_split else 0.0
+        restart_s = self._restart_s if self.all.is_split else 0.0
+        wait_s = self.all.wait_s + restart_s if self.all.is_split else 0.0
         parts_s = compile_s + recompile_s + wait_s + callbacks_s + validation_s + watch.watcher_s
         # On an asynchronous device, our own work can overlap the last steps' compute.
         compute_s = max(min(compute_s, total_s - parts_s), 0.0)
         other_s = max(total_s - parts_s - compute_s, 0.0)
         outside_steps_s = total_s - self.all.total_s - in_validation_s - watch.watcher_s
-        between_epochs_s = outside_steps_s - (callbacks_s - self._costly_hooks_s)
+        between_epochs_s = outside_steps_s - restart_s - (callbacks_s - self._costly_hooks_s)
         time_s = FitSeconds(
             total=total_s,
             compile=compile_s,

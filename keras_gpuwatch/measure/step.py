@@ -26,6 +26,7 @@ class Step:
     end_hooks_s: float = 0.0  # the part of that after the train function
     validation: bool = False
     first_of_epoch: bool = False
+    restart_s: float = 0.0  # before such a step, making the epoch's iterator
     profiled: bool = False
     # Where the device works on after the host has moved on:
     launched: float = 0.0  # when the device could start on the last batch

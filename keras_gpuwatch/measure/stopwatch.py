@@ -32,10 +32,12 @@ class Stopwatch:
         self._mark = self.clock()
 
     def begin_step(self, fetched_already: bool = False) -> Step:
-        """Open a step. Unless it was spent fetching, the gap before an epoch's first is no step."""
+        """Open a step. `fetched_already` says that the time since the last went on its batch."""
+        step = Step(self._mark, validation=self.validating, first_of_epoch=self._first_of_epoch)
         if self._first_of_epoch and not fetched_already:
-            self._mark = self.clock()
-        return Step(self._mark, validation=self.validating, first_of_epoch=self._first_of_epoch)
+            step.start = self.clock()
+            step.restart_s = step.start - self._mark
+        return step
 
     def end_step(self, step: Step, end: float) -> None:
         step.end = self._mark = end

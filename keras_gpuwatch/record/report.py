@@ -42,6 +42,7 @@ class Settings:
     """How the fit was set up."""
 
     backend: str | None = None
+    keras2: bool = False
     loop: Literal["fit", "custom"] = "fit"
     batch_size: int | None = None
     steps_per_execution: int = 1

@@ -63,10 +63,12 @@ class TimeDetail:
     recompiles: Recompiles | None = None
     steady_steps: int = 0
     fetch_ms: float | None = None  # per batch; above input wait where it overlaps compute
-    fastest_compute_ms: float | None = None  # per full batch
+    epoch_end_compute_ms: float | None = None  # in an epoch's last step, when the loader rests
     device_sync_s: float | None = None  # part of `compute`: Keras waiting for a step's logs
-    epoch_start_wait_s: float | None = None  # part of `input_wait`: each epoch's first step
-    first_epoch_wait_s: float | None = None  # part of `input_wait`
+    # Parts of `input_wait`:
+    input_restart_s: float | None = None  # the fixed cost of each epoch's iterator; in no step
+    epoch_start_wait_s: float | None = None  # in the first step of each epoch but the first
+    first_epoch_wait_s: float | None = None  # in the steps of the first epoch
 
 
 @dataclass(frozen=True)

@@ -2,20 +2,16 @@
 
 import contextlib
 import os
-import sys
 import time
 from pathlib import Path
-from types import CodeType, FrameType
 from typing import NamedTuple
 
 import psutil
 
-from keras_gpuwatch.measure.completion import gil_is_contended
 from keras_gpuwatch.record.inputs import Load
 
 _CHECKPOINT_S = 0.25
 _LEAST_S = 0.2  # the kernel counts CPU time in ticks, so a shorter reading is noise
-_LEAST_PROBES = 8
 
 
 class _Counters(NamedTuple):
@@ -30,13 +26,11 @@ class LoadMeter:
     """Adds up the host's counters over stretches of steady steps. Not for the training thread."""
 
     def __init__(self) -> None:
-        self.loader_code: frozenset[CodeType] = frozenset()  # through which batches are made
         self._process = psutil.Process()
         self._cpus = _allowed_cpus(self._process)
         self._mark: _Counters | None = None
         self._sums = _Counters()
         self._has_io = False
-        self._probes = self._gil_held = 0
 
     def pause(self) -> None:
         """Drop the time since the last checkpoint: it held compilation, or the profiler."""
@@ -51,14 +45,7 @@ class LoadMeter:
                 sums = zip(self._sums, now, mark, strict=True)
                 self._sums = _Counters(*(total + new - old for total, new, old in sums))
 
-    def probe_loader(self) -> None:
-        """Sample whether the loader is running Python that no other thread can overlap."""
-        if self.loader_code and self._mark is not None:
-            self._probes += 1
-            if any(map(self._in_loader, sys._current_frames().values())) and gil_is_contended():
-                self._gil_held += 1
-
-    def load(self) -> Load | None:
+    def load(self, loader_gil_share: float | None) -> Load | None:
         sums = self._sums
         if sums.wall_s < _LEAST_S:
             return None
@@ -72,15 +59,8 @@ class LoadMeter:
             busy_cores=None if limited else sums.busy_s / sums.wall_s,
             disk_read_mib_per_s=sums.disk_bytes * per_mib_s if self._has_io else None,
             file_read_mib_per_s=sums.file_bytes * per_mib_s if self._has_io else None,
-            loader_gil_share=(
-                self._gil_held / self._probes if self._probes >= _LEAST_PROBES else None
-            ),
+            loader_gil_share=loader_gil_share,
         )
-
-    def _in_loader(self, frame: FrameType | None) -> bool:
-        while frame is not None and frame.f_code not in self.loader_code:
-            frame = frame.f_back
-        return frame is not None
 
     def _read(self) -> _Counters:
         cpus = [t for cpu, t in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus]

@@ -1,8 +1,10 @@
 """Reads a tf.data pipeline's stages from the dataset object."""
 
+from types import CodeType
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.ops import script_ops
 
 from keras_gpuwatch.record.inputs import Loader, Stage
 
@@ -22,6 +24,15 @@ def describe_pipeline(dataset: Any) -> Loader:
         pending += getattr(node, "_inputs", list)()
     stages.reverse()
     return Loader("tf.data", stages=tuple(stages), overlapped=_is_overlapped(dataset, stages))
+
+
+def python_op_code(loader: Loader) -> frozenset[CodeType]:
+    """Return the function through which TensorFlow calls Python, if the pipeline does that."""
+    calls_python = any(
+        stage.kind == "Generator" or any("PyFunc" in op for op in stage.ops)
+        for stage in loader.stages
+    )
+    return frozenset([script_ops.FuncRegistry.__call__.__code__] if calls_python else [])
 
 
 def _stage(node: Any) -> Stage:
@@ -68,6 +79,8 @@ def _is_overlapped(dataset: Any, stages: list[Stage]) -> bool:
     options = dataset.options()
     optimization = options.experimental_optimization
     inject = getattr(optimization, "inject_prefetch", False)  # old releases have no such option
-    if inject is None:
-        inject = optimization.apply_default_optimizations is not False
+    if inject is None:  # the default has changed, and only its description tells which applies
+        described = type(optimization).inject_prefetch.__doc__ or ""
+        inject = "defaults to False" not in described
+        inject &= optimization.apply_default_optimizations is not False
     return bool(inject) and options.autotune.enabled is not False

@@ -15,6 +15,10 @@ MAX_TRACE_BYTES = 16 * 2**20  # about a second of reading, in Python, beside the
 
 _LEAST_BUSY_SHARE = 0.1  # of the capture, for a stage to be worth naming
 _ONLY_WAITING = ("Root", "Prefetch", "Model", "MaxIntraOpParallelism", "PrivateThreadPool")
+# What runs inside an interleave or flat_map is that stage's work, and a cache's is in "...Impl".
+_NESTED = re.compile(r"(Interleave|FlatMap)\w*\[|(Memory|File)Cache$")
+_REPEAT_INDEX = re.compile(r"(?<=Repeat)\[\d+\]")
+_BRANCH = re.compile(r"\[(\d+)\]$")  # as in "Zip[1]::Map", the map on its second input
 _OP_EVENT = re.compile(r"[^:\s]+:([A-Za-z_]\w*)")  # "node/name:OpType"
 _NOT_THE_MODEL = re.compile(r"Iterator|Optional|Timestamp|^_(Arg|Retval|Send|Recv)|^NoOp$")
 
@@ -44,7 +48,8 @@ def read_trace(folder: str, stages: Sequence[Stage]) -> tuple[SlowStage | None, 
             if plane.name.startswith("/host:CPU"):
                 _add_plane(plane, events)
     costliest = sorted(events.model_ops.items(), key=lambda item: -item[1])[:15]
-    return _slow_stage(events, stages), tuple(OpTime(op, 1000 * s) for op, s in costliest)
+    slow_stage = _slow_stage(events, stages) if stages else None
+    return slow_stage, tuple(OpTime(op, 1000 * s) for op, s in costliest)
 
 
 def _xspace() -> Any:
@@ -70,9 +75,8 @@ def _add_plane(plane: Any, events: _Events) -> None:
         for key, total_ps in picoseconds.items():
             name, seconds = plane.event_metadata[key].name, total_ps / 1e12
             if name.startswith("Iterator::"):
-                # What runs inside an interleave or flat_map, shown as "[3]", is that stage's work.
-                if "[" not in name:
-                    path = tuple(name.split("::")[1:])
+                if not _NESTED.search(name):
+                    path = tuple(_REPEAT_INDEX.sub("", name).split("::")[1:])
                     events.stages[path] = events.stages.get(path, 0.0) + seconds
                     events.labels[path] = _label(plane, example[key])
             elif (op := _OP_EVENT.fullmatch(name)) and not _NOT_THE_MODEL.search(op[1]):
@@ -95,8 +99,9 @@ def _slow_stage(events: _Events, stages: Sequence[Stage]) -> SlowStage | None:
     """
     costs = dict(events.stages)
     for path, seconds in events.stages.items():
-        if path[:-1] in costs:
-            costs[path[:-1]] -= seconds
+        consumer = (*path[:-2], *(_BRANCH.sub("", name) for name in path[-2:-1]))
+        if consumer in costs:
+            costs[consumer] -= seconds
     costs = {path: s for path, s in costs.items() if s > 0 and path[-1] not in _ONLY_WAITING}
     if not costs:
         return None
@@ -104,9 +109,9 @@ def _slow_stage(events: _Events, stages: Sequence[Stage]) -> SlowStage | None:
     if costs[path] < _LEAST_BUSY_SHARE * events.span_s:
         return None
     stage = _users_stage(path, events, stages)
-    ops = {op: s for op, s in events.input_ops.items() if op in stage.ops} or events.input_ops
-    if stage.kind in ("Interleave", "FlatMap", "Generator"):  # its ops are in nested functions
-        ops = events.input_ops
+    others_ops = {op for other in stages for op in other.ops} - set(stage.ops)
+    ops = {op: seconds for op, seconds in events.input_ops.items() if op not in others_ops}
+    parallel = "Parallel" in path[-1] or path[-1] == "MapAndBatch"
     op = max(ops, key=lambda op: ops[op], default=None)
     if op is not None and ops[op] < costs[path] / 10:
         op = None
@@ -114,14 +119,18 @@ def _slow_stage(events: _Events, stages: Sequence[Stage]) -> SlowStage | None:
         stage=stage,
         share=costs[path] / sum(costs.values()),
         op=op,
-        concurrency=max(sum(ops.values()) / events.span_s, 1.0),
+        concurrency=max(sum(ops.values()) / events.span_s, 1.0) if parallel else 1.0,
     )
 
 
 def _family(iterator: str) -> str:
     """The kind of stage behind an iterator's name, as in ParallelMapV2 or MapAndBatch."""
-    kind = re.sub(r"^(Legacy)?Parallel|V\d+$|Impl$|And\w+$|^(Forever|Finite|Memory|File)", "", iterator)
-    return kind or iterator
+    return re.sub(r"^(Parallel|Forever|Finite|Memory|File)|(V\d+|Impl|And\w+)$", "", iterator)
+
+
+def _source_first(path: tuple[str, ...]) -> list[float]:
+    branches = [_BRANCH.search(name) for name in path[:-1]]
+    return [*(int(branch[1]) if branch else 0 for branch in branches), float("inf")]
 
 
 def _users_stage(path: tuple[str, ...], events: _Events, stages: Sequence[Stage]) -> Stage:
@@ -136,8 +145,8 @@ def _users_stage(path: tuple[str, ...], events: _Events, stages: Sequence[Stage]
         traced = [other for other in events.stages if _family(other[-1]) == family]
         if named:
             return named[0]
-        if len(traced) == len(candidates) and len({len(other) for other in traced}) == len(traced):
-            return candidates[sorted(traced, key=len, reverse=True).index(path)]
+        if len(traced) == len(candidates):
+            return candidates[sorted(traced, key=_source_first).index(path)]
     return max(
         candidates,
         key=lambda stage: (

@@ -1,0 +1,3 @@
+from keras_gpuwatch.cli import main
+
+raise SystemExit(main())

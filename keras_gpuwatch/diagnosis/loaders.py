@@ -1,0 +1,154 @@
+"""Findings about input in general, and about loaders written in Python."""
+
+from dataclasses import replace
+
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.common import costed
+from keras_gpuwatch.diagnosis.supply import Supply, supply_of
+from keras_gpuwatch.record.report import Finding, Report
+
+_FIRST_AID = {
+    "tf.data": "Give the slow `map` a `num_parallel_calls`, or `cache()` after it.",
+    "arrays": "Use a larger `batch_size`, and arrays that are in memory and already float32.",
+    "grain": "Raise `worker_count`, or use `mp_prefetch` or more `ReadOptions.num_threads`.",
+}
+
+
+def input_bound(report: Report) -> Finding | None:
+    supply = supply_of(report)
+    if supply is None or supply.share < thresholds.INPUT_WARNING:
+        return None
+    finding = costed(
+        report,
+        "input_bound",
+        lost_s=supply.wait_s + supply.crowding_s,
+        summary=(
+            f"The model waits for input {supply.share:.0%} of each step "
+            f"({supply.wait_ms:.3g} of {supply.step_ms:.3g} ms)."
+        ),
+        fix=_FIRST_AID.get(
+            supply.loader.kind, "Make batches in parallel, or prepare the data once beforehand."
+        ),
+        input_wait_share=supply.share,
+        input_wait_ms=supply.wait_ms,
+    )
+    if supply.waits_only_at_first:
+        summary = "Only the first epoch waits for input, as it does while a cache fills."
+        return replace(finding, severity="info", summary=summary, fix="None needed.", speedup=None)
+    critical = supply.share >= thresholds.INPUT_CRITICAL
+    return replace(finding, severity="critical" if critical else "warning")
+
+
+def cpu_saturated(report: Report) -> Finding | None:
+    supply = supply_of(report)
+    if supply is None or supply.load is None or not supply.is_starved or not supply.is_saturated:
+        return None
+    if supply.loader.kind == "arrays":  # there is no loader to blame
+        return None
+    finding = costed(
+        report,
+        "cpu_saturated",
+        lost_s=supply.wait_s + supply.crowding_s,
+        predicts=False,
+        summary=(
+            f"Input is slow and the CPU is already full ({supply.busy_cores:.1f} of "
+            f"{supply.load.cores:g} cores busy), so more workers would not help."
+        ),
+        fix=(
+            "Do less work per batch: cache the prepared data, or decode and resize it once "
+            "beforehand. Otherwise get more cores, or stop what else is using them."
+        ),
+        busy_cores=supply.busy_cores,
+        process_cores=supply.load.process_cores,
+        cores=supply.load.cores,
+    )
+    # Where a stage that the user never made parallel fills the cores, that stage is the news.
+    slow, ours = report.inputs.slow_stage, supply.load.process_cores / (supply.busy_cores or 1.0)
+    if slow and slow.stage.parallel_calls is None and ours >= thresholds.CPU_SATURATED:
+        return replace(finding, severity="info", time_lost_s=None)
+    return finding
+
+
+def python_loader(report: Report) -> Finding | None:
+    """`serial_loader` where threads would help, `gil_bound_loader` where only processes would."""
+    supply = supply_of(report)
+    if supply is None or supply.load is None or not supply.is_starved or supply.is_saturated:
+        return None
+    loader = supply.loader
+    if loader.workers is None or loader.kind not in ("PyDataset", "generator", "DataLoader"):
+        return None
+    gil_bound = supply.is_gil_bound
+    work_ms = supply.batch_ms * (1 if gil_bound else max(loader.workers, 1))
+    workers = supply.workers_for(work_ms)
+    if gil_bound or not supply.is_idle:
+        workers = min(workers, max(supply.cores, 2))  # the work needs a core each
+    if workers <= loader.workers and not gil_bound:
+        return None
+    saved_s = supply.saved_s(work_ms / workers, first_batch_ms=work_ms)
+    if not supply.is_worth(saved_s):
+        return None
+    subject = f"The {loader.kind} `{loader.name}` takes {work_ms:.3g} ms per batch"
+    if gil_bound:
+        summary = f"{subject}, in Python code that holds the GIL, so threads cannot share the work."
+    elif loader.workers > 1:
+        summary = f"{subject}, and its {loader.workers} workers cannot keep up."
+    else:
+        summary = f"{subject} and makes them one at a time."
+    return costed(
+        report,
+        "gil_bound_loader" if gil_bound else "serial_loader",
+        lost_s=saved_s,
+        summary=summary,
+        fix=_more_workers(supply, workers, gil_bound or loader.processes),
+        workers=workers,
+        use_multiprocessing=gil_bound or loader.processes,
+        batch_ms=work_ms,
+        gil_share=supply.load.loader_gil_share,
+    )
+
+
+def _more_workers(supply: Supply, workers: int, processes: bool) -> str:
+    environment = supply.report.environment
+    if supply.loader.kind == "DataLoader":
+        return f"Create it with `num_workers={workers}, persistent_workers=True`."
+    if environment.settings.loop == "custom":
+        pool = "processes" if processes else "threads"
+        return f"Make batches ahead of the loop in {workers} {pool}, as tf.data or a DataLoader do."
+    arguments = f"workers={workers}" + (", use_multiprocessing=True" if processes else "")
+    if workers > 10:
+        arguments += f", max_queue_size={workers}"
+    keras2 = environment.settings.keras2
+    where = f"pass `{arguments}` to `fit`" if keras2 else f"call `super().__init__({arguments})`"
+    if supply.loader.kind == "generator":
+        base = "Sequence" if keras2 else "PyDataset"
+        return f"A generator cannot run in parallel: make it a `keras.utils.{base}` and {where}."
+    return f"Load in parallel: {where}{'' if keras2 else ' in its constructor'}."
+
+
+def slow_storage(report: Report) -> Finding | None:
+    supply = supply_of(report)
+    if supply is None or supply.load is None or not supply.is_starved:
+        return None
+    load = supply.load
+    # Results from loader processes arrive through pipes, which count as file reads too.
+    from_files = 0.0 if supply.loader.processes else load.file_read_mib_per_s or 0.0
+    rate = max(load.disk_read_mib_per_s or 0.0, from_files)
+    if rate < thresholds.HEAVY_READ_MIB_PER_S or not supply.is_idle:
+        return None
+    return costed(
+        report,
+        "slow_storage",
+        lost_s=supply.wait_s,
+        predicts=False,
+        summary=(
+            f"The fit waits for input while the CPU is mostly idle and files are read at "
+            f"{rate:.3g} MiB/s, which points to slow storage."
+        ),
+        fix=(
+            "Copy the data to a local SSD, pack small files into a few large ones, or cache it "
+            "in memory after the first epoch."
+        ),
+        read_mib_per_s=rate,
+        disk_read_mib_per_s=load.disk_read_mib_per_s,
+        busy_cores=supply.busy_cores,
+    )

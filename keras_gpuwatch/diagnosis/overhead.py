@@ -1,0 +1,171 @@
+"""Findings about time around the model's work: dispatch, compiling, callbacks, validation."""
+
+import math
+
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.common import costed, working_s
+from keras_gpuwatch.record.report import Finding, Report
+from keras_gpuwatch.record.timing import CallbackTime
+
+_CALLBACK_FIXES = {
+    "ProgbarLogger": "Pass `verbose=2` to `fit`, for one line per epoch.",
+    "ModelCheckpoint": "Save less often (`save_freq`, `save_best_only`), or only the weights.",
+    "BackupAndRestore": "Back up less often, with `save_freq`.",
+    "TensorBoard": "Log less: `update_freq='epoch'`, `histogram_freq=0`, `write_graph=False`.",
+}
+
+
+def dispatch_s(report: Report) -> float:
+    """Roughly, the fit's time that went on starting ops and steps, where that dominates a step."""
+    settings, compute_ms = report.environment.settings, report.step_ms.compute
+    if not compute_ms or report.time_detail.steady_steps < thresholds.LEAST_STEADY_STEPS:
+        return 0.0
+    if settings.eager:
+        per_call_ms, per_weight_ms = thresholds.EAGER_MS
+    else:
+        per_call_ms, per_weight_ms = thresholds.DISPATCH_MS.get(settings.backend or "", (0.0, 0.0))
+    overhead_ms = per_call_ms / settings.steps_per_execution
+    overhead_ms += per_weight_ms * (settings.weight_tensors or 0)
+    share = min(overhead_ms / compute_ms, 0.9)
+    if share < thresholds.DISPATCH_DOMINATES and not settings.eager:
+        return 0.0
+    return share * (report.time_s.compute or 0.0)
+
+
+def eager_step(report: Report) -> Finding | None:
+    settings, lost_s = report.environment.settings, dispatch_s(report)
+    if not settings.eager or lost_s < thresholds.MENTION_SHARE * working_s(report):
+        return None
+    fix = "Remove `run_eagerly=True` from `compile`, and any `tf.config.run_functions_eagerly`."
+    if settings.backend == "jax":
+        fix = "Compile with `jit_compile=True` and without `run_eagerly`; unset JAX_DISABLE_JIT."
+        if report.devices.model and report.devices.model.without_xla:
+            layers = ", ".join(f"`{name}`" for name in report.devices.model.without_xla[:3])
+            fix = f"Move {layers} out of the model: Keras compiles no model with such a layer."
+    return costed(
+        report,
+        "eager_step",
+        lost_s=lost_s,
+        predicts=False,
+        summary="The training step is not compiled, so Python starts every op one by one.",
+        fix=fix,
+        compute_ms=report.step_ms.compute,
+    )
+
+
+def small_steps(report: Report) -> Finding | None:
+    settings, lost_s = report.environment.settings, dispatch_s(report)
+    if settings.eager or lost_s < thresholds.WARNING_SHARE * working_s(report):
+        return None
+    size = f" (it is {settings.batch_size})" if settings.batch_size else ""
+    fix = f"Use a larger batch size{size}"
+    if settings.backend == "tensorflow" and settings.loop == "fit":
+        fix += f", or `compile(steps_per_execution={32 * settings.steps_per_execution})`"
+    return costed(
+        report,
+        "small_steps",
+        lost_s=lost_s,
+        predicts=False,
+        summary=(
+            f"A step computes for only {report.step_ms.compute:.2g} ms, most of which is the cost "
+            "of starting it. At this size a GPU is no faster than a CPU."
+        ),
+        fix=f"{fix}.",
+        compute_ms=report.step_ms.compute,
+        batch_size=settings.batch_size,
+        steps_per_execution=settings.steps_per_execution,
+    )
+
+
+def recompiling(report: Report) -> Finding | None:
+    recompiles, lost_s = report.time_detail.recompiles, report.time_s.recompile or 0.0
+    if recompiles is None or recompiles.count < thresholds.LEAST_RECOMPILES:
+        return None
+    if lost_s < thresholds.MENTION_SHARE * working_s(report):
+        return None
+    what = f" What varies is {recompiles.varying[0]}." if recompiles.varying else ""
+    batch_axis = what.startswith(" What varies is axis 0 ")
+    return costed(
+        report,
+        "recompiling",
+        lost_s=lost_s,
+        summary=f"The step was compiled {recompiles.count} more times, for new input shapes.{what}",
+        fix=(
+            "Give every batch the same number of samples."
+            if batch_axis
+            else "Pad that axis to one fixed size, or to a few bucket sizes."
+        ),
+        recompiles=recompiles.count,
+        varying=list(recompiles.varying),
+    )
+
+
+def slow_callbacks(report: Report) -> list[Finding]:
+    findings = (_slow_callback(report, callback) for callback in report.time_detail.callbacks)
+    return [finding for finding in findings if finding is not None]
+
+
+def _slow_callback(report: Report, callback: CallbackTime) -> Finding | None:
+    settings, detail, whole_s = report.environment.settings, report.time_detail, working_s(report)
+    # While Keras waits for the device at each step, fetching cannot overlap compute.
+    overlap_s = 0.0
+    if settings.sync_forced_by == (callback.name,) and not report.inputs.loader.overlapped:
+        wait_s = (report.time_s.input_wait or 0.0) - (detail.input_restart_s or 0.0)
+        overlap_s = min(wait_s, detail.device_sync_s or 0.0, report.time_s.compute or 0.0)
+    lost_s = callback.total_s + overlap_s
+    if lost_s < thresholds.MENTION_SHARE * whole_s:
+        return None
+    hook = max(callback.hooks_s, key=lambda hook: callback.hooks_s[hook])
+    summary = f"The callback `{callback.name}` takes {lost_s / whole_s:.0%} of the fit, in `{hook}`."
+    fix = _CALLBACK_FIXES.get(
+        callback.name, "Do its work less often, or hand it to a background thread."
+    )
+    if overlap_s > callback.total_s:
+        hook = "on_train_batch_end"
+        summary = (
+            f"The callback `{callback.name}` has an `{hook}`, so Keras waits for the device after "
+            "every step and loading no longer overlaps compute."
+        )
+        fix = "Remove that hook, or set `async_safe = True` if it may run late on another thread."
+    return costed(
+        report,
+        "slow_callback",
+        lost_s=lost_s,
+        summary=summary,
+        fix=fix,
+        callback=callback.name,
+        hook=hook,
+        seconds=callback.total_s,
+    )
+
+
+def validation_heavy(report: Report) -> Finding | None:
+    validation, spent_s = report.time_detail.validation, report.time_s.validation or 0.0
+    whole_s = working_s(report)
+    if validation is None or spent_s < thresholds.VALIDATION_HEAVY * whole_s:
+        return None
+    goal_s = (whole_s - spent_s) * thresholds.VALIDATION_GOAL
+    factor = max(math.ceil(spent_s / max(goal_s, 1e-9)), 2)
+    steps = max(validation.steps // validation.runs, 1)
+    if validation.runs > 1:
+        factor = min(factor, validation.runs)
+        kept = (validation.runs // factor) / validation.runs
+        every = factor * (report.environment.settings.validation_freq or 1)
+        change = {"validation_freq": every}
+        fix = f"Pass `validation_freq={every}` to `fit`, or use a validation set that much smaller."
+    else:
+        change = {"validation_steps": max(steps // factor, 1)}
+        kept = change["validation_steps"] / steps
+        fix = f"Pass `validation_steps={change['validation_steps']}` to `fit`."
+    summary = f"Validation takes {spent_s / whole_s:.0%} of the fit."
+    if (validation.input_wait_s or 0.0) > spent_s / 2:
+        summary += " Most of that is waiting for its input, so caching that data would help too."
+    return costed(
+        report,
+        "validation_heavy",
+        lost_s=spent_s * (1 - kept),
+        summary=summary,
+        fix=fix,
+        validation_share=spent_s / whole_s,
+        **change,  # type: ignore[arg-type]
+    )

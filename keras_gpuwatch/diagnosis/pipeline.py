@@ -1,0 +1,149 @@
+"""Findings about tf.data pipelines, and about the start of each epoch."""
+
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.common import costed
+from keras_gpuwatch.diagnosis.supply import Supply, supply_of
+from keras_gpuwatch.record.inputs import SlowStage, Stage
+from keras_gpuwatch.record.report import Finding, Report
+
+_CALLS = {"Generator": "from_generator", "FlatMap": "flat_map", "PaddedBatch": "padded_batch"}
+_PREFETCH = "`.prefetch(tf.data.AUTOTUNE)`"
+
+
+def no_prefetch(report: Report) -> Finding | None:
+    supply = supply_of(report)
+    saved_s = _prefetch_saves_s(supply) if supply and supply.is_starved else 0.0
+    if supply is None or not supply.is_worth(saved_s):
+        return None
+    return costed(
+        report,
+        "no_prefetch",
+        lost_s=saved_s,
+        summary="The tf.data pipeline makes each batch only when asked, so the model waits for it.",
+        fix=f"End the pipeline with {_PREFETCH}.",
+        batch_ms=supply.batch_ms,
+    )
+
+
+def _prefetch_saves_s(supply: Supply) -> float:
+    if supply.loader.kind != "tf.data" or supply.loader.overlapped:
+        return 0.0
+    settings = supply.report.environment.settings
+    if settings.backend == "jax" and not settings.sync_forced_by:
+        return 0.0  # the device already works while the next batch is fetched
+    return supply.saved_s(supply.batch_ms, first_batch_ms=supply.batch_ms)
+
+
+def slow_stage(report: Report) -> Finding | None:
+    supply, slow = supply_of(report), report.inputs.slow_stage
+    if supply is None or slow is None or not supply.is_starved:
+        return None
+    remedy, calls, saved_s, fix = _remedy(supply, slow)
+    if not supply.is_worth(saved_s) or _prefetch_saves_s(supply) >= 2 / 3 * supply.wait_s:
+        return None
+    why = f", mostly in {_op(slow.op)}" if slow.op else ""
+    return costed(
+        report,
+        "slow_stage",
+        lost_s=saved_s,
+        summary=f"The tf.data stage {_name(slow.stage)} takes {slow.share:.0%} of the input time{why}.",
+        fix=fix,
+        stage=slow.stage.name or slow.stage.function or slow.stage.kind,
+        op=slow.op,
+        remedy=remedy,
+        num_parallel_calls=calls,
+    )
+
+
+def _remedy(supply: Supply, slow: SlowStage) -> tuple[str, int | None, float, str]:
+    """Prefer parallel calls, since a cache needs memory and repeats random augmentation."""
+    stage_ms = supply.batch_ms * slow.share
+    work_ms = stage_ms * slow.concurrency
+    calls = supply.workers_for(work_ms)
+    # tf.data has one thread per core. Only a stage that already uses them all needs more.
+    needs_threads = slow.concurrency >= thresholds.CPU_SATURATED * supply.cores
+    if not needs_threads:
+        calls = min(calls, supply.cores)
+    parallel_s = 0.0
+    if slow.stage.kind in ("Map", "Interleave") and not supply.is_gil_bound and supply.load:
+        batch_ms = max(work_ms / calls, supply.batch_ms - stage_ms)
+        parallel_s = supply.saved_s(batch_ms, first_batch_ms=batch_ms)
+    cache_s = supply.cache_saves_s
+    if supply.is_worth(parallel_s) and parallel_s >= cache_s / 2:
+        fix = f"Pass it `num_parallel_calls={calls}`"
+        if needs_threads:
+            fix += f", and set `threading.private_threadpool_size = {calls}` in `tf.data.Options`"
+        if not supply.loader.overlapped:
+            fix += f", and end the pipeline with {_PREFETCH}"
+        return "threads" if needs_threads else "parallel", calls, parallel_s, f"{fix}."
+    if supply.is_worth(cache_s):
+        fix = (
+            "Add `.cache()` after it, or `.cache(filename)` if the data does not fit in memory, "
+            "so that only the first epoch pays. Keep random augmentation after the cache."
+        )
+        return "cache", None, cache_s, fix
+    fix = "Do its work once, before training, and read the result (`Dataset.save` and `load`)."
+    rest_ms = max(supply.batch_ms - stage_ms - supply.busy_ms, 0.0)
+    saved_s = supply.wait_s + supply.crowding_s - rest_ms * supply.report.steps / 1000
+    return "precompute", None, max(saved_s, 0.0), fix
+
+
+def _name(stage: Stage) -> str:
+    call = _CALLS.get(stage.kind, stage.kind.lower())
+    parts = [stage.function, stage.name and f"name={stage.name!r}"]
+    return f"`{call}({', '.join(filter(None, parts))})`"
+
+
+def _op(op: str) -> str:
+    return f"Python code ({op})" if "PyFunc" in op else f"the op {op}"
+
+
+def shuffle_refill(report: Report) -> Finding | None:
+    supply = supply_of(report)
+    if supply is None or not supply.is_worth(supply.refill_s):
+        return None
+    epochs = report.time_detail.epochs
+    start_s = (report.time_detail.epoch_start_wait_s or 0.0) / (epochs - 1)
+    summary = f"Each epoch begins by waiting {start_s:.3g} s for its first batch"
+    buffered = _buffered_batches(supply)
+    saved_s, remedy = supply.refill_s, "start"
+    if buffered is not None:
+        summary += ", while the shuffle buffer refills"
+        batch_ms = 1000 * start_s / buffered
+        saved_s, remedy = min(supply.saved_s(batch_ms, batch_ms), supply.refill_s), "reorder"
+        fix = (
+            "Move `shuffle` before the stages that read and decode, so that it holds only file "
+            "names or indices, or give it a much smaller buffer."
+        )
+        if saved_s < supply.cache_saves_s / 2:  # the stages before it could not keep up
+            saved_s, remedy = supply.cache_saves_s, "cache"
+            fix = "Add `.cache()` before `shuffle`, so that later epochs refill it from memory."
+    elif supply.is_starved or start_s < thresholds.SLOW_START_S:
+        return None  # any loader needs a moment for its first batch, and a slow one longer
+    elif supply.loader.kind == "DataLoader" and supply.loader.processes:
+        fix = "Create the DataLoader with `persistent_workers=True`."
+    else:
+        fix = "Do the loader's per-epoch set-up, such as listing files, once; shuffle only indices."
+    return costed(
+        report,
+        "shuffle_refill",
+        lost_s=saved_s,
+        summary=f"{summary}.",
+        fix=fix,
+        wait_per_epoch_s=start_s,
+        buffered_batches=buffered,
+        remedy=remedy,
+    )
+
+
+def _buffered_batches(supply: Supply) -> float | None:
+    """The batches' worth of data that the pipeline's last shuffle holds, if that is several."""
+    report, per_batch = supply.report, 1
+    epoch_steps = report.steps / report.time_detail.epochs
+    for stage in reversed(supply.loader.stages):
+        if stage.kind in ("Batch", "PaddedBatch"):
+            per_batch *= stage.size or 1
+        elif stage.kind == "Shuffle" and stage.size:
+            batches = min(stage.size / per_batch, epoch_steps) if stage.size > 0 else epoch_steps
+            return batches if batches >= 2 else None
+    return None

@@ -1,0 +1,83 @@
+"""The finding that throughput decays over a run."""
+
+import statistics
+from collections.abc import Sequence
+
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.common import costed
+from keras_gpuwatch.record.report import Finding, Report
+from keras_gpuwatch.record.timing import Window
+
+_PARTS = {
+    "input_wait": ("input wait", "Look for a list or cache that grows in the loader."),
+    "compute": ("compute", "Look for a growing graph or batch, a leak, or a hot or shared GPU."),
+    "other": ("time in callbacks", "Look for a callback whose work grows with the history."),
+}
+_READINGS = {
+    "rss_mib": "host memory (MiB)",
+    "allocator_used_mib": "GPU memory in use (MiB)",
+    "temperature_c": "GPU temperature (C)",
+    "sm_clock_mhz": "the GPU clock (MHz)",
+    "cpu_pct": "CPU load (%)",
+}
+
+
+def slowdown(report: Report) -> Finding | None:
+    """Goes by samples per second, so that a growing batch is no slowdown."""
+    windows = [window for window in report.timeline if window.samples_per_s]
+    seconds = [window.steps * (window.mean_ms.total or 0.0) / 1000 for window in windows]
+    if len(windows) < thresholds.SLOWDOWN_LEAST_WINDOWS or sum(seconds) < thresholds.SLOWDOWN_LEAST_S:
+        return None
+    rates = [window.samples_per_s or 0.0 for window in windows]
+    quarter = len(windows) // 4
+    early_low, early_rate, _ = statistics.quantiles(rates[:quarter])
+    _, late_rate, late_high = statistics.quantiles(rates[-quarter:])
+    # Even the early run's slow windows must beat the late run's fast ones, or it may be noise.
+    if early_low < thresholds.SLOWDOWN_FACTOR * late_high:
+        return None
+    early, late = windows[:quarter], windows[-quarter:]
+    growth = {part: _median_ms(late, part) - _median_ms(early, part) for part in _PARTS}
+    part = max(growth, key=lambda part: growth[part])
+    summary = f"Throughput fell from {early_rate:,.0f} to {late_rate:,.0f} samples/s over the run."
+    label, fix = _PARTS[part]
+    if growth[part] > 0:
+        summary += (
+            f" What grew is {label}, from {_median_ms(early, part):.3g} to "
+            f"{_median_ms(late, part):.3g} ms per step."
+        )
+    moved = _moved(windows)
+    if moved:
+        summary += " Meanwhile " + " and ".join(list(moved.values())[:2]) + "."
+    return costed(
+        report,
+        "slowdown",
+        lost_s=sum(s * (1 - rate / early_rate) for s, rate in zip(seconds, rates, strict=True)),
+        predicts=False,
+        summary=summary,
+        fix=fix,
+        early_samples_per_s=early_rate,
+        late_samples_per_s=late_rate,
+        part=part if growth[part] > 0 else None,
+        moved_with_it=list(moved),
+    )
+
+
+def _median_ms(windows: Sequence[Window], part: str) -> float:
+    return float(statistics.median(getattr(window.mean_ms, part) or 0.0 for window in windows))
+
+
+def _moved(windows: Sequence[Window]) -> dict[str, str]:
+    """Describe, by tag, the readings that changed between their first and last quarter."""
+    series: dict[str, list[float]] = {}
+    for window in windows:
+        for tag, value in window.readings.items():
+            series.setdefault(tag, []).append(value)
+    moved = {}
+    for metric, label in _READINGS.items():
+        for tag, values in series.items():
+            if tag.endswith(f"/{metric}") and len(values) > 1:
+                quarter = max(len(values) // 4, 1)
+                before, after = map(statistics.median, (values[:quarter], values[-quarter:]))
+                if abs(after - before) > thresholds.MOVED_WITH_IT * before:
+                    moved[tag] = f"{label} went from {before:,.0f} to {after:,.0f}"
+    return moved

@@ -1,0 +1,148 @@
+"""A small model of a fit's input: what a batch costs, and what a faster supply would save."""
+
+import math
+from dataclasses import dataclass
+
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.common import working_s
+from keras_gpuwatch.record.inputs import Load, Loader
+from keras_gpuwatch.record.report import Report
+
+
+@dataclass(frozen=True)
+class Supply:
+    """Milliseconds are per batch, and seconds are for the whole fit."""
+
+    report: Report
+    loader: Loader
+    load: Load | None
+    share: float
+    step_ms: float
+    wait_ms: float
+    wait_s: float  # what a perfect loader would save
+
+    @property
+    def busy_ms(self) -> float:
+        """The step if its batch were ready."""
+        return max(self.step_ms - self.wait_ms, 0.01)
+
+    @property
+    def batch_ms(self) -> float:
+        """The time between batches. A loader in the background of a starved fit never rests."""
+        fetch_ms = self.report.time_detail.fetch_ms or self.wait_ms
+        return self.step_ms if self.loader.overlapped else fetch_ms
+
+    @property
+    def busy_cores(self) -> float | None:
+        if self.load is None:
+            return None
+        return max(self.load.process_cores, self.load.busy_cores or 0.0)
+
+    @property
+    def cores(self) -> int:
+        return max(int(self.load.cores), 1) if self.load else 1
+
+    @property
+    def is_saturated(self) -> bool:
+        busy = self.busy_cores or 0.0
+        return self.load is not None and busy >= thresholds.CPU_SATURATED * self.load.cores
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether the CPU rests while the fit waits, allowing a core for compute."""
+        busy = self.busy_cores
+        return busy is not None and busy - (1 - self.share) < thresholds.CPU_IDLE_CORES
+
+    @property
+    def is_gil_bound(self) -> bool:
+        share = self.load.loader_gil_share if self.load else None
+        return (share or 0.0) >= thresholds.GIL_BOUND
+
+    @property
+    def refill_s(self) -> float:
+        """The wait that each epoch's first step has beyond the other steps', over all epochs."""
+        detail, steps = self.report.time_detail, self.report.steps
+        if detail.epochs < 2 or not detail.epoch_start_wait_s:
+            return 0.0
+        batches = self.report.environment.settings.steps_per_execution
+        start_s = detail.epoch_start_wait_s / (detail.epochs - 1)
+        later_steps = max(steps - detail.epochs * batches, 1)
+        usual_s = batches * max(self.wait_s - start_s * detail.epochs, 0.0) / later_steps
+        if start_s < thresholds.REFILL_STEPS * (usual_s + batches * self.busy_ms / 1000):
+            return 0.0
+        return min((start_s - usual_s) * detail.epochs, self.wait_s)
+
+    @property
+    def is_starved(self) -> bool:
+        """Whether the supply is too slow throughout, and not only as an epoch starts."""
+        mostly_refill = self.refill_s >= thresholds.REFILL_OF_WAIT * self.wait_s
+        passing = mostly_refill or self.waits_only_at_first
+        return self.share >= thresholds.INPUT_WARNING and not passing
+
+    @property
+    def waits_only_at_first(self) -> bool:
+        """Whether the wait ends with the first epoch, as it does while a cache fills."""
+        detail, stages = self.report.time_detail, self.loader.stages
+        if detail.epochs < 2:
+            slow = self.report.inputs.slow_stage
+            later = stages[stages.index(slow.stage) :] if slow and slow.stage in stages else ()
+            return not self.report.complete and any(stage.kind == "Cache" for stage in later)
+        per_epoch_s = self.later_epochs_wait_s / (detail.epochs - 1)
+        return per_epoch_s < thresholds.LATER_EPOCHS_WAIT * (detail.first_epoch_wait_s or 0.0)
+
+    @property
+    def later_epochs_wait_s(self) -> float:
+        return max(self.wait_s - (self.report.time_detail.first_epoch_wait_s or 0.0), 0.0)
+
+    @property
+    def crowding_s(self) -> float:
+        """What compute loses to a loader that competes with it for the cores."""
+        alone_ms = self.report.time_detail.epoch_end_compute_ms
+        if alone_ms is None or not self.loader.overlapped or self.is_idle:
+            return 0.0
+        return max((self.report.step_ms.compute or 0.0) - alone_ms, 0.0) * self.report.steps / 1000
+
+    @property
+    def cache_saves_s(self) -> float:
+        epochs = max(self.report.time_detail.epochs, 1)
+        return self.later_epochs_wait_s + self.crowding_s * (epochs - 1) / epochs
+
+    def workers_for(self, work_ms: float) -> int:
+        """How many workers keep up with the model, if one needs `work_ms` for a batch."""
+        needed = math.ceil(thresholds.WORKER_HEADROOM * work_ms / self.busy_ms)
+        return min(max(needed, 2), thresholds.MAX_WORKERS)
+
+    def saved_s(self, batch_ms: float, first_batch_ms: float = 0.0) -> float:
+        """The gain if batches came in the background, one every `batch_ms`.
+
+        Parallel work takes no less CPU time, which sets a floor. Each epoch still waits
+        `first_batch_ms` for its first batch.
+        """
+        floor_ms = 0.0
+        if self.load is not None and self.busy_cores is not None:
+            floor_ms = self.step_ms * self.busy_cores / (self.load.cores * thresholds.CPU_USABLE)
+        left_ms = max(batch_ms, floor_ms, self.busy_ms) - self.busy_ms
+        epochs = self.report.time_detail.epochs
+        left_s = (left_ms * self.report.steps + first_batch_ms * epochs) / 1000
+        return max(self.wait_s - left_s, 0.0)
+
+    def is_worth(self, saved_s: float) -> bool:
+        return saved_s >= thresholds.MENTION_SHARE * working_s(self.report)
+
+
+def supply_of(report: Report) -> Supply | None:
+    """None where input wait was not measured."""
+    step, detail = report.step_ms, report.time_detail
+    if step.total is None or step.input_wait is None or report.input_wait_share is None:
+        return None
+    if detail.steady_steps < thresholds.LEAST_STEADY_STEPS:
+        return None
+    return Supply(
+        report=report,
+        loader=report.inputs.loader,
+        load=report.inputs.load,
+        share=report.input_wait_share,
+        step_ms=step.total,
+        wait_ms=step.input_wait,
+        wait_s=max((report.time_s.input_wait or 0.0) - (detail.input_restart_s or 0.0), 0.0),
+    )

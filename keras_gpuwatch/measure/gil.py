@@ -1,0 +1,118 @@
+"""Finds input wait that hides in Python's global interpreter lock (GIL).
+
+A loader that runs pure Python on another thread makes the training thread wait one switch
+interval, 5 ms, each time it needs the GIL back. Those stalls fall in the train function and the
+callbacks, yet they would vanish if the batch were ready. To size them, the switch interval is cut
+for a few steps, once per fit and only under such a loader.
+"""
+
+import collections
+import statistics
+import sys
+import threading
+import time
+from collections.abc import Callable
+from types import CodeType, FrameType
+
+from keras_gpuwatch.measure.step import Split, Step
+
+LAG_S = 0.002
+_LEAST_PROBES, _LEAST_HITS = 8, 3
+_TRIAL_INTERVAL_S, _TRIAL_STEPS, _TRIAL_LIMIT_S = 0.0001, 5, 2.0
+
+
+def is_contended() -> bool:
+    """Let go of the GIL, and see whether another thread keeps it until forced to give it back."""
+    start = time.perf_counter()
+    time.sleep(0)
+    return time.perf_counter() - start > LAG_S
+
+
+class LoaderGil:
+    """Made on the training thread, and used off it."""
+
+    def __init__(self, clock: Callable[[], float]) -> None:
+        self.loader_code: frozenset[CodeType] = frozenset()  # through which batches are made
+        self._clock, self._training_thread = clock, threading.get_ident()
+        self._probes = self._hits = 0
+        self._rival: collections.deque[bool] = collections.deque(maxlen=20)  # the latest probes
+        self._before: collections.deque[tuple[Step, Split]] = collections.deque(maxlen=256)
+        self._trial: list[tuple[Step, Split]] = []
+        self._trial_began: float | None = None
+        self._usual_interval_s: float | None = None  # set while the trial runs
+        # Per batch, for compute and for other: the time without stalls, and the most to move.
+        self._limits: list[tuple[float, float]] | None = None
+
+    @property
+    def share(self) -> float | None:
+        """Of the time, how much the loader held the GIL."""
+        return self._hits / self._probes if self._probes >= _LEAST_PROBES else None
+
+    def probe(self) -> None:
+        if self._usual_interval_s is not None:
+            if self._clock() - (self._trial_began or 0.0) > _TRIAL_LIMIT_S:
+                self.restore()
+        elif self.loader_code and (self._before or self._probes):
+            inside = [t for t, frame in sys._current_frames().items() if self._in_loader(frame)]
+            hit = bool(inside) and is_contended()
+            self._probes += 1
+            self._hits += hit
+            self._rival.append(hit and self._training_thread not in inside)
+            ready = sum(self._rival) >= _LEAST_HITS and len(self._before) >= _LEAST_HITS
+            if ready and self._trial_began is None:
+                self._trial_began, self._usual_interval_s = self._clock(), sys.getswitchinterval()
+                sys.setswitchinterval(_TRIAL_INTERVAL_S)
+
+    def restore(self) -> None:
+        usual_s, self._usual_interval_s = self._usual_interval_s, None
+        if usual_s is not None and sys.getswitchinterval() <= _TRIAL_INTERVAL_S:
+            sys.setswitchinterval(usual_s)
+
+    def corrected(self, step: Step, split: Split) -> Split:
+        """Move a step's stalls into its input wait."""
+        if self._limits is None or not any(self._rival):
+            return split
+        if split.wait is None or split.compute is None or split.other is None:
+            return split
+        compute, other = (
+            seconds - min(max(seconds - free_s * step.batches, 0.0), most_s * step.batches)
+            for seconds, (free_s, most_s) in zip(
+                (split.compute, split.other), self._limits, strict=True
+            )
+        )
+        wait = split.total - compute - other
+        return Split(split.end, split.total, wait, compute, other, min(split.callbacks, other))
+
+    def learn(self, step: Step, split: Split) -> list[tuple[Step, Split]]:
+        """Note a step after warm-up. When the trial ends, return the earlier steps to correct."""
+        if not self.loader_code or self._limits is not None or split.wait is None:
+            return []
+        if self._trial_began is None or step.start < self._trial_began:
+            self._before.append((step, split))
+            return []
+        if step.end <= self._trial_began + _TRIAL_LIMIT_S:
+            self._trial.append((step, split))
+            if len(self._trial) < _TRIAL_STEPS:
+                return []
+        self.restore()
+        self._limits = [(0.0, 0.0)] * 2  # steps this long lose little to stalls
+        if self._trial:
+            stalled = list(self._before)[-_TRIAL_STEPS:]
+            self._limits = [
+                (free_s, 3 * max(stalled_s - free_s, 0.0))
+                for free_s, stalled_s in zip(_typical(self._trial), _typical(stalled), strict=True)
+            ]
+        return list(self._before)
+
+    def _in_loader(self, frame: FrameType | None) -> bool:
+        while frame is not None and frame.f_code not in self.loader_code:
+            frame = frame.f_back
+        return frame is not None
+
+
+def _typical(steps: list[tuple[Step, Split]]) -> tuple[float, float]:
+    """Compute and other per batch. Stalls in other are few and large, so that takes a mean."""
+    return (
+        statistics.median((split.compute or 0.0) / step.batches for step, split in steps),
+        statistics.fmean((split.other or 0.0) / step.batches for step, split in steps),
+    )
