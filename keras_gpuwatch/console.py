@@ -68,7 +68,10 @@ class Console:
 
     def failed(self, part: str, error: BaseException) -> None:
         logger.debug("%s failed", part, exc_info=error)
-        self.warn(part, f"{part} is off for this fit ({type(error).__name__}: {error}).")
+        cause = f"{type(error).__name__}: {error}"
+        if cause not in self._warned:  # one fault may take several parts down
+            self.warn(part, f"{part} is off for this fit ({cause}).")
+            self._warned.add(cause)
 
     @contextlib.contextmanager
     def guard(self, part: str, turn_off: Callable[[], object] | None = None) -> Iterator[None]:

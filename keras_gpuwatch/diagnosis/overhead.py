@@ -40,7 +40,7 @@ def eager_step(report: Report) -> Finding | None:
     if settings.backend == "jax":
         fix = "Compile with `jit_compile=True` and without `run_eagerly`; unset JAX_DISABLE_JIT."
         if report.devices.model and report.devices.model.without_xla:
-            layers = ", ".join(f"`{name}`" for name in report.devices.model.without_xla[:3])
+            layers = ", ".join(f"`{note.name}`" for note in report.devices.model.without_xla[:3])
             fix = f"Move {layers} out of the model: Keras compiles no model with such a layer."
     return costed(
         report,

@@ -1,0 +1,81 @@
+"""JAX and torch: overlap with the device, and their own loaders."""
+
+import time
+
+import pytest
+from stack import BACKEND, BATCH, Batches, arrays, keras
+from test_fit import watched
+
+from keras_gpuwatch import GPUWatch
+
+pytestmark = pytest.mark.fit
+only_jax = pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
+
+
+def heavy_model():
+    layers = [keras.layers.Dense(size) for size in (2500, 2500, 2500, 1)]
+    model = keras.Sequential([keras.Input((4,)), *layers])
+    model.compile("adam", "mse")
+    return model
+
+
+@only_jax
+@pytest.mark.parametrize("one_ahead", [False, True])
+def test_fetching_that_overlaps_compute_is_not_wait(one_ahead, monkeypatch):
+    model = heavy_model()
+    compute_ms = watched(Batches(8), model).step_ms.total
+    if one_ahead:  # as on a GPU
+        monkeypatch.setattr("jax.default_backend", lambda: "gpu")
+    report = watched(Batches(15, compute_ms / 3000), model)
+    assert report.time_detail.fetch_ms > compute_ms / 4
+    assert report.input_wait_share < 0.1
+    assert 0.4 < watched(Batches(8, compute_ms / 200), model).input_wait_share < 0.95
+
+
+@only_jax
+def test_a_hook_that_ends_the_overlap_is_named():
+    class Sync(keras.callbacks.Callback):
+        def on_train_batch_end(self, batch, logs=None):
+            pass
+
+    model = heavy_model()
+    compute_ms = watched(Batches(8), model).step_ms.total
+    report = watched(Batches(15, compute_ms / 1500), model, [Sync()])
+    finding = next(finding for finding in report.findings if finding.id == "slow_callback")
+    assert "`Sync`" in finding.summary
+    assert "async_safe" in finding.fix
+
+
+@only_jax
+def test_a_hand_written_loop_sees_the_device_finish():
+    import jax
+
+    step, state = jax.jit(lambda w: jax.numpy.tanh(w @ w @ w)), jax.numpy.ones((1500, 1500))
+    watch = GPUWatch()
+    with watch.training() as run:
+        for _ in run.batches(time.sleep(0.005) for _ in range(12)):
+            state = step(state)
+    assert watch.report.step_ms.compute > 10
+    assert watch.report.input_wait_share < 0.1
+
+
+@pytest.mark.skipif(BACKEND != "torch", reason="needs the torch backend")
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torch_dataloader(workers):
+    import torch
+
+    data = torch.utils.data.DataLoader(Batches(15, 0.05), batch_size=None, num_workers=workers)
+    report = watched(data)
+    assert (report.steps, report.inputs.loader.workers) == (15, workers)
+    assert report.step_ms.input_wait > 20
+    assert "num_workers=" in next(f.fix for f in report.findings if f.id == "serial_loader")
+
+
+@only_jax
+def test_grain():
+    grain = pytest.importorskip("grain")
+    rows = grain.MapDataset.source(list(zip(*arrays(15), strict=True)))
+    slow = rows.map(lambda row: time.sleep(0.005) or row).batch(BATCH)
+    report = watched(slow.to_iter_dataset(grain.ReadOptions(0, 0)))
+    assert (report.steps, report.inputs.loader.kind) == (15, "grain")
+    assert report.step_ms.input_wait > 20

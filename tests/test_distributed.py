@@ -1,0 +1,37 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from stack import BACKEND, KERAS2, scalars, script_env
+
+from keras_gpuwatch import load_report
+
+pytestmark = pytest.mark.fit
+
+
+# The frameworks' servers listen on every interface, so give them a network with only loopback.
+ISOLATED = ["unshare", "--net", "--map-root-user"]
+
+
+@pytest.mark.skipif(BACKEND == "tensorflow" and not KERAS2, reason="Keras 3's fit fails there")
+def test_the_worker_with_the_slow_loader_is_named(tmp_path):
+    if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
+        pytest.skip("needs a private network namespace")
+    script = Path(__file__).with_name("distributed_job.py")
+    subprocess.run([*ISOLATED, sys.executable, script], env=script_env(), check=True)
+    chief_said, other_said = (Path(f"{rank}.txt").read_text("utf-8") for rank in range(2))
+    assert "== keras-gpuwatch" in chief_said
+    assert "keras-gpuwatch" not in other_said
+
+    (run,) = (tmp_path / "logs" / "gpuwatch").iterdir()
+    assert sorted(path.name for path in run.iterdir()) == ["worker-0", "worker-1"]
+    assert all(scalars(path)["step_time/total_ms"] for path in run.iterdir())
+    report = load_report("logs")
+    fast, slow = (worker.step_ms for worker in report.workers)
+    assert fast.compute > 40 > fast.input_wait
+    assert slow.input_wait > 40
+    straggler = report.findings[0]
+    assert straggler.id == "straggler"
+    assert (straggler.evidence["worker"], straggler.evidence["cause"]) == (1, "input_wait")

@@ -1,0 +1,115 @@
+"""The accounting, on an injected clock."""
+
+import pytest
+from pytest import approx
+
+from keras_gpuwatch import Report
+from keras_gpuwatch.measure.ledger import Ledger
+from keras_gpuwatch.measure.points import Points
+from keras_gpuwatch.measure.step import Splitter, Step, samples_in
+from keras_gpuwatch.measure.stopwatch import Stopwatch
+
+
+class Fit:
+    """Plays steps of given lengths, in seconds, into a ledger."""
+
+    def __init__(self, compiles_per_shape=None):
+        self.now = 0.0
+        self.stopwatch = Stopwatch(lambda: self.now)
+        self.ledger = Ledger(self.stopwatch, compiles_per_shape)
+        self.stopwatch.begin_epoch()
+
+    def step(self, wait=0.0, compute=1.0, other=0.0, shape=(8, 4), profiled=False):
+        step = self.stopwatch.begin_step()
+        step.batches, step.samples, step.shapes, step.profiled = 1, shape[0], (shape,), profiled
+        step.fetch_s = step.wait_s = wait
+        step.busy_s = wait + compute
+        self.now += wait + compute + other
+        self.stopwatch.end_step(step, self.now)
+        return step, self.ledger.add(self.stopwatch.finished.popleft())[0]
+
+    def report(self):
+        return self.ledger.fill(Report("id", "now"), self.now)
+
+
+def test_steady_state_leaves_out_compilation_and_profiling_but_the_whole_fit_does_not():
+    fit = Fit()
+    fit.step(compute=51)
+    fit.step(wait=3)
+    fit.step(wait=9, profiled=True)
+    fit.step(wait=3, other=2)
+    fit.step(wait=3, compute=21, shape=(5, 4))  # the smaller last batch compiles once
+    fit.now += 7
+    report = fit.report()
+    assert vars(report.step_ms) == approx(
+        {"total": 5000, "input_wait": 3000, "compute": 1000, "other": 1000}
+    )
+    assert (report.steps, report.samples_per_s) == (5, approx(1.6))
+    time = report.time_s
+    assert (time.compile, time.input_wait, time.compute, time.other) == approx((70, 18, 5, 9))
+    assert report.time_detail.between_epochs_s == approx(7)
+    assert sum(filter(None, vars(time).values())) == approx(2 * time.total)
+
+
+def test_recompiling_is_what_a_new_shape_costs_beyond_its_repeats():
+    fit = Fit()
+    for epoch in range(2):
+        for length in (10, 20, 30, 40):
+            fit.step(compute=length / 10 + (0 if epoch else 5), shape=(8, length))
+    report = fit.report()
+    assert (report.time_s.compile, report.time_s.recompile) == approx((5, 15))
+    assert report.time_detail.recompiles.varying == ("axis 1 of input 0 (10 to 40)",)
+
+
+def test_longer_sequences_are_not_mistaken_for_recompiling():
+    fit = Fit()
+    for length in [10, 10, 10, *range(11, 50)]:
+        fit.step(compute=length / 10, shape=(8, length))
+    assert fit.report().time_detail.recompiles is None
+
+
+@pytest.mark.parametrize(("fetch", "wait"), [(9, 0), (25, 15)])
+def test_fetching_that_overlaps_the_device_is_not_wait(fetch, wait):
+    splitter, host, device = Splitter(), 0.0, 0.0
+    for _ in range(5):
+        step = Step(host, batches=1, fetch_s=fetch, wait_s=fetch, busy_s=fetch)
+        step.launched = step.end = host = host + fetch
+        step.done = device = max(device, host) + 10
+        split = splitter.split(step)
+    assert (split.wait, split.compute, split.other) == approx((wait, 10, 0), abs=0.001)
+
+
+def test_one_slow_step_survives_in_a_bounded_timeline():
+    fit = Fit()
+    for index in range(1, 20_001):
+        fit.step(wait=2.0 if index == 12_345 else 0.0, compute=0.001)
+    timeline = fit.report().timeline
+    assert 128 <= len(timeline) <= 256
+    assert sum(window.steps for window in timeline) == 19_999
+    slowest = max(timeline, key=lambda window: window.max_ms.total)
+    assert (slowest.slowest_step, slowest.max_ms.input_wait) == (12_345, approx(2000))
+
+
+@pytest.mark.parametrize(
+    ("update_freq", "seconds", "steps"),
+    [
+        (1, [0.001] * 3, [1, 2, 3]),
+        (2, [1] * 5, [2, 4, 5]),
+        ("auto", [0.02] * 3, [1, 2, 3]),
+        ("auto", [0.001, 0.001, 0.5, 0.001], [2, 3, 4]),
+        ("auto", [1 / 128] * 70, [32, 64, 70]),
+    ],
+)
+def test_update_freq(update_freq, seconds, steps):
+    fit, written = Fit(), []
+    points = Points(update_freq, lambda step, when, values: written.append(step))
+    for number, compute in enumerate(seconds, 1):
+        points.add(number, *fit.step(compute=compute))
+    points.flush()
+    assert written == steps
+
+
+def test_a_batch_whose_tensors_disagree_has_no_sample_count():
+    assert samples_in(((8, 4), (100, 100), (8,))) == 8
+    assert samples_in(((517, 3), (517,), (3,), (64, 1))) is None
+    assert samples_in(((),)) is None

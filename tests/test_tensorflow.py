@@ -1,0 +1,169 @@
+"""The ways of feeding and compiling that only TensorFlow has."""
+
+import time
+
+import numpy as np
+import pytest
+from stack import BACKEND, BATCH, KERAS2, Batches, arrays, keras, run_script, small_model
+from test_fit import watched
+
+from keras_gpuwatch import GPUWatch
+
+if BACKEND != "tensorflow":
+    pytest.skip("needs the TensorFlow backend", allow_module_level=True)
+import tensorflow as tf
+
+pytestmark = pytest.mark.fit
+
+
+def nap(seconds):
+    return tf.numpy_function(lambda: time.sleep(seconds) or np.float32(0), [], tf.float32)
+
+
+def delayed(dataset, seconds, **map_options):
+    def load(x, y):
+        return x, y + tf.reshape(nap(seconds), [])
+
+    return dataset.map(load, **map_options)
+
+
+def batches(steps):
+    return tf.data.Dataset.from_tensor_slices(arrays(steps)).batch(BATCH)
+
+
+class Custom(keras.Model):
+    """Takes any batch, and computes for `compute_s`."""
+
+    def __init__(self, compute_s=0.0, **compile_options):
+        super().__init__()
+        self.compute_s = compute_s
+        self.compile("sgd", **compile_options)
+
+    def call(self, x):
+        return x
+
+    def train_step(self, data):
+        with tf.control_dependencies(tf.nest.flatten(data, expand_composites=True)):
+            return {"nap": tf.reshape(nap(self.compute_s), [])}
+
+
+@pytest.mark.parametrize("spe", [1, 3])
+def test_dict_ragged_and_sparse_batches_of_unknown_length(spe):
+    def mixed(x, y):
+        return {"a": tf.RaggedTensor.from_tensor(x), "b": tf.sparse.from_dense(x), "c": x}, y
+
+    data = delayed(batches(12).map(mixed), 0.03).filter(lambda x, y: True)
+    report = watched(data, Custom(steps_per_execution=spe), epochs=2)
+    assert (report.steps, report.environment.settings.batch_size) == (24, BATCH)
+    assert report.step_ms.input_wait > 15
+
+
+def test_fetching_that_overlaps_compute_in_one_execution_is_not_wait():
+    report = watched(delayed(batches(32), 0.03), Custom(0.06, steps_per_execution=8))
+    assert report.input_wait_share < 0.15
+
+
+def test_recompiling_under_xla_names_the_axis():
+    def growing():
+        for length in [*range(3, 9)] * 2:
+            yield np.ones((BATCH, length, 4), "float32"), np.ones((BATCH, 1), "float32")
+
+    signature = (tf.TensorSpec((BATCH, None, 4)), tf.TensorSpec((BATCH, 1)))
+    layers = [keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]
+    model = keras.Sequential([keras.Input((None, 4)), *layers])
+    model.compile("sgd", "mse", jit_compile=True)
+    report = watched(tf.data.Dataset.from_generator(growing, output_signature=signature), model)
+    finding = next(finding for finding in report.findings if finding.id == "recompiling")
+    assert "axis 1 of input 0 (3 to 8)" in finding.summary
+
+
+def test_a_traced_fetch_is_timed_again_in_a_second_fit():
+    model = small_model(steps_per_execution=2)
+    assert watched(Batches(12), model).step_ms.input_wait < 15
+    assert watched(Batches(12, 0.04), model).step_ms.input_wait > 20
+
+
+def test_someone_elses_traced_train_function_gets_the_real_iterator(caplog):
+    model, data = small_model(), batches(12)
+    spec = tf.data.IteratorSpec(data.element_spec)
+    step = tf.function(lambda it: {"sum": tf.reduce_sum(next(it)[0])}, input_signature=[spec])
+    model.train_function = step
+    report = watched(data, model)
+    assert (report.steps, report.step_ms.input_wait) == (12, None)
+    assert len(caplog.messages) == 1
+
+
+def test_op_determinism_and_mirrored_strategy(tmp_path):
+    done = run_script(
+        f"""
+import tensorflow as tf
+(cpu,) = tf.config.list_physical_devices("CPU")
+tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
+from test_tensorflow import *
+keras.utils.set_random_seed(0)
+for spe in (1, 4) if {KERAS2} else (1,):
+    with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
+        model = small_model(steps_per_execution=spe)
+    report = watched(delayed(batches(12), 0.04), model)
+    assert (report.steps, report.environment.settings.batch_size) == (12, BATCH), report.steps
+    assert report.step_ms.input_wait > 15, report.step_ms
+model = small_model(steps_per_execution=2)
+watched(batches(4), model)
+tf.config.experimental.enable_op_determinism()
+assert watched(delayed(batches(12), 0.04), model).step_ms.input_wait > 15
+""",
+        tmp_path,
+    )
+    assert done.returncode == 0, done.stderr
+    assert "keras-gpuwatch:" not in done.stderr
+
+
+PIPELINES = {
+    "first": lambda data, slow, quick: quick(slow(data)).batch(4),
+    "last, after batching": lambda data, slow, quick: slow(quick(data).batch(1)).prefetch(2),
+    "between parallel stages": lambda data, slow, quick: quick(
+        slow(quick(data, num_parallel_calls=2)).shuffle(4).repeat(), num_parallel_calls=2
+    ).batch(4),
+    "zipped": lambda data, slow, quick: tf.data.Dataset.zip((quick(data), slow(data))).batch(4),
+}
+
+
+@pytest.mark.parametrize("pipeline", PIPELINES)
+def test_auto_capture_names_the_slow_stage(pipeline):
+    def slow(data):
+        def decode(x):
+            return x + nap(0.015)
+
+        return data.map(decode)
+
+    def quick(data, **map_options):
+        return data.map(lambda x: x + nap(0), **map_options)
+
+    data = PIPELINES[pipeline](tf.data.Dataset.from_tensor_slices(tf.ones(400)), slow, quick)
+    report = watched(data, Custom(), watch=GPUWatch(), steps_per_epoch=40)
+    assert [capture.reason for capture in report.captures] == ["input_bound"]
+    finding = next(finding for finding in report.findings if finding.id == "slow_stage")
+    assert "`map(decode)`" in finding.summary
+    assert "PyFunc" in finding.summary
+
+
+def test_auto_takes_nothing_on_a_healthy_run():
+    report = watched(batches(30), Custom(0.04), watch=GPUWatch())
+    assert (report.verdict, report.captures, report.findings) == ("compute_bound", (), ())
+
+
+def test_auto_keeps_out_of_the_way_of_another_profiler():
+    class Own(keras.callbacks.Callback):
+        def on_train_end(self, logs=None):
+            tf.profiler.experimental.start("own")
+            tf.profiler.experimental.stop()
+
+    for other in (Own(), keras.callbacks.TensorBoard("board", profile_batch=500)):
+        report = watched(Batches(20, 0.03), callbacks=[other], watch=GPUWatch())
+        assert (report.verdict, report.captures) == ("input_bound", ())
+
+
+def test_a_trace_too_large_to_read_is_kept_with_a_note(monkeypatch):
+    monkeypatch.setattr("keras_gpuwatch.backends.tensorflow.trace.MAX_TRACE_BYTES", 10)
+    report = watched(batches(4), watch=GPUWatch(profile_steps=2))
+    assert "saved but not read" in report.captures[0].note
