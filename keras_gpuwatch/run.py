@@ -25,6 +25,7 @@ from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.recorder import Recorder
 
 _TICK_S = 0.05
+_MAX_BACKLOG = 500
 _LEAST_IMPLICIT_STEPS = 3  # a smaller fit that nobody asked to watch leaves no output
 _CLOSE_LIMIT_S = 120.0  # each part's own limit is shorter
 
@@ -76,7 +77,7 @@ class Run:
         self.adapter = adapter = adapter_for(model, stopwatch.clock, console)
         self.owner = fit.callback_list if fit else None
         self.outcome = Outcome(run=self)
-        self._plan, self._fit, self._thread_id = plan, fit, threading.get_ident()
+        self._plan, self._fit = plan, fit
         worker = adapter.worker()
         console.verbose &= worker.rank == 0
         header = report_header(plan, adapter, worker, fit, list(callbacks))
@@ -171,14 +172,16 @@ class Run:
                 "input wait is unavailable: this Keras or training loop fetches its batches in a "
                 "way that keras-gpuwatch does not recognise. Step time is still measured.",
             )
+        if len(self.stopwatch.finished) > _MAX_BACKLOG:  # steps of microseconds outrun us
+            with self.stopwatch.watcher_time(), self.console.guard("Watching", self._ending.set):
+                self._recorder.take_steps()
         if self._opening:
             with self.stopwatch.watcher_time(), self.console.guard("Logging"):
                 self._open_output()
 
     def has_ended(self) -> bool:
-        frame = self._fit.frame if self._fit else None
-        gone = frame is not None and not keras_fit.is_running(frame, self._thread_id)
-        return gone or self._ending.is_set()
+        fit = self._fit
+        return self._ending.is_set() or (fit is not None and fit.has_ended())
 
     def report(self) -> Report:
         report = self._recorder.report(self._hardware.snapshot(), self._ended)

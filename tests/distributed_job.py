@@ -42,6 +42,7 @@ def on_jax(rank, delay_s):
     )
     from stack import Batches, keras, small_model
 
+    keras.utils.set_random_seed(0)
     keras.distribution.set_distribution(keras.distribution.DataParallel(auto_shard_dataset=False))
     return small_model(), Batches(STEPS, delay_s)
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import signal
+import time
 import weakref
 
 import psutil
@@ -154,3 +155,10 @@ def test_watching_does_not_keep_the_data_alive():
     alive = weakref.ref(data)
     del data
     assert alive() is None
+
+
+def test_a_greenlet_switch_is_not_the_end_of_the_fit():
+    greenlet = pytest.importorskip("greenlet")
+    away = at_step(3, lambda: greenlet.greenlet(lambda: time.sleep(0.3)).switch())
+    report = watched(Batches(6), callbacks=[away])
+    assert (report.steps, report.complete) == (6, True)

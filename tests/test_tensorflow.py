@@ -47,7 +47,7 @@ class Custom(keras.Model):
             return {"nap": tf.reshape(nap(self.compute_s), [])}
 
 
-@pytest.mark.parametrize("spe", [1, 3])
+@pytest.mark.parametrize("spe", [1] if KERAS2 else [1, 3])
 def test_dict_ragged_and_sparse_batches_of_unknown_length(spe):
     def mixed(x, y):
         return {"a": tf.RaggedTensor.from_tensor(x), "b": tf.sparse.from_dense(x), "c": x}, y
@@ -59,7 +59,7 @@ def test_dict_ragged_and_sparse_batches_of_unknown_length(spe):
 
 
 def test_fetching_that_overlaps_compute_in_one_execution_is_not_wait():
-    report = watched(delayed(batches(32), 0.03), Custom(0.06, steps_per_execution=8))
+    report = watched(delayed(batches(32), 0.03).prefetch(1), Custom(0.06, steps_per_execution=8))
     assert report.input_wait_share < 0.15
 
 

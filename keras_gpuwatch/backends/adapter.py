@@ -75,11 +75,9 @@ class Adapter:
             self.batch = batch
 
     def _steps_per_execution(self) -> int:
-        steps = getattr(self.model, "steps_per_execution", None)
-        if steps is None:  # Keras 2 keeps it in a variable
-            variable = getattr(self.model, "_steps_per_execution", None)
-            steps = None if variable is None else variable.numpy()
-        return 1 if steps is None or isinstance(steps, str) else int(steps)
+        fields = getattr(self.model, "__dict__", {})
+        variable = fields.get("_steps_per_execution")  # Keras 2
+        return int(fields.get("steps_per_execution", 1) if variable is None else variable.numpy())
 
 
 def adapter_for(model: Any, clock: Callable[[], float], console: Console) -> Adapter:

@@ -1,6 +1,7 @@
 """What can be learned about a running `fit` from its frame, its model and its callbacks."""
 
 import sys
+import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -15,6 +16,19 @@ class FitCall:
     callback_list: Any  # None where the hooks are called by something we don't recognise
     frame: FrameType | None  # `fit`'s own; it leaves the stack however the fit ends
     arguments: dict[str, Any]
+    thread_id: int
+    greenlet: Any  # under gevent and the like, `fit` may be suspended off its thread's stack
+
+    def has_ended(self) -> bool:
+        """Whether `fit` has returned or raised. For any thread."""
+        for _ in range(2):  # a greenlet may switch between the two looks
+            top = getattr(self.greenlet, "gr_frame", None)
+            current = top or sys._current_frames().get(self.thread_id)
+            while current is not None and current is not self.frame:
+                current = current.f_back
+            if current is self.frame:
+                return False
+        return True
 
     @property
     def is_stock(self) -> bool:
@@ -34,14 +48,9 @@ def find_fit(callback: Any, callback_list: Any = None) -> FitCall:
                 callback_list = owner
         frame = frame.f_back
     known = frame.f_locals if frame else {}
-    return FitCall(callback_list, frame, {name: known[name] for name in _ARGUMENTS if name in known})
-
-
-def is_running(frame: FrameType, thread_id: int) -> bool:
-    current = sys._current_frames().get(thread_id)
-    while current is not None and current is not frame:
-        current = current.f_back
-    return current is not None
+    arguments = {name: known[name] for name in _ARGUMENTS if name in known}
+    greenlet = sys.modules["greenlet"].getcurrent() if "greenlet" in sys.modules else None
+    return FitCall(callback_list, frame, arguments, threading.get_ident(), greenlet)
 
 
 def model_of(callback_list: Any) -> Any:
@@ -90,8 +99,9 @@ def optimizer_steps(model: Any) -> int:
     """Batches that the optimizer has seen. `iterations` is divided under gradient accumulation."""
     optimizer = getattr(model, "optimizer", None)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    # Keras 2 would create the variable if asked for `iterations`.
     count = getattr(optimizer, "_iterations", None)
-    if count is None:
-        count = vars(optimizer).get("iterations") if hasattr(optimizer, "__dict__") else None
+    # Keras 2's older optimizers create the variable when asked, and only then restore it.
+    restoring = "iter" in getattr(optimizer, "_deferred_dependencies", ())
+    if count is None and (restoring or not hasattr(optimizer, "_iterations")):
+        count = getattr(optimizer, "iterations", None)
     return 0 if count is None else int(count.numpy())

@@ -7,6 +7,7 @@ hook until Keras calls it, so no callback, checkpoint or later fit can meet the 
 """
 
 import functools
+import sys
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -18,12 +19,15 @@ from keras_gpuwatch.measure.step import Step
 if TYPE_CHECKING:
     from keras_gpuwatch.run import Run
 
+_Slot = tuple[dict[str, Any], str]  # where Keras looks up the function that it is about to call
+
 
 class ListHooks:
     def __init__(self, run: "Run", fit: FitCall, ours: list[Any]) -> None:
         self._run, self._list, self._ours = run, fit.callback_list, ours
         self._stopwatch, self._adapter, self._clock = run.stopwatch, run.adapter, run.adapter.clock
-        self._model_fields = vars(run.adapter.model)
+        self._train_slot: _Slot = (vars(run.adapter.model), "train_function")
+        self._slot = self._train_slot
         # TensorFlow's iterators are fetched inside the train function whoever wrote the loop.
         self._sees_fetch = fit.is_stock or run.adapter.name == "tensorflow"
         self._shadowed: dict[str, Any] = {}
@@ -31,7 +35,7 @@ class ListHooks:
         self._first_batch = 0
         self._hooks_mark = 0.0
         self._returned = 0.0
-        self._wrapped: tuple[str, Any] | None = None
+        self._function: Any = None  # set while the wrapper stands in for it
         self._wrapper: Any = self._call
 
     def install(self) -> None:
@@ -89,10 +93,14 @@ class ListHooks:
     def _test_begin(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._end_unfinished_step()
         original(*args, **kwargs)
+        # Later releases of Keras 2 have by now copied the function into a helper object.
+        runner = sys._getframe(1).f_locals.get("test_function_runner")
+        self._slot = (vars(runner), "_function") if runner else (self._slot[0], "test_function")
         self._stopwatch.begin_validation()
 
     def _test_end(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._end_unfinished_step()
+        self._slot = self._train_slot
         self._stopwatch.end_validation()
         original(*args, **kwargs)
 
@@ -107,11 +115,9 @@ class ListHooks:
             step.wait_s = step.busy_s = self._clock() - step.start
         self._first_batch, self._hooks_mark = batch, self._stopwatch.hooks_s
         original(batch, logs)
-        name = "test_function" if step.validation else "train_function"
-        function = self._model_fields.get(name)
-        if function is not None and self._sees_fetch and (wrapper := self._wrapper):
-            self._wrapped = (name, function)
-            self._model_fields[name] = wrapper
+        fields, name = self._slot
+        if self._sees_fetch and (wrapper := self._wrapper) and fields.get(name) is not None:
+            self._function, fields[name] = fields[name], wrapper
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
         function, step = self._unwrap(), self._step
@@ -136,7 +142,7 @@ class ListHooks:
         if step is None:
             original(batch, logs)
             return
-        if self._wrapped:  # the loop never called it
+        if self._function is not None:  # the loop never called it
             self._unwrap()
         if not step.batches:
             step.batches, step.fetch_s = max(batch - self._first_batch + 1, 1), None
@@ -161,14 +167,13 @@ class ListHooks:
         self._run.captures.end_marker()
 
     def _unwrap(self) -> Any:
-        wrapped, self._wrapped = self._wrapped, None
-        if wrapped is None:  # `remove` got here first, and has put the function back
-            validating = self._stopwatch.validating
-            return self._model_fields.get("test_function" if validating else "train_function")
-        name, function = wrapped
-        if getattr(self._model_fields.get(name), "__self__", None) is self:
-            self._model_fields[name] = function
-        return function
+        """Put Keras's function back, unless that is done already, and return it."""
+        fields, name = self._slot
+        function = self._function
+        if function is not None and getattr(fields.get(name), "__self__", None) is self:
+            fields[name] = function
+        self._function = None
+        return fields.get(name)
 
     def _lose_sight_of_fetch(self, error: Exception) -> None:
         self._sees_fetch = False

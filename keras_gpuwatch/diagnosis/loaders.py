@@ -8,7 +8,7 @@ from keras_gpuwatch.diagnosis.supply import Supply, supply_of
 from keras_gpuwatch.record.report import Finding, Report
 
 _FIRST_AID = {
-    "tf.data": "Give the slow `map` a `num_parallel_calls`, or `cache()` after it.",
+    "tf.data": "Speed up the pipeline's slowest stage, or `cache()` its output.",
     "arrays": "Use a larger `batch_size`, and arrays that are in memory and already float32.",
     "grain": "Raise `worker_count`, or use `mp_prefetch` or more `ReadOptions.num_threads`.",
 }
@@ -18,16 +18,17 @@ def input_bound(report: Report) -> Finding | None:
     supply = supply_of(report)
     if supply is None or supply.share < thresholds.INPUT_WARNING:
         return None
+    crowds = " The loader also takes cores from compute." * supply.is_worth(supply.crowding_s)
     finding = costed(
         report,
         "input_bound",
         lost_s=supply.wait_s + supply.crowding_s,
         summary=(
             f"The model waits for input {supply.share:.0%} of each step "
-            f"({supply.wait_ms:.3g} of {supply.step_ms:.3g} ms)."
+            f"({supply.wait_ms:.3g} of {supply.step_ms:.3g} ms).{crowds}"
         ),
         fix=_FIRST_AID.get(
-            supply.loader.kind, "Make batches in parallel, or prepare the data once beforehand."
+            supply.loader.kind, "Make batches faster, or prepare the data once beforehand."
         ),
         input_wait_share=supply.share,
         input_wait_ms=supply.wait_ms,

@@ -20,6 +20,7 @@ def merge_workers(reports: Sequence[Report]) -> Report:
     merged = replace(
         chief,
         complete=all(report.complete for report in reports),
+        captures=tuple(capture for report in reports for capture in report.captures),
         workers=tuple(_summary(report) for report in reports),
     )
     slowest = max(reports, key=_own_delay_ms)

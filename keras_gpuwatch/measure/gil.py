@@ -17,6 +17,8 @@ from types import CodeType, FrameType
 from keras_gpuwatch.measure.step import Split, Step
 
 LAG_S = 0.002
+# Long enough for a waiting thread to get a core. On Windows, any sleep may last 15 ms.
+_YIELD_S = 0.0 if sys.platform == "win32" else 0.0002
 _LEAST_PROBES, _LEAST_HITS = 8, 3
 _TRIAL_INTERVAL_S, _TRIAL_STEPS, _TRIAL_LIMIT_S = 0.0001, 5, 2.0
 
@@ -24,8 +26,8 @@ _TRIAL_INTERVAL_S, _TRIAL_STEPS, _TRIAL_LIMIT_S = 0.0001, 5, 2.0
 def is_contended() -> bool:
     """Let go of the GIL, and see whether another thread keeps it until forced to give it back."""
     start = time.perf_counter()
-    time.sleep(0)
-    return time.perf_counter() - start > LAG_S
+    time.sleep(_YIELD_S)
+    return time.perf_counter() - start > max(0.8 * sys.getswitchinterval(), LAG_S)
 
 
 class LoaderGil:

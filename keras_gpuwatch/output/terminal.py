@@ -105,7 +105,7 @@ def _whole_fit(report: Report) -> str:
 
 def _worker_rows(report: Report) -> list[str]:
     slowest = sorted(report.workers, key=lambda worker: -(worker.step_ms.input_wait or 0.0))
-    lines = []
+    lines: list[str] = []
     for worker in sorted(slowest[:_WORKERS_SHOWN], key=lambda worker: worker.worker):
         wait, compute = map(words.milliseconds, (worker.step_ms.input_wait, worker.step_ms.compute))
         text = f"{worker.worker} on {worker.host_name}: input wait {wait}, compute {compute}"
