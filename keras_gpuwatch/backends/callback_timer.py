@@ -20,6 +20,12 @@ _HOOKS = (
 )
 
 
+def is_empty_hook(callback: Any, hook: str) -> bool:
+    """Whether Keras marks the hook, and the older name that it calls, as not overridden."""
+    names = (hook, hook.replace("train_batch", "batch"))
+    return all(getattr(getattr(callback, name, None), "_is_default", False) for name in names)
+
+
 class TimedCallback:
     """Behaves as `callback` does. The callback and the user's own list are not touched."""
 
@@ -27,11 +33,13 @@ class TimedCallback:
         self.timed_callback = callback
         self.background_s = 0.0  # on Keras's thread pool, where it holds up nothing by itself
         for hook in _HOOKS:
-            if hasattr(callback, hook):
+            if is_empty_hook(callback, hook):
+                setattr(self, hook, getattr(callback, hook))
+            elif hasattr(callback, hook):
                 setattr(self, hook, self._timed(hook, stopwatch))
 
     @property  # type: ignore[misc]
-    def __class__(self) -> type:  # type: ignore[override]
+    def __class__(self) -> type:
         return type(self.timed_callback)
 
     def __getattr__(self, name: str) -> Any:

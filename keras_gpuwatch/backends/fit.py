@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from types import CodeType, FrameType
 from typing import Any
 
+from keras_gpuwatch.backends.callback_timer import is_empty_hook
+
 _ARGUMENTS = ("x", "validation_freq", "workers", "use_multiprocessing")
 _PROFILER_NAMES = frozenset(["profiler", "start_trace", "profiler_v2"])
 
@@ -76,10 +78,7 @@ def sync_forced_by(callbacks: Iterable[Any]) -> tuple[str, ...]:
         for callback in callbacks
         if not getattr(callback, "async_safe", False)
         and type(callback).__name__ != "ProgbarLogger"  # Keras adds it after deciding
-        and not all(
-            getattr(getattr(callback, hook, None), "_is_default", False)
-            for hook in ("on_batch_end", "on_train_batch_end")
-        )
+        and not is_empty_hook(callback, "on_train_batch_end")
     )
 
 

@@ -10,6 +10,8 @@ from keras_gpuwatch.console import Console
 from keras_gpuwatch.measure import gil
 from keras_gpuwatch.measure.step import Step
 
+_GROUP_S = 0.008
+
 
 class Fence(Protocol):
     def mark(self, logs: Any) -> Any:
@@ -49,14 +51,24 @@ class Completions:
         self._waiting = False
 
     def _run(self) -> None:
+        free, step_s = 0.0, float("inf")
         while (item := self._queue.get()) is not None:
-            step, token = item
+            # Quick steps that are queued already run back to back: wake once for several.
+            group = [item]
+            while step_s * len(group) < _GROUP_S and self._queue.qsize() > 1:
+                group.append(self._queue.get() or item)  # never the last, so never the stop
+            step, token = group[-1]
+            start, done = max(free, item[0].launched), None
             if self._waiting:
                 with self._console.guard("Input wait", self._give_up):
-                    step.done = self._finish_time(step, token)
-            if step.done is None:
-                step.fetch_s = None  # no way to tell what the fetch overlapped
-            step.in_flight = False
+                    free = done = self._finish_time(step, token)
+                    step_s = max(done - start, 0.0) / len(group)
+            for behind, (step, _) in enumerate(reversed(group)):
+                if done is None:
+                    step.fetch_s = None  # no way to tell what the fetch overlapped
+                else:
+                    step.done = done - behind * step_s
+                step.in_flight = False
 
     def _finish_time(self, step: Step, token: Any) -> float:
         missed = self._fence.is_ready(token)

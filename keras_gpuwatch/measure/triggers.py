@@ -6,9 +6,8 @@ import statistics
 from keras_gpuwatch.measure.step import Split, Step
 from keras_gpuwatch.measure.totals import Totals
 
-_BOUND_SHARE, _BOUND_AFTER_S = 0.20, 0.2
+_BOUND_SHARE, _BOUND_AFTER_S = 0.20, 0.1
 _WAITING_SHARE, _WAITING_AFTER_S = 0.10, 3.0  # a milder wait has to last longer
-_LEAST_STEPS = 6
 _LEAST_WAIT_S = 0.0005  # per step; a capture shows nothing of a shorter one
 
 _BLOCK_STEPS, _BLOCK_S = 5, 0.1
@@ -25,10 +24,10 @@ class Triggers:
     def reason(self, step: Step, split: Split, steady: Totals) -> str | None:
         """Note a steady step, and return why a capture should be taken now, if it should."""
         self._block.add(step, split)
-        slowed = False
-        if self._block.steps >= _BLOCK_STEPS and self._block.total_s >= _BLOCK_S:
-            slowed = self._slowed(self._block)
-            self._block = Totals()
+        if self._block.total_s < _BLOCK_S or self._block.steps < _BLOCK_STEPS:
+            return None
+        slowed = self._slowed(self._block)
+        self._block = Totals()
         if not self._saw_input_bound and _is_input_bound(steady):
             self._saw_input_bound = True
             return "input_bound"
@@ -48,7 +47,7 @@ class Triggers:
 
 
 def _is_input_bound(steady: Totals) -> bool:
-    if steady.steps < _LEAST_STEPS or steady.wait_s < _LEAST_WAIT_S * steady.steps:
+    if steady.wait_s < _LEAST_WAIT_S * steady.steps:
         return False
     share = steady.wait_share or 0.0
     return (share >= _BOUND_SHARE and steady.total_s >= _BOUND_AFTER_S) or (

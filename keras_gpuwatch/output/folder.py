@@ -2,7 +2,6 @@
 
 import hashlib
 import itertools
-import json
 import os
 import re
 import shutil
@@ -15,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 from keras_gpuwatch import files
 from keras_gpuwatch.output.events import file_header
 from keras_gpuwatch.per_model import PerModel
+from keras_gpuwatch.record.codec import dumps
 from keras_gpuwatch.record.report import Capture, Report
 from keras_gpuwatch.reports import report_name
 
@@ -57,8 +57,7 @@ class RunFolder:
         self._event_file = path
 
     def write_report(self, number: int, report: Report) -> None:
-        text = json.dumps(report.to_dict(), separators=(",", ":"))
-        files.replace(files.join(self.path or "", report_name(number)), text.encode())
+        files.replace(files.join(self.path or "", report_name(number)), dumps(report).encode())
 
     def save_capture(self, capture: Capture, fit_number: int) -> str:
         """Move a capture out of its temporary folder, and return its new one."""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import json
 import math
 import types
 import typing
@@ -24,6 +25,14 @@ def encode(value: Any) -> Any:
         return [encode(item) for item in value]
     fields = value if isinstance(value, dict) else vars(value)
     return {key: encode(item) for key, item in fields.items()}
+
+
+def dumps(value: Any) -> str:
+    """Return `encode(value)` as compact JSON, several times faster where all numbers are finite."""
+    try:
+        return json.dumps(value, default=vars, allow_nan=False, separators=(",", ":"))
+    except ValueError:
+        return json.dumps(encode(value), separators=(",", ":"))
 
 
 def decode(kind: type[T], value: Any) -> T:
