@@ -1,6 +1,7 @@
-"""Input wait against ground truth: `python benchmarks/accuracy.py [CASE ...]`.
+"""Input wait against ground truth: `python benchmarks/accuracy.py [--real] [CASE ...]`.
 
 The truth is 1 - (time without a planted delay) / (time with it), from unwatched fits.
+The model's step is a planted 20 ms; with --real it is matrix products on the CPU.
 """
 
 import contextlib
@@ -25,12 +26,12 @@ from common import (
     step_ms,
     width_for,
 )
+from steady_device import steady_model
 
 from keras_gpuwatch import GPUWatch
 
-COMPUTE_MS, ROWS = 15, 256
+COMPUTE_MS, ROWS = 20, 256
 SHARES = (0.0, 0.15, 0.3, 0.6, 0.9)
-ROUNDS = 3
 CAPTURED = 8
 
 
@@ -60,7 +61,8 @@ def tf_data(delay_s, prefetch):
         nap = tf.numpy_function(lambda: time.sleep(delay_s) or np.float32(0), [], tf.float32)
         return x, y + tf.reshape(nap, [])
 
-    data = tf.data.Dataset.from_tensors(batch(ROWS)).repeat().map(load)
+    data = tf.data.Dataset.from_tensors(batch(ROWS)).repeat()
+    data = data.map(load) if delay_s else data
     if prefetch:
         return data.prefetch(2)
     options = tf.data.Options()
@@ -130,7 +132,7 @@ def loop_ms(model, data, steps, callbacks=()):
 
 def xprof_share(capture):
     """None where XProf is missing or finds no steps."""
-    with contextlib.suppress(ImportError, KeyError, StopIteration, ZeroDivisionError):
+    with contextlib.suppress(ImportError, KeyError, StopIteration, ValueError, ZeroDivisionError):
         from xprof.convert.raw_to_tool_data import xspace_to_tool_data
 
         paths = [str(path) for path in Path(capture.path).glob("*.xplane.pb")]
@@ -143,42 +145,38 @@ def xprof_share(capture):
 
 
 def measure(name, model, share):
-    """Return the true share, ours, the gap timer's and XProf's: each a median of the rounds."""
+    """Return the true share, ours, the gap timer's and XProf's."""
     make_data, overlaps, spe = CASES[name]
     timed = loop_ms if name == "loop" else step_ms
-    compute_ms = timed(model, make_data(0), 24)
+    compute_ms = timed(model, make_data(0), 16)
     total_ms = compute_ms / (1 - share)
     if overlaps:  # at share 0, a delay that hides behind compute
         delay_s = (total_ms if share else 0.6 * compute_ms) / 1000
     else:
         delay_s = (total_ms - compute_ms) / 1000
-    steps = 8 * max(round(100 / total_ms), 3 if spe > 1 else 2)
-    rounds = []
-    for _ in range(ROUNDS):
-        before_ms = timed(model, make_data(0), steps)
-        delayed_ms = timed(model, make_data(delay_s), steps)
-        # The capture comes after the measured steps, so that all three see the same run.
-        watch = GPUWatch(profile_steps=(steps + 1, steps + CAPTURED), verbose=0)
-        gaps = GapTimer()
-        timed(model, make_data(delay_s), steps + CAPTURED, [watch, gaps])
-        after_ms = timed(model, make_data(0), steps)
-        rounds.append(
-            (
-                1 - (before_ms + after_ms) / 2 / delayed_ms,
-                watch.report.input_wait_share,
-                None if name == "loop" else gaps.share(steps // spe),
-                None if BACKEND == "torch" else xprof_share(watch.report.captures[0]),
-            )
-        )
-    return [None if None in column else statistics.median(column) for column in zip(*rounds, strict=True)]
+    steps = 8 * max(round(150 / total_ms), 4 if spe > 1 else 2)
+    before_ms = timed(model, make_data(0), steps)
+    delayed_ms = timed(model, make_data(delay_s), steps)
+    # The capture comes after the measured steps, so that all three timers see the same run.
+    watch, gaps = GPUWatch(profile_steps=(steps + 1, steps + CAPTURED), verbose=0), GapTimer()
+    timed(model, make_data(delay_s), steps + CAPTURED, [watch, gaps])
+    after_ms = timed(model, make_data(0), steps)
+    return (
+        1 - (before_ms + after_ms) / 2 / delayed_ms,
+        watch.report.input_wait_share,
+        None if name == "loop" else gaps.share(steps // spe),
+        None if BACKEND == "torch" else xprof_share(watch.report.captures[0]),
+    )
 
 
-def main(names):
-    width = width_for(COMPUTE_MS, ROWS)
+def main(names, real):
+    make_model = functools.partial(steady_model, COMPUTE_MS)
+    if real:
+        make_model = functools.partial(mlp, width_for(COMPUTE_MS, ROWS))
     errors = [], [], []
     print(f"{STACK}\n{'case':<18}{'truth':>8}{'ours':>8}{'gap':>8}{'XProf':>8}")
     for name in names:
-        model = mlp(width, steps_per_execution=CASES[name][2])
+        model = make_model(steps_per_execution=CASES[name][2])
         as_on_a_gpu = mock.patch("jax.default_backend", lambda: "gpu")
         with as_on_a_gpu if name == "one-ahead" else contextlib.nullcontext():
             for callbacks in ([], [GPUWatch(verbose=0)]):  # compile both ways first
@@ -192,12 +190,15 @@ def main(names):
     for label, found in zip(("ours", "gap", "XProf"), errors, strict=True):
         if found:
             median, worst = statistics.median(found), max(found)
-            print(f"{label}: error in points, median {median:.1f}, worst {worst:.1f} ({len(found)})")
+            print(
+                f"{label}: error in points, median {median:.1f}, worst {worst:.1f} ({len(found)})"
+            )
     return statistics.median(errors[0]) <= 3 and max(errors[0]) <= 5
 
 
 if __name__ == "__main__":
     with scratch_folder():
-        met = main(sys.argv[1:] or list(CASES))
+        names = [name for name in sys.argv[1:] if name != "--real"]
+        met = main(names or list(CASES), real="--real" in sys.argv)
     print("Target (median 3, worst 5):", "met" if met else "MISSED")
     sys.exit(not met)

@@ -40,28 +40,25 @@ def generator(delay_s=0.0, rows=64):
 
 
 class Clock(keras.callbacks.Callback):
-    """Times an epoch from its second call to its end, with no hook that makes Keras wait."""
+    """Times from the end of the first call to the end of the last, without making Keras wait."""
 
-    def __init__(self):
-        super().__init__()
-        self._supports_tf_logs = True
-        self.second = None
+    async_safe = True
 
-    def on_train_batch_begin(self, batch, logs=None):
-        if self.second is None and batch:
-            self.second = (batch, time.perf_counter())
+    def on_train_begin(self, logs=None):
+        self.ends = {}
 
-    def on_epoch_end(self, epoch, logs=None):
-        self.ended = time.perf_counter()
+    def on_train_batch_end(self, batch, logs=None):
+        self.ends[batch] = time.perf_counter()
 
-    def step_ms(self, steps):
-        return 1000 * (self.ended - self.second[1]) / (steps - self.second[0])
+    def step_ms(self):
+        first, last = min(self.ends), max(self.ends)
+        return 1000 * (self.ends[last] - self.ends[first]) / (last - first)
 
 
 def step_ms(model, data, steps, callbacks=()):
     clock = Clock()
     model.fit(data, steps_per_epoch=steps, callbacks=[clock, *callbacks], verbose=0, shuffle=False)
-    return clock.step_ms(steps)
+    return clock.step_ms()
 
 
 def width_for(target_ms, rows=64):

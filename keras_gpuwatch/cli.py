@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="keras-gpuwatch",
-        description="See whether a Keras fit uses the GPU, where its time goes, and what to change.",
+        description="See where a Keras fit runs, where its time goes, and what to change.",
         epilog="To watch a training script without changing it: KERAS_GPUWATCH=1 python train.py",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
@@ -111,5 +111,8 @@ def _compare(arguments: argparse.Namespace) -> int:
     from keras_gpuwatch.output.compare import run_compare
 
     return run_compare(
-        arguments.before, arguments.after, as_json=arguments.json, max_slowdown=arguments.max_slowdown
+        arguments.before,
+        arguments.after,
+        as_json=arguments.json,
+        max_slowdown=arguments.max_slowdown,
     )

@@ -18,7 +18,9 @@ _PHOTOS, _PHOTO_SIZE, _INPUT_SIZE, _BATCH, _EPOCHS = 512, 512, 64, 32, 16
 
 def run_demo(log_dir: str) -> None:
     if importlib.util.find_spec("tensorflow") is None:
-        raise ImportError("the demo needs TensorFlow. Install the extra keras-gpuwatch[tensorflow].")
+        raise ImportError(
+            "the demo needs TensorFlow. Install the extra keras-gpuwatch[tensorflow]."
+        )
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
     os.environ.pop("KERAS_GPUWATCH", None)  # 0 would leave the demo nothing to show
     if "keras" not in sys.modules:
@@ -85,7 +87,8 @@ def _comparison(slow: Report, fixed: Report) -> str:
     lines = [""]
     for label, report, seconds in (("Before", slow, before_s), ("After", fixed, after_s)):
         lines.append(
-            f"{label + ':':<8}{report.verdict}, input wait {words.percent(report.input_wait_share)}, "
+            f"{label + ':':<8}{report.verdict}, "
+            f"input wait {words.percent(report.input_wait_share)}, "
             f"{words.number(report.samples_per_s)} samples/s, {words.duration(seconds)}"
         )
     lines.append(f"Measured speed-up: {before_s / after_s:.1f}x, without first compilation.")

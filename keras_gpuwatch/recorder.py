@@ -117,7 +117,9 @@ class Recorder:
                 report,
                 step_offset=self.step_offset or 0,
                 captures=tuple(self._captures),
-                inputs=Inputs(self.loader, self._load.load(self._ledger.gil.share), self._slow_stage),
+                inputs=Inputs(
+                    self.loader, self._load.load(self._ledger.gil.share), self._slow_stage
+                ),
                 devices=replace(devices, host_ops=self._host_ops),
                 environment=replace(report.environment, settings=settings),
             )

@@ -82,7 +82,9 @@ def test_argument_beats_enable_beats_environment_beats_default(monkeypatch):
     assert options.resolve(explicit) == options.Options("argument", "auto", "auto", 1)
 
 
-@pytest.mark.parametrize(("text", "value"), [("1", True), ("YES", True), ("Off", False), ("", None)])
+@pytest.mark.parametrize(
+    ("text", "value"), [("1", True), ("YES", True), ("Off", False), ("", None)]
+)
 def test_flag_values(monkeypatch, text, value):
     monkeypatch.setenv("KERAS_GPUWATCH", text)
     assert options.flag() is value

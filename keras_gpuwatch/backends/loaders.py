@@ -6,6 +6,8 @@ from typing import Any
 
 from keras_gpuwatch.record.inputs import Loader
 
+_LIBRARIES = ("keras_gpuwatch", "keras", "tf_keras", "tensorflow", "jax", "torch", "grain", "numpy")
+
 
 def describe_loader(data: Any, arguments: dict[str, Any], backend: str | None) -> Loader:
     """`arguments` are those of `fit`, where Keras 2 takes its workers; none for a loop."""
@@ -63,7 +65,7 @@ def loader_code(data: Any, loader: Loader) -> frozenset[CodeType]:
 def versions() -> dict[str, str]:
     """The versions of the libraries that the program has imported."""
     found = {"python": sys.version.split()[0]}
-    for name in "keras_gpuwatch keras tf_keras tensorflow jax jaxlib torch grain numpy".split():
+    for name in _LIBRARIES:
         version = getattr(sys.modules.get(name), "__version__", None)
         if isinstance(version, str):
             found[name] = str(version)

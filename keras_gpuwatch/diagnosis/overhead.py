@@ -116,7 +116,9 @@ def _slow_callback(report: Report, callback: CallbackTime) -> Finding | None:
     if lost_s < thresholds.MENTION_SHARE * whole_s:
         return None
     hook = max(callback.hooks_s, key=lambda hook: callback.hooks_s[hook])
-    summary = f"The callback `{callback.name}` takes {lost_s / whole_s:.0%} of the fit, in `{hook}`."
+    summary = (
+        f"The callback `{callback.name}` takes {lost_s / whole_s:.0%} of the fit, in `{hook}`."
+    )
     fix = _CALLBACK_FIXES.get(
         callback.name, "Do its work less often, or hand it to a background thread."
     )

@@ -46,7 +46,7 @@ def slow_stage(report: Report) -> Finding | None:
         report,
         "slow_stage",
         lost_s=saved_s,
-        summary=f"The tf.data stage {_name(slow.stage)} takes {slow.share:.0%} of the input time{why}.",
+        summary=f"The stage {_name(slow.stage)} takes {slow.share:.0%} of tf.data's time{why}.",
         fix=fix,
         stage=slow.stage.name or slow.stage.function or slow.stage.kind,
         op=slow.op,

@@ -42,6 +42,8 @@ def verdict(report: Report) -> Verdict:
     if (report.input_wait_share or 0.0) >= thresholds.INPUT_CRITICAL:
         return "input_bound"
     time, dispatch_s = report.time_s, overhead.dispatch_s(report)
-    overhead_s = dispatch_s + sum(s or 0.0 for s in (time.callbacks, time.validation, time.recompile))
+    overhead_s = dispatch_s + sum(
+        s or 0.0 for s in (time.callbacks, time.validation, time.recompile)
+    )
     work_s = (time.other if time.compute is None else time.compute) or 0.0
     return "overhead_bound" if overhead_s > work_s - dispatch_s else "compute_bound"

@@ -26,7 +26,10 @@ def slowdown(report: Report) -> Finding | None:
     """Goes by samples per second, so that a growing batch is no slowdown."""
     windows = [window for window in report.timeline if window.samples_per_s]
     seconds = [window.steps * (window.mean_ms.total or 0.0) / 1000 for window in windows]
-    if len(windows) < thresholds.SLOWDOWN_LEAST_WINDOWS or sum(seconds) < thresholds.SLOWDOWN_LEAST_S:
+    if (
+        len(windows) < thresholds.SLOWDOWN_LEAST_WINDOWS
+        or sum(seconds) < thresholds.SLOWDOWN_LEAST_S
+    ):
         return None
     rates = [window.samples_per_s or 0.0 for window in windows]
     quarter = len(windows) // 4

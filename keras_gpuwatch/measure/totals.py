@@ -101,8 +101,8 @@ class Timeline:
     MAX_WINDOWS = 256
     # Only these readings are kept per window, which bounds the report on a machine of many cards.
     METRICS = frozenset(
-        "utilization_pct memory_used_mib allocator_used_mib power_w temperature_c sm_clock_mhz "
-        "throttled cpu_pct rss_mib".split()
+        {"utilization_pct", "memory_used_mib", "allocator_used_mib", "power_w", "temperature_c"}
+        | {"sm_clock_mhz", "throttled", "cpu_pct", "rss_mib"}
     )
 
     def __init__(self) -> None:

@@ -1,5 +1,6 @@
-"""The summary at the end of a fit: plain text that reads the same in a terminal, log or notebook."""
+"""The summary at the end of a fit: plain text, for a terminal, a log file or a notebook."""
 
+import contextlib
 import os
 import shlex
 import subprocess
@@ -143,8 +144,6 @@ def _finding(finding: Finding) -> list[str]:
 def _log_dir(report: Report) -> str:
     """The log folder as a shell argument, relative where it is under the working directory."""
     path = report.environment.settings.log_dir or "logs"
-    try:
+    with contextlib.suppress(OSError):  # the working directory may have been deleted
         path = path.removeprefix(os.getcwd() + os.sep)
-    except OSError:  # the working directory was deleted
-        pass
     return printable(subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(path))

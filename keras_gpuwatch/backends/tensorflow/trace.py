@@ -43,7 +43,9 @@ def read_trace(folder: str, stages: Sequence[Stage]) -> tuple[SlowStage | None, 
     events = _Events()
     for path in Path(folder).rglob("*.xplane.pb"):
         if path.stat().st_size > MAX_TRACE_BYTES:
-            raise TraceTooLarge(f"over {MAX_TRACE_BYTES // 2**20} MiB, so it was saved but not read")
+            raise TraceTooLarge(
+                f"over {MAX_TRACE_BYTES // 2**20} MiB, so it was saved but not read"
+            )
         for plane in _xspace().FromString(path.read_bytes()).planes:
             if plane.name.startswith("/host:CPU"):
                 _add_plane(plane, events)
@@ -70,7 +72,9 @@ def _add_plane(plane: Any, events: _Events) -> None:
         if example:
             origin_ps = 1000 * line.timestamp_ns
             first_ps = min(first_ps, origin_ps + line.events[0].offset_ps)
-            last_ps = max(last_ps, *(origin_ps + e.offset_ps + e.duration_ps for e in example.values()))
+            last_ps = max(
+                last_ps, *(origin_ps + e.offset_ps + e.duration_ps for e in example.values())
+            )
         ops = events.input_ops if line.name.startswith("tf_data") else events.model_ops
         for key, total_ps in picoseconds.items():
             name, seconds = plane.event_metadata[key].name, total_ps / 1e12

@@ -1,0 +1,92 @@
+"""Are the findings right, and their gains? `python benchmarks/diagnosis.py [CASE ...]`.
+
+Each faulty fit is watched once. Then it runs unwatched with and without the fix, alternating.
+The measured speed-up compares their times, each less that of its first compilation.
+"""
+
+import itertools
+import statistics
+import sys
+import time
+
+from common import STACK, keras, scratch_folder
+from diagnosis_cases import CASES
+
+from keras_gpuwatch import GPUWatch
+
+ROUNDS = 2
+TOLERANCE = 0.15
+
+
+class FitClock(keras.callbacks.Callback):
+    """Times a fit less its first training step and its first validation step, which compile."""
+
+    async_safe = True
+
+    def on_train_begin(self, logs=None):
+        self.began = time.perf_counter()
+        self.marks = {"train": [], "test": []}
+
+    def on_train_batch_begin(self, batch, logs=None):
+        self.marks["train"].append(time.perf_counter())
+
+    def on_test_batch_begin(self, batch, logs=None):
+        self.marks["test"].append(time.perf_counter())
+
+    def seconds(self):
+        compile_s = 0.0
+        for marks in filter(None, self.marks.values()):
+            # The second step may compile too.
+            usual_s = statistics.median(b - a for a, b in itertools.pairwise(marks[2:12]))
+            compile_s += max(marks[2] - marks[0] - 2 * usual_s, 0.0)
+        return time.perf_counter() - self.began - compile_s
+
+
+def train(case, fix, callback):
+    model, arguments = case.build(fix)
+    arguments["callbacks"] = [*arguments.get("callbacks", []), callback]
+    model.fit(**arguments, verbose=0)
+    return callback
+
+
+def measured_speedup(case, fix):
+    rounds = [[train(case, f, FitClock()).seconds() for f in (None, fix)] for _ in range(ROUNDS)]
+    return statistics.median(before_s / after_s for before_s, after_s in rounds)
+
+
+def main(names):
+    print(STACK)
+    right, close, gains, quiet = [], [], [], []
+    for case in CASES:
+        if names and case.name not in names:
+            continue
+        report = train(case, None, GPUWatch(verbose=0)).report
+        if case.cause is None:
+            warnings = [finding.id for finding in report.findings if finding.severity != "info"]
+            quiet.append(not warnings)
+            other = report.time_s.other / report.time_s.total
+            print(f"{case.name:<34}healthy, other {other:.1%}: {warnings or 'no warning'}")
+            continue
+        causes = [finding for finding in report.findings if finding.id != "input_bound"]
+        right.append(bool(causes) and causes[0].id == case.cause)
+        line = f"{case.name:<34}{case.cause:<18}"
+        line += "" if right[-1] else f"WRONG {[cause.id for cause in causes]} "
+        finding = next((cause for cause in causes if cause.id == case.cause), None)
+        if finding is not None:
+            measured = measured_speedup(case, finding.evidence)
+            gains.append(measured > 1.05)
+            line += f"measured {measured:.2f}"
+            if finding.speedup is not None:
+                error = finding.speedup / measured - 1
+                close.append(abs(error) <= TOLERANCE)
+                line += f", predicted {finding.speedup:.2f} ({error:+.0%})"
+        print(line, flush=True)
+    labels = ("first cause right", "predictions within 15%", "fixes that gain", "healthy and quiet")
+    for label, results in zip(labels, (right, close, gains, quiet), strict=True):
+        print(f"{label}: {sum(results)} of {len(results)}")
+    return sum(right) >= 0.9 * len(right) and all([*close, *gains, *quiet])
+
+
+if __name__ == "__main__":
+    with scratch_folder():
+        sys.exit(not main(sys.argv[1:]))

@@ -1,0 +1,190 @@
+"""The rules about time, on constructed records. benchmarks/diagnosis.py tries them on real fits."""
+
+from dataclasses import replace
+
+import pytest
+from pytest import approx
+
+from keras_gpuwatch import Report
+from keras_gpuwatch.diagnosis.rules import diagnose
+from keras_gpuwatch.diagnosis.workers import merge_workers
+from keras_gpuwatch.record.inputs import Inputs, Load, Loader, SlowStage, Stage
+from keras_gpuwatch.record.report import Environment, Settings
+from keras_gpuwatch.record.timing import (
+    CallbackTime,
+    FitSeconds,
+    Recompiles,
+    StepMs,
+    TimeDetail,
+    Validation,
+    Window,
+)
+
+IDLE = Load(cores=8, process_cores=0.3, busy_cores=0.3, loader_gil_share=0.0)
+PYTHON = Loader("PyDataset", "Photos", workers=0, overlapped=True)
+DECODE = Stage("Map", name="decode", function="load")
+PIPELINE = Loader("tf.data", overlapped=True, stages=(DECODE, Stage("Batch", size=10)))
+
+
+def fit(
+    wait=0.0, compute=10.0, loader=PYTHON, load=IDLE, slow=None, time=(), detail=(), **settings
+):
+    """A fit of 1,000 steps in 10 epochs, so that a ms per step is a second of the fit."""
+    parts = {"input_wait": wait, "compute": compute, **dict(time)}
+    detail = {"fetch_ms": wait, "first_epoch_wait_s": wait / 10, **dict(detail)}
+    return diagnose(
+        Report(
+            "id",
+            "now",
+            complete=True,
+            steps=1000,
+            step_ms=StepMs(wait + compute, wait, compute, 0.0),
+            input_wait_share=wait / (wait + compute),
+            time_s=FitSeconds(total=sum(parts.values()), **parts),
+            time_detail=TimeDetail(epochs=10, steady_steps=999, **detail),
+            inputs=Inputs(loader, load, slow),
+            environment=Environment(settings=Settings(**{"backend": "tensorflow", **settings})),
+        )
+    )
+
+
+def ids(report):
+    return [finding.id for finding in report.findings]
+
+
+def test_a_healthy_fit_gets_nothing():
+    report = fit(wait=0.5, time={"compile": 30.0, "validation": 1.5, "callbacks": 0.2})
+    assert (report.verdict, report.findings) == ("compute_bound", ())
+
+
+def test_a_report_without_signals_gets_nothing():
+    report = diagnose(Report("id", "now", steps=10))
+    assert (report.verdict, report.findings) == ("too_short", ())
+
+
+@pytest.mark.parametrize(
+    ("wait", "verdict", "severity"),
+    [(1.5, "compute_bound", "warning"), (3, "input_bound", "critical")],
+)
+def test_input_bound_gives_the_ceiling(wait, verdict, severity):
+    report = fit(wait, time={"compile": 99.0})
+    finding = report.findings[0]
+    assert (report.verdict, finding.id, finding.severity) == (verdict, "input_bound", severity)
+    assert finding.speedup == approx(1 + wait / 10)
+
+
+def test_serial_loader_says_how_many_workers():
+    finding = fit(30).findings[1]
+    assert finding.id == "serial_loader"
+    assert "workers=5)" in finding.fix
+    assert finding.speedup == approx(40 / 10.4)
+    assert "`workers=5` to `fit`" in fit(30, keras2=True).findings[1].fix
+
+
+def test_gil_bound_loader_needs_processes_and_is_limited_by_the_cores():
+    finding = fit(90, load=Load(4, 1.1, 1.1, loader_gil_share=0.9)).findings[1]
+    assert finding.id == "gil_bound_loader"
+    assert "workers=4, use_multiprocessing=True" in finding.fix
+    assert 3 < finding.speedup < 4
+
+
+def test_full_cores_are_not_told_to_add_workers():
+    assert ids(fit(30, load=Load(2, 1.0, 1.95))) == ["input_bound", "cpu_saturated"]
+
+
+def test_slow_storage_needs_reading_and_an_idle_cpu():
+    reading = replace(IDLE, disk_read_mib_per_s=40.0)
+    assert ids(fit(30, load=reading))[1] == "slow_storage"
+    assert "slow_storage" not in ids(fit(30, load=replace(reading, busy_cores=1.2)))
+
+
+@pytest.mark.parametrize(
+    ("load", "fix"),
+    [(IDLE, "num_parallel_calls=5"), (replace(IDLE, loader_gil_share=0.9), ".cache()")],
+)
+def test_slow_stage_chooses_a_fix_that_can_work(load, fix):
+    finding = fit(
+        30, loader=PIPELINE, load=load, slow=SlowStage(DECODE, 1.0, "DecodeJpeg")
+    ).findings[1]
+    assert "`map(load, name='decode')`" in finding.summary
+    assert "DecodeJpeg" in finding.summary
+    assert fix in finding.fix
+
+
+def test_prefetch_is_advised_only_where_there_is_none():
+    assert ids(fit(8, loader=replace(PIPELINE, overlapped=False)))[1] == "no_prefetch"
+    assert "no_prefetch" not in ids(fit(8, loader=PIPELINE))
+    assert "no_prefetch" not in ids(
+        fit(8, loader=replace(PIPELINE, overlapped=False), backend="jax")
+    )
+
+
+def test_a_filling_cache_is_no_fault():
+    report = fit(
+        5, loader=PIPELINE, slow=SlowStage(DECODE, 1.0), detail={"first_epoch_wait_s": 4.9}
+    )
+    assert [finding.severity for finding in report.findings] == ["info"]
+
+
+@pytest.mark.parametrize(("wait", "remedy"), [(5, "reorder"), (40, "cache")])
+def test_shuffle_refill(wait, remedy):
+    loader = replace(
+        PIPELINE, stages=(DECODE, Stage("Shuffle", size=1000), Stage("Batch", size=10))
+    )
+    finding = fit(wait, loader=loader, detail={"epoch_start_wait_s": 0.9 * wait}).findings[1]
+    assert (finding.id, finding.evidence["remedy"]) == ("shuffle_refill", remedy)
+
+
+def test_recompiling_needs_to_keep_happening():
+    def recompiled(count):
+        return fit(time={"recompile": 30.0}, detail={"recompiles": Recompiles(count, ("axis 1",))})
+
+    assert ids(recompiled(1)) == []
+    assert (recompiled(9).verdict, recompiled(9).findings[0].speedup) == (
+        "overhead_bound",
+        approx(4),
+    )
+
+
+def test_dispatch_findings():
+    assert (fit(compute=1).verdict, ids(fit(compute=1))) == ("overhead_bound", ["small_steps"])
+    assert ids(fit(compute=1, steps_per_execution=32)) == []
+    assert ids(fit(eager=True, weight_tensors=6)) == ["eager_step"]
+    assert ids(fit(compute=900, eager=True, weight_tensors=6)) == []  # compiling would gain nothing
+
+
+def test_findings_rank_by_time_lost():
+    callbacks = tuple(
+        CallbackTime(name, s, {"on_epoch_end": s}) for name, s in [("Plot", 12.0), ("Save", 4.0)]
+    )
+    detail = {"callbacks": callbacks, "validation": Validation(runs=10, steps=100)}
+    report = fit(time={"callbacks": 16.0, "validation": 12.0}, detail=detail)
+    assert ids(report) == ["slow_callback", "validation_heavy", "slow_callback"]
+    assert "validation_freq=5" in report.findings[1].fix
+    assert report.findings[1].speedup == approx(38 / 28.4)
+
+
+@pytest.mark.parametrize("batch_grows", [False, True])
+def test_slowdown_goes_by_samples(batch_grows):
+    def window(index):
+        step = StepMs(10.0 + index, float(index), 10.0, 0.0)
+        rate = 1000.0 if batch_grows else 10_000 / step.total
+        return Window(1, 1, 25, 0.0, step, step, 1, rate, {"host/rss_mib": 100.0 + 10 * index})
+
+    report = diagnose(replace(fit(), timeline=tuple(map(window, range(40)))))
+    assert ids(report) == ([] if batch_grows else ["slowdown"])
+    if not batch_grows:
+        assert "input wait" in report.findings[0].summary
+        assert "host memory" in report.findings[0].summary
+
+
+def test_stragglers():
+    def merged(*steps):
+        return merge_workers([replace(fit(*step), worker=n) for n, step in enumerate(steps)])
+
+    assert ids(merged((0, 40), (0.5, 39.5))) == []
+    report = merged((0, 40), (0, 40), (30, 10))
+    assert ids(report) == ["straggler", "input_bound", "serial_loader"]
+    assert report.findings[0].summary.startswith("Worker 2 holds up the rest")
+    hidden = merged((12, 40), (12.1, 39.9)).findings[-1]
+    assert (hidden.id, hidden.evidence["worker"]) == ("straggler", None)
