@@ -279,7 +279,7 @@ def growing_history(fix):
 
     def work():
         history.append(0)
-        time.sleep(0 if fix else 0.0001 * len(history))
+        time.sleep(0 if fix else 0.0002 * len(history))
 
     return model(), {"x": Loader(work, 200)}
 

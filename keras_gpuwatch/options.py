@@ -24,7 +24,11 @@ class Default(str):
     """Marks an argument's default, which `enable()` and the environment may override."""
 
 
-AUTO = Default("auto")
+class DefaultNumber(int):
+    """The same, for a number."""
+
+
+AUTO, VERBOSE = Default("auto"), DefaultNumber(1)
 
 
 @dataclass(frozen=True)
@@ -46,16 +50,16 @@ _reported: set[str] = set()
 
 
 def check(
-    log_dir: Any = None, profile_steps: Any = AUTO, update_freq: Any = AUTO, verbose: Any = None
+    log_dir: Any = None, profile_steps: Any = AUTO, update_freq: Any = AUTO, verbose: Any = VERBOSE
 ) -> Options:
     """Return the options as given, or raise `ValueError` naming the accepted forms."""
-    if verbose is not None and verbose not in (0, 1, 2):
+    if verbose not in (0, 1, 2):
         raise ValueError(f"verbose={verbose!r} is not valid. Use 1 to print, or 0 to stay silent.")
     return Options(
         None if log_dir is None else parse_log_dir(log_dir),
         None if isinstance(profile_steps, Default) else parse_profile_steps(profile_steps),
         None if isinstance(update_freq, Default) else parse_update_freq(update_freq),
-        verbose,
+        None if verbose is VERBOSE else verbose,
     )
 
 

@@ -214,6 +214,7 @@ class Run:
             waits = self._fit is not None and keras_fit.keras_waits_for_device(self.owner)
             if fence := adapter.fence(waits):
                 self._completions = Completions(fence, adapter.clock, self.console)
+                self.stopwatch.runs_ahead = True
         with self.console.guard("Counting weights"):
             if header.environment.settings.weight_tensors is None:  # it was not built yet
                 count = weight_tensors(adapter.model)

@@ -137,7 +137,9 @@ def test_shuffle_refill(wait, remedy):
 
 def test_recompiling_needs_to_keep_happening():
     def recompiled(count):
-        return fit(time={"recompile": 30.0}, detail={"recompiles": Recompiles(count, ("axis 1",))})
+        return fit(
+            time={"recompile": 30.0}, detail={"recompiles": Recompiles(count, ("axis 1",), 0.0)}
+        )
 
     assert ids(recompiled(1)) == []
     assert (recompiled(9).verdict, recompiled(9).findings[0].speedup) == (

@@ -85,7 +85,7 @@ def test_saving_and_copying_during_and_after_a_fit():
         model.export("exported", verbose=False)
 
 
-@pytest.mark.skipif(BACKEND == "jax", reason="Keras itself keeps the old optimizer's state there")
+@pytest.mark.skipif(BACKEND == "jax", reason="JAX's fit holds the old optimizer's state")
 def test_recompiling_in_mid_fit_keeps_the_new_function_and_the_timing():
     model = small_model()
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from keras_gpuwatch.backends.callback_timer import is_empty_hook
 
-_ARGUMENTS = ("x", "validation_freq", "workers", "use_multiprocessing")
+_ARGUMENTS = ("x", "validation_freq", "workers", "use_multiprocessing", "epoch_iterator")
 _PROFILER_NAMES = frozenset(["profiler", "start_trace", "profiler_v2"])
 
 
@@ -17,7 +17,7 @@ _PROFILER_NAMES = frozenset(["profiler", "start_trace", "profiler_v2"])
 class FitCall:
     callback_list: Any  # None where the hooks are called by something we don't recognise
     frame: FrameType | None  # `fit`'s own; it leaves the stack however the fit ends
-    arguments: dict[str, Any]
+    arguments: dict[str, Any]  # and the iterator that it made of them
     thread_id: int
     greenlet: Any  # under gevent and the like, `fit` may be suspended off its thread's stack
 

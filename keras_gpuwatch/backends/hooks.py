@@ -6,10 +6,11 @@ hooks are shadowed on that one instance. The train function is wrapped only from
 hook until Keras calls it, so no callback, checkpoint or later fit can meet the wrapper.
 """
 
+import contextlib
 import functools
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from keras_gpuwatch.backends.callback_timer import TimedCallback
@@ -30,6 +31,7 @@ class ListHooks:
         self._slot = self._train_slot
         # TensorFlow's iterators are fetched inside the train function whoever wrote the loop.
         self._sees_fetch = fit.is_stock or run.adapter.name == "tensorflow"
+        self._epoch_iterator = fit.arguments.get("epoch_iterator")
         self._shadowed: dict[str, Any] = {}
         self._step: Step | None = None
         self._first_batch = 0
@@ -59,9 +61,15 @@ class ListHooks:
             for callback in self._list.callbacks
         ]
         self._stopwatch.times_callbacks = True
+        # Keras 3 runs each epoch's steps inside this context, except on torch.
+        around_steps = getattr(self._epoch_iterator, "catch_stop_iteration", None)
+        if around_steps is not None and not self._adapter.fetches_before_hooks:
+            self._epoch_iterator.catch_stop_iteration = functools.partial(self._steps, around_steps)
 
     def remove(self) -> None:
         self._unwrap()
+        getattr(self._epoch_iterator, "__dict__", {}).pop("catch_stop_iteration", None)
+        self._epoch_iterator = None
         for name, earlier in self._shadowed.items():
             vars(self._list).pop(name, None)
             if earlier is not None:
@@ -75,6 +83,13 @@ class ListHooks:
     def _epoch_begin(self, original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
         self._run.begin_epoch()
+
+    @contextlib.contextmanager
+    def _steps(self, original: Any) -> Iterator[None]:
+        with original():
+            yield
+        self._end_unfinished_step()
+        self._stopwatch.end_input()
 
     def _epoch_end(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._end_unfinished_step()
@@ -92,11 +107,12 @@ class ListHooks:
 
     def _test_begin(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._end_unfinished_step()
+        self._stopwatch.begin_validation()
         original(*args, **kwargs)
+        self._stopwatch.begin_epoch()
         # Later releases of Keras 2 have by now copied the function into a helper object.
         runner = sys._getframe(1).f_locals.get("test_function_runner")
         self._slot = (vars(runner), "_function") if runner else (self._slot[0], "test_function")
-        self._stopwatch.begin_validation()
 
     def _test_end(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._end_unfinished_step()

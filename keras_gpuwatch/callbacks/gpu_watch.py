@@ -44,7 +44,7 @@ class GPUWatch(WatchCallback):
         enabled: bool = True,
         profile_steps: Any = options.AUTO,
         update_freq: int | str = options.AUTO,
-        verbose: int | None = None,
+        verbose: int = options.VERBOSE,
     ) -> None:
         super().__init__(options.check(log_dir, profile_steps, update_freq, verbose))
         if enabled not in (True, False):

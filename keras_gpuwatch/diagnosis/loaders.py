@@ -7,6 +7,7 @@ from keras_gpuwatch.diagnosis.common import costed
 from keras_gpuwatch.diagnosis.supply import Supply, supply_of
 from keras_gpuwatch.record.report import Finding, Report
 
+_QUEUE = 10  # batches: Keras's default `max_queue_size`
 _FIRST_AID = {
     "tf.data": "Speed up the pipeline's slowest stage, or `cache()` its output.",
     "arrays": "Use a larger `batch_size`, and arrays that are in memory and already float32.",
@@ -85,7 +86,7 @@ def python_loader(report: Report) -> Finding | None:
         workers = min(workers, max(supply.cores, 2))  # the work needs a core each
     if workers <= loader.workers and not gil_bound:
         return None
-    saved_s = supply.saved_s(work_ms / workers, first_batch_ms=work_ms)
+    saved_s = supply.saved_s(work_ms / workers, first_batch_ms=work_ms, queue=_QUEUE)
     if not supply.is_worth(saved_s):
         return None
     subject = f"The {loader.kind} `{loader.name}` takes {work_ms:.3g} ms per batch"
@@ -116,7 +117,7 @@ def _more_workers(supply: Supply, workers: int, processes: bool) -> str:
         pool = "processes" if processes else "threads"
         return f"Make batches ahead of the loop in {workers} {pool}, as tf.data or a DataLoader do."
     arguments = f"workers={workers}" + (", use_multiprocessing=True" if processes else "")
-    if workers > 10:
+    if workers > _QUEUE:
         arguments += f", max_queue_size={workers}"
     keras2 = environment.settings.keras2
     where = f"pass `{arguments}` to `fit`" if keras2 else f"call `super().__init__({arguments})`"

@@ -83,12 +83,14 @@ def recompiling(report: Report) -> Finding | None:
         return None
     if lost_s < thresholds.MENTION_SHARE * working_s(report):
         return None
+    padding_s = (recompiles.padding_ms or 0.0) * report.steps / 1000
     what = f" What varies is {recompiles.varying[0]}." if recompiles.varying else ""
     batch_axis = what.startswith(" What varies is axis 0 ")
     return costed(
         report,
         "recompiling",
-        lost_s=lost_s,
+        lost_s=max(lost_s - padding_s, 0.0),
+        predicts=recompiles.padding_ms is not None,  # else no step ever ran without compiling
         summary=f"The step was compiled {recompiles.count} more times, for new input shapes.{what}",
         fix=(
             "Give every batch the same number of samples."

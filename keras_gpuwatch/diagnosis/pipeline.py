@@ -1,12 +1,16 @@
 """Findings about tf.data pipelines, and about the start of each epoch."""
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.common import costed
+from keras_gpuwatch.diagnosis.common import costed, working_s
 from keras_gpuwatch.diagnosis.supply import Supply, supply_of
 from keras_gpuwatch.record.inputs import SlowStage, Stage
 from keras_gpuwatch.record.report import Finding, Report
 
 _CALLS = {"Generator": "from_generator", "FlatMap": "flat_map", "PaddedBatch": "padded_batch"}
+_SET_UP_ONCE = (
+    "Do the loader's per-epoch work, such as listing files or `on_epoch_end`, only once, and "
+    "shuffle indices instead of data."
+)
 _PREFETCH = "`.prefetch(tf.data.AUTOTUNE)`"
 
 
@@ -101,11 +105,11 @@ def _op(op: str) -> str:
 def shuffle_refill(report: Report) -> Finding | None:
     supply = supply_of(report)
     if supply is None or not supply.is_worth(supply.refill_s):
-        return None
+        return _slow_turnover(report)
     epochs = report.time_detail.epochs
     start_s = (report.time_detail.epoch_start_wait_s or 0.0) / (epochs - 1)
     summary = f"Each epoch begins by waiting {start_s:.3g} s for its first batch"
-    buffered = _buffered_batches(supply)
+    buffered = supply.buffered_batches
     saved_s, remedy = supply.refill_s, "start"
     if buffered is not None:
         summary += ", while the shuffle buffer refills"
@@ -123,7 +127,7 @@ def shuffle_refill(report: Report) -> Finding | None:
     elif supply.loader.kind == "DataLoader" and supply.loader.processes:
         fix = "Create the DataLoader with `persistent_workers=True`."
     else:
-        fix = "Do the loader's per-epoch set-up, such as listing files, once; shuffle only indices."
+        fix = _SET_UP_ONCE
     return costed(
         report,
         "shuffle_refill",
@@ -136,14 +140,18 @@ def shuffle_refill(report: Report) -> Finding | None:
     )
 
 
-def _buffered_batches(supply: Supply) -> float | None:
-    """The batches' worth of data that the pipeline's last shuffle holds, if that is several."""
-    report, per_batch = supply.report, 1
-    epoch_steps = report.steps / report.time_detail.epochs
-    for stage in reversed(supply.loader.stages):
-        if stage.kind in ("Batch", "PaddedBatch"):
-            per_batch *= stage.size or 1
-        elif stage.kind == "Shuffle" and stage.size:
-            batches = min(stage.size / per_batch, epoch_steps) if stage.size > 0 else epoch_steps
-            return batches if batches >= 2 else None
-    return None
+def _slow_turnover(report: Report) -> Finding | None:
+    """The input stops and starts slowly, outside any step: a slow `on_epoch_end`, say."""
+    restart_s, epochs = report.time_detail.input_restart_s or 0.0, report.time_detail.epochs
+    least_s = max(epochs * thresholds.SLOW_TURNOVER_S, thresholds.MENTION_SHARE * working_s(report))
+    if epochs < 2 or restart_s < least_s:
+        return None
+    return costed(
+        report,
+        "shuffle_refill",
+        lost_s=restart_s,
+        summary=f"Between epochs, the input takes {restart_s / epochs:.3g} s to stop and restart.",
+        fix=_SET_UP_ONCE,
+        wait_per_epoch_s=restart_s / epochs,
+        remedy="start",
+    )

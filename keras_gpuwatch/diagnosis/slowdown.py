@@ -42,6 +42,15 @@ def slowdown(report: Report) -> Finding | None:
     growth = {part: _median_ms(late, part) - _median_ms(early, part) for part in _PARTS}
     part = max(growth, key=lambda part: growth[part])
     summary = f"Throughput fell from {early_rate:,.0f} to {late_rate:,.0f} samples/s over the run."
+    # A queue that filled during compilation makes a quick start too, but only a short one.
+    brief = early[-1].last_step < thresholds.QUEUE_STEPS
+    if (
+        part == "input_wait"
+        and brief
+        and statistics.median(rates[quarter : 2 * quarter])
+        < ((1 + thresholds.MOVED_WITH_IT) * late_rate)
+    ):
+        return None
     label, fix = _PARTS[part]
     if growth[part] > 0:
         summary += (

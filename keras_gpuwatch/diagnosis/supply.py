@@ -59,11 +59,25 @@ class Supply:
         return (share or 0.0) >= thresholds.GIL_BOUND
 
     @property
+    def buffered_batches(self) -> float | None:
+        """The batches' worth of data that the pipeline's last shuffle holds, if that is several."""
+        per_batch, epoch_steps = 1, self.report.steps / self.report.time_detail.epochs
+        for stage in reversed(self.loader.stages):
+            if stage.kind in ("Batch", "PaddedBatch"):
+                per_batch *= stage.size or 1
+            elif stage.kind == "Shuffle" and stage.size:
+                held = min(stage.size / per_batch, epoch_steps) if stage.size > 0 else epoch_steps
+                return held if held >= 2 else None
+        return None
+
+    @property
     def refill_s(self) -> float:
         """The wait that each epoch's first step has beyond the other steps', over all epochs."""
         detail, steps = self.report.time_detail, self.report.steps
         if detail.epochs < 2 or not detail.epoch_start_wait_s:
             return 0.0
+        if self.report.inputs.slow_stage and self.buffered_batches is None:
+            return 0.0  # a slow pipeline is slow to restart too, and the stage is the cause
         batches = self.report.environment.settings.steps_per_execution
         start_s = detail.epoch_start_wait_s / (detail.epochs - 1)
         later_steps = max(steps - detail.epochs * batches, 1)
@@ -112,18 +126,20 @@ class Supply:
         needed = math.ceil(thresholds.WORKER_HEADROOM * work_ms / self.busy_ms)
         return min(max(needed, 2), thresholds.MAX_WORKERS)
 
-    def saved_s(self, batch_ms: float, first_batch_ms: float = 0.0) -> float:
+    def saved_s(self, batch_ms: float, first_batch_ms: float, queue: int = 0) -> float:
         """The gain if batches came in the background, one every `batch_ms`.
 
         Parallel work takes no less CPU time, which sets a floor. Each epoch still waits
-        `first_batch_ms` for its first batch.
+        `first_batch_ms` for its first batch, and up to `queue` are made while the step compiles.
         """
         floor_ms = 0.0
         if self.load is not None and self.busy_cores is not None:
             floor_ms = self.step_ms * self.busy_cores / (self.load.cores * thresholds.CPU_USABLE)
-        left_ms = max(batch_ms, floor_ms, self.busy_ms) - self.busy_ms
+        step_ms = max(batch_ms, floor_ms, self.busy_ms)
+        ready = min(queue, 1000 * (self.report.time_s.compile or 0.0) / step_ms)
         epochs = self.report.time_detail.epochs
-        left_s = (left_ms * self.report.steps + first_batch_ms * epochs) / 1000
+        left_ms = max((step_ms - self.busy_ms) * self.report.steps - step_ms * ready, 0.0)
+        left_s = (left_ms + first_batch_ms * epochs) / 1000
         return max(self.wait_s - left_s, 0.0)
 
     def is_worth(self, saved_s: float) -> bool:

@@ -26,6 +26,7 @@ HEAVY_READ_MIB_PER_S = 2.0
 REFILL_STEPS = 4  # an epoch's first wait, in ordinary steps
 REFILL_OF_WAIT = 0.5
 SLOW_START_S = 0.15  # where no shuffle buffer explains it
+SLOW_TURNOVER_S = 0.3  # per epoch; Keras's own worker pool takes half of that
 LATER_EPOCHS_WAIT = 0.2  # of the first epoch's, below which the wait has passed
 
 # What starting one step costs, in ms, whatever its size: per call and per weight tensor.
@@ -40,4 +41,5 @@ VALIDATION_GOAL = 0.10
 SLOWDOWN_FACTOR = 1.3  # the last quarter against the first
 SLOWDOWN_LEAST_WINDOWS = 24
 SLOWDOWN_LEAST_S = 1.5
+QUEUE_STEPS = 200  # the most that a prefetch queue is taken to hold
 MOVED_WITH_IT = 0.10  # relative change of a reading

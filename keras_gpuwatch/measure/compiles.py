@@ -1,5 +1,7 @@
 """Tells compilation from compute, by which steps bring an input shape not seen before."""
 
+import math
+import statistics
 from dataclasses import dataclass
 
 from keras_gpuwatch.measure.step import Shapes, Step
@@ -71,7 +73,20 @@ class Compiles:
             certain = self._per_shape or sighting.repeat_batches
             if excess_s > max(_LEAST_COMPILE_S, sighting.compute_s * (0.1 if certain else 0.9)):
                 costs.append(excess_s)
-        return sum(costs), Recompiles(len(costs), self._varying()) if costs else None
+        if not costs:
+            return 0.0, None
+        return sum(costs), Recompiles(len(costs), self._varying(), self._padding_ms())
+
+    def _padding_ms(self) -> float | None:
+        repeated = [
+            (sum(math.prod(filter(None, shape)) for shape in shapes), s.repeat_s / s.repeat_batches)
+            for (shapes, _), s in self._seen.items()
+            if s.repeat_batches
+        ]
+        if not repeated:
+            return None
+        largest_s = statistics.median(seconds for _, seconds in sorted(repeated)[-3:])
+        return 1000 * max(largest_s - self._usual.repeat_s / self._usual.repeat_batches, 0.0)
 
     def _excess_s(self, sighting: _Sighting) -> float:
         like = sighting if sighting.repeat_batches else self._usual

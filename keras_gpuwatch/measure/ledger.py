@@ -87,7 +87,7 @@ class Ledger:
             detail = replace(
                 detail,
                 fetch_ms=1000 * self._fetch_s / self.steady.steps,
-                input_restart_s=self._restart_s,
+                input_restart_s=self._restart_s + self._stopwatch.input_stop_s,
                 epoch_end_compute_ms=self._epoch_end_compute_ms(),
                 device_sync_s=self._sync_s,
                 epoch_start_wait_s=self._epoch_start_wait_s,
@@ -149,7 +149,7 @@ class Ledger:
             self._validation.wait_s if self._validation.is_split else None,
         )
 
-        restart_s = self._restart_s if self.all.is_split else 0.0
+        restart_s = self._restart_s + watch.input_stop_s if self.all.is_split else 0.0
         wait_s = self.all.wait_s + restart_s if self.all.is_split else 0.0
         parts_s = compile_s + recompile_s + wait_s + callbacks_s + validation_s + watch.watcher_s
         # On an asynchronous device, our own work can overlap the last steps' compute.

@@ -17,7 +17,10 @@ class Stopwatch:
         self.finished: collections.deque[Step] = collections.deque()
         self.steps = 0  # batches trained
         self.watcher_s = 0.0
+        self.input_stop_s = 0.0  # winding the input down after each epoch's last step
+        self._input_ended = False
         self.times_callbacks = False
+        self.runs_ahead = False  # whether the device may still be working after a step's end
         self.hooks_s = 0.0  # in all callbacks so far
         self.hook_seconds: dict[tuple[str, str], float] = {}  # by callback and hook
         self.validations = 0
@@ -28,7 +31,7 @@ class Stopwatch:
         self._first_of_epoch = True
 
     def begin_epoch(self) -> None:
-        self._first_of_epoch = True
+        self._first_of_epoch, self._input_ended = True, False
         self._mark = self.clock()
 
     def begin_step(self, fetched_already: bool = False) -> Step:
@@ -46,10 +49,16 @@ class Stopwatch:
             self.steps += step.batches
         self.finished.append(step)
 
+    def end_input(self) -> None:
+        mark, self._mark, self._input_ended = self._mark, self.clock(), True
+        self.input_stop_s += self._mark - mark
+
     def begin_validation(self) -> None:
+        """Setting validation up counts too, where it is known when the training input ended."""
+        began = self._mark if self._input_ended and not self.runs_ahead else self.clock()
         self.begin_epoch()
         self.validations += 1
-        self._validation_mark = self._mark - self.hooks_s
+        self._validation_mark = began - self.hooks_s
         self.validating = True
 
     def end_validation(self) -> None:

@@ -50,6 +50,7 @@ class Recompiles:
 
     count: int
     varying: tuple[str, ...] = ()  # such as "axis 1 of input 0 (12 to 96)"
+    padding_ms: float | None = None  # what the largest shape costs per batch beyond the average
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class TimeDetail:
     epoch_end_compute_ms: float | None = None  # in an epoch's last step, when the loader rests
     device_sync_s: float | None = None  # part of `compute`: Keras waiting for a step's logs
     # Parts of `input_wait`:
-    input_restart_s: float | None = None  # the fixed cost of each epoch's iterator; in no step
+    input_restart_s: float | None = None  # starting and stopping each epoch's iterator
     epoch_start_wait_s: float | None = None  # in the first step of each epoch but the first
     first_epoch_wait_s: float | None = None  # in the steps of the first epoch
 

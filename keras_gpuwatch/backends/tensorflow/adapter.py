@@ -127,8 +127,12 @@ def _fill_from_graph(step: Step, fetches: GraphFetches, call_s: float, ended: fl
         # Each fetch overlaps the step before it, so estimate one step's compute from the last
         # batch. If that batch came late, one step is left after it. If it came early, two steps
         # are left after it was asked for.
+        # Leaving the function is taken to cost what entering it did.
+        entry_s = fetches.first_began - (ended - call_s)
+        ended -= min(entry_s, (ended - fetches.last_ready) / 2)
         compute_s = min(ended - fetches.last_ready, (ended - fetches.last_began) / 2)
-        wait_s = max(call_s - fetches.batches * compute_s, fetches.first_fetch_s)
+        wait_s = ended - fetches.first_began - fetches.batches * compute_s
+        wait_s = max(wait_s, fetches.first_ready - fetches.first_began)
         step.wait_s = min(wait_s, fetches.fetch_s)
 
 

@@ -11,17 +11,18 @@ from tensorflow.python.eager import context
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.measure.step import Shapes
 
-_SHAPE_SLOTS = 58  # each tensor takes one for its rank, and one per axis
-_FIELDS = 6
+_SHAPE_SLOTS = 57  # each tensor takes one for its rank, and one per axis
+_FIELDS = 7
 
 
 class GraphFetches(NamedTuple):
-    """What the fetches of one call wrote. The last two times are `time.time()`'s."""
+    """What the fetches of one call wrote. Moments are on `time.time()`'s clock."""
 
     batches: int
     samples: int
     fetch_s: float
-    first_fetch_s: float
+    first_began: float
+    first_ready: float
     last_began: float
     last_ready: float
     shapes: Shapes
@@ -53,10 +54,8 @@ class GraphLog:
         while rest and rest[0]:
             shapes.append(tuple(size if size >= 0 else None for size in rest[1 : rest[0] + 1]))
             rest = rest[rest[0] + 1 :]
-        fetch_s, first_s, began, ready = values[2:_FIELDS]
-        return GraphFetches(
-            int(values[0]), int(values[1]), fetch_s, first_s, began, ready, tuple(shapes)
-        )
+        batches, samples, *times = values[:_FIELDS]
+        return GraphFetches._make([int(batches), int(samples), *times, tuple(shapes)])
 
     def timed(self, fetch: Callable[[], Any], deterministic: bool, console: Console) -> Any:
         """Trace `fetch` between two timestamps."""
@@ -77,10 +76,10 @@ class GraphLog:
 
                 def logged() -> Any:
                     shapes = _shape_vector(result.get_value() if optional else result)
-                    took = ready - began
-                    first = tf.where(tf.equal(old[0], 0), took, old[3])
-                    fields = [old[0] + 1, old[1] + shapes[1], old[2] + took, first, began, ready]
-                    return tf.concat([tf.stack(fields), shapes], 0)
+                    sums = old[:3] + tf.stack([1, shapes[1], ready - began])
+                    last = tf.stack([began, ready])
+                    first = tf.where(tf.equal(old[0], 0), last, old[3:5])
+                    return tf.concat([sums, first, last, shapes], 0)
 
                 new = tf.cond(result.has_value(), logged, lambda: old) if optional else logged()
                 tf.raw_ops.AssignVariableOp(resource=self._handle, value=new)
