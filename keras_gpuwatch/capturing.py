@@ -26,6 +26,7 @@ class Capturing:
         self._console = adapter.console
         self._unsaved: set[str] = set()
         self._said: set[str] = set()
+        self._hurried = False
         self.reading = False  # reading a capture slows the steps beside it
         self.captures = Captures(self._profiler, plan.ranges, stopwatch, self._console, self._taken)
 
@@ -36,6 +37,11 @@ class Capturing:
             self.captures.request(reason)
         if self.captures.armed:
             self.captures.poll()
+
+    def close(self, hurried: bool) -> None:
+        """Save any open capture. In a hurry, as after a crash, save it without reading it."""
+        self._hurried = hurried
+        self.captures.close()
 
     def discard_unsaved(self) -> None:
         if not self._writer.is_busy:
@@ -57,7 +63,7 @@ class Capturing:
         """Runs on the writer's thread."""
         notes, slow_stage = [], None
         host_ops: tuple[OpTime, ...] = ()
-        if capture.profiler == "tensorflow":
+        if capture.profiler == "tensorflow" and not self._hurried:
             from keras_gpuwatch.backends.tensorflow.trace import TraceTooLarge, read_trace
 
             if self._recorder.header.environment.settings.steps_per_execution > 1:

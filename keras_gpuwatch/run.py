@@ -246,7 +246,7 @@ class Run:
         if self._completions is not None:
             self._completions.stop(timeout_s=10.0 if self._complete else 0.3)
         began = clock()
-        self.captures.close()
+        self._capturing.close(hurried=not self._complete)
         self._hardware.stop()
         self.console.mid_line &= not self._complete
         with guard("The report"):

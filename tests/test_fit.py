@@ -213,12 +213,12 @@ def test_dispatch_stays_asynchronous():
     assert report.environment.settings.sync_forced_by == ()
 
 
-@pytest.mark.skipif(KERAS2 or BACKEND == "torch", reason="there it counts as between epochs")
+@pytest.mark.skipif(BACKEND == "torch", reason="there it counts as between epochs")
 def test_a_slow_on_epoch_end_is_the_inputs_time():
     class Reshuffling(Batches):
         def on_epoch_end(self):
             time.sleep(0.5)
 
-    report = watched(Reshuffling(6), epochs=2)
+    report = watched(Reshuffling(6), epochs=4)
     assert report.time_s.input_wait > 1
     assert "shuffle_refill" in [finding.id for finding in report.findings]

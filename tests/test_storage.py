@@ -55,7 +55,7 @@ def test_a_folder_that_hangs_does_not_stall_the_fit(monkeypatch, caplog):
     report = watched(Batches(12))
     release.set()
     assert report.steps == 12
-    assert report.time_s.watcher < 3
+    assert report.time_s.watcher < 6
     assert ["slow to write" in message for message in caplog.messages] == [True]
 
 

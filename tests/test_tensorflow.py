@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import pytest
+from conftest import our_threads
 from stack import BACKEND, BATCH, KERAS2, Batches, arrays, keras, run_script, small_model
 from test_fit import watched
 
@@ -167,3 +168,15 @@ def test_a_trace_too_large_to_read_is_kept_with_a_note(monkeypatch):
     monkeypatch.setattr("keras_gpuwatch.backends.tensorflow.trace.MAX_TRACE_BYTES", 10)
     report = watched(batches(4), watch=GPUWatch(profile_steps=2))
     assert "saved but not read" in report.captures[0].note
+
+
+@pytest.mark.parametrize("with_model", [True, False])
+def test_the_path_for_a_gpu_that_runs_behind_the_host(with_model, monkeypatch, caplog):
+    monkeypatch.setattr("keras_gpuwatch.backends.tensorflow.adapter._ASYNCHRONOUS", "CPU")
+    model, watch = small_model(), GPUWatch(profile_steps=None)
+    with watch.training(model if with_model else None) as run:
+        for x, _ in run.batches(delayed(batches(12), 0.04)):
+            model(x)
+        assert "gpuwatch-device" in our_threads()
+    assert watch.report.step_ms.input_wait > 20
+    assert caplog.messages == []

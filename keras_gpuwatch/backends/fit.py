@@ -23,7 +23,7 @@ class FitCall:
 
     def has_ended(self) -> bool:
         """Whether `fit` has returned or raised. For any thread."""
-        for _ in range(2):  # a greenlet may switch between the two looks
+        for _ in range(3):  # the stack can change under one look, as a generator yields
             top = getattr(self.greenlet, "gr_frame", None)
             current = top or sys._current_frames().get(self.thread_id)
             while current is not None and current is not self.frame:
@@ -61,10 +61,13 @@ def model_of(callback_list: Any) -> Any:
     return fields.get("_model", fields.get("model"))
 
 
+def is_keras2(callback_list: Any) -> bool:
+    return hasattr(callback_list, "_supports_tf_logs")
+
+
 def keras_waits_for_device(callback_list: Any) -> bool:
     """Whether Keras copies each step's logs to the host before it goes on."""
-    keras2 = hasattr(callback_list, "_supports_tf_logs")
-    return not keras2 and not getattr(callback_list, "_async_train", False)
+    return not is_keras2(callback_list) and not getattr(callback_list, "_async_train", False)
 
 
 def draws_progress_bar(callback_list: Any) -> bool:

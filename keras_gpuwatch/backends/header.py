@@ -6,7 +6,7 @@ from datetime import datetime, timezone
 from typing import Any
 
 from keras_gpuwatch.backends.adapter import Adapter, Worker
-from keras_gpuwatch.backends.fit import FitCall, keras_waits_for_device, sync_forced_by
+from keras_gpuwatch.backends.fit import FitCall, is_keras2, keras_waits_for_device, sync_forced_by
 from keras_gpuwatch.backends.loaders import versions
 from keras_gpuwatch.options import format_profile_steps
 from keras_gpuwatch.plan import Plan
@@ -25,7 +25,7 @@ def report_header(
     forces_sync = fit and adapter.name != "tensorflow" and keras_waits_for_device(fit.callback_list)
     settings = Settings(
         backend=adapter.name,
-        keras2=hasattr(model, "_steps_per_execution") and hasattr(model, "_train_counter"),
+        keras2=fit is not None and is_keras2(fit.callback_list),
         loop="fit" if fit else "custom",
         steps_per_execution=adapter.spe if fit else 1,
         eager=adapter.is_eager() if fit else None,

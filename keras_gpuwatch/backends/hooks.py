@@ -9,12 +9,11 @@ hook until Keras calls it, so no callback, checkpoint or later fit can meet the 
 import contextlib
 import functools
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from keras_gpuwatch.backends.callback_timer import TimedCallback
-from keras_gpuwatch.backends.fit import FitCall
+from keras_gpuwatch.backends.fit import FitCall, is_keras2
 from keras_gpuwatch.measure.step import Step
 
 if TYPE_CHECKING:
@@ -37,6 +36,7 @@ class ListHooks:
         self._first_batch = 0
         self._hooks_mark = 0.0
         self._returned = 0.0
+        self._epoch_ended: float | None = None
         self._function: Any = None  # set while the wrapper stands in for it
         self._wrapper: Any = self._call
 
@@ -81,6 +81,8 @@ class ListHooks:
         ]
 
     def _epoch_begin(self, original: Any, *args: Any, **kwargs: Any) -> None:
+        if self._epoch_ended is not None:  # Keras 2 has just restarted the input
+            self._stopwatch.input_stop_s += self._clock() - self._epoch_ended
         original(*args, **kwargs)
         self._run.begin_epoch()
 
@@ -96,6 +98,8 @@ class ListHooks:
         stopwatch = self._stopwatch
         began = self._clock() - stopwatch.hooks_s
         original(*args, **kwargs)
+        if is_keras2(self._list):
+            self._epoch_ended = self._clock()
         # Keras has just waited for any hooks still running on its thread pool.
         waited_s = self._clock() - stopwatch.hooks_s - began
         timed = [c for c in self._list.callbacks if type(c) is TimedCallback]
@@ -194,20 +198,3 @@ class ListHooks:
     def _lose_sight_of_fetch(self, error: Exception) -> None:
         self._sees_fetch = False
         self._run.console.failed("Input wait", error)
-
-
-class OwnHooks:
-    """Drives a run from a callback's own hooks, under a Keras whose list we cannot find.
-
-    All that can be known is when each step ended; batch-end hooks may come on any thread.
-    """
-
-    def __init__(self, run: "Run") -> None:
-        self._run = run
-        self._lock = threading.Lock()
-
-    def batch_end(self) -> None:
-        with self._lock:
-            step = self._run.begin_step(fetched_already=True)
-            step.batches = self._run.adapter.spe
-            self._run.end_step(step, self._run.stopwatch.clock())

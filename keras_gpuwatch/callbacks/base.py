@@ -1,9 +1,9 @@
 """What the callbacks share: they name a plan, and the run does the work."""
 
+import threading
 from typing import TYPE_CHECKING, Any
 
 from keras_gpuwatch import files, options
-from keras_gpuwatch.backends.hooks import OwnHooks
 from keras_gpuwatch.backends.keras_import import import_keras
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.plan import Plan
@@ -14,6 +14,8 @@ if TYPE_CHECKING:
     from keras.callbacks import Callback
 else:
     Callback = import_keras().callbacks.Callback
+
+_batch_end_lock = threading.Lock()  # that hook may come on any thread
 
 
 class WatchCallback(Callback):  # type: ignore[misc]
@@ -26,7 +28,7 @@ class WatchCallback(Callback):  # type: ignore[misc]
         self._given = given
         self._trained: Any = None
         self._outcome = Outcome()
-        self._own_hooks: OwnHooks | None = None
+        self._drives = False
 
     @property
     def log_dir(self) -> str:
@@ -47,7 +49,7 @@ class WatchCallback(Callback):  # type: ignore[misc]
 
     def _join(self, run: Run, drives: bool) -> None:
         self._outcome = run.outcome
-        self._own_hooks = OwnHooks(run) if drives else None
+        self._drives = drives
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
@@ -62,30 +64,33 @@ class WatchCallback(Callback):  # type: ignore[misc]
     # These hooks matter only where the run could not hook into Keras's callback list.
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self._own_hooks and self._run:
-            self._run.begin_epoch()
+        if self._drives and (run := self._run):
+            run.begin_epoch()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._own_hooks and self._run:
-            self._own_hooks.batch_end()
+        if self._drives and (run := self._run):
+            with _batch_end_lock:  # all that can be known is when a step ended
+                step = run.begin_step(fetched_already=True)
+                step.batches = run.adapter.spe
+                run.end_step(step, run.stopwatch.clock())
 
     def on_test_begin(self, logs: Any = None) -> None:
-        if self._own_hooks and self._run:
-            self._run.stopwatch.begin_validation()
+        if self._drives and (run := self._run):
+            run.stopwatch.begin_validation()
 
     def on_test_end(self, logs: Any = None) -> None:
-        if self._own_hooks and self._run:
-            self._run.stopwatch.end_validation()
+        if self._drives and (run := self._run):
+            run.stopwatch.end_validation()
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._own_hooks and self._run:
-            self._run.finish(complete=True)
-        self._own_hooks = None
+        if self._drives and (run := self._run):
+            run.finish(complete=True)
+        self._drives = False
 
     # Keras 2 asks these of every callback.
 
     def _implements_train_batch_hooks(self) -> bool:
-        return self._own_hooks is not None
+        return self._drives
 
     def _implements_test_batch_hooks(self) -> bool:
         return False
@@ -95,5 +100,5 @@ class WatchCallback(Callback):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the options and the last report, but neither the model nor a live run."""
-        state = dict(vars(self), _outcome=Outcome(self._outcome.final), _own_hooks=None)
+        state = dict(vars(self), _outcome=Outcome(self._outcome.final), _drives=False)
         return state | dict.fromkeys(state.keys() & {"_trained", "_model", "model"})

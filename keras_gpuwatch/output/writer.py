@@ -1,5 +1,6 @@
 """The thread that does all of a run's file access, so that a slow disk cannot stall training."""
 
+import atexit
 import collections
 import contextlib
 import queue
@@ -16,10 +17,19 @@ from keras_gpuwatch.output.placement import placement_markdown
 from keras_gpuwatch.plan import Plan
 from keras_gpuwatch.record.report import Capture, Report
 
+_THREAD_NAME = "gpuwatch-writer"
 _FLUSH_S = 1.0
 _REPORT_S = 5.0  # the first few come sooner
 _MAX_POINTS = 20_000  # held while the disk is stuck; older ones are dropped
-_QUICK_S, _PATIENT_S = 0.9, 50.0
+_QUICK_S, _USUAL_S, _PATIENT_S = 0.9, 3.0, 50.0  # how long the end of a fit waits for the disk
+
+
+@atexit.register
+def _wait_for_late_writers() -> None:
+    deadline = time.monotonic() + _USUAL_S
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join(max(deadline - time.monotonic(), 0.0))
 
 
 class Writer:
@@ -37,7 +47,7 @@ class Writer:
         self._points: collections.deque[tuple[int, float, dict[str, float]]]
         self._points = collections.deque(maxlen=_MAX_POINTS)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name="gpuwatch-writer", daemon=True)
+        self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
         self._placement_text = ""
         self._announced: set[str] = set()
         self._limit_s = _QUICK_S
@@ -84,7 +94,7 @@ class Writer:
     def catch_up(self, patient: bool) -> None:
         """Wait for the jobs so far. With `patient`, allow for captures and for remote folders."""
         slow = self._jobs_left or any(files.is_remote(f.log_dir) for f in self._folders)
-        self._limit_s = _PATIENT_S if patient and slow else _QUICK_S
+        self._limit_s = (_PATIENT_S if slow else _USUAL_S) if patient else _QUICK_S
         reached = threading.Event()
         self._jobs.put(reached.set)
         if self.is_busy and not reached.wait(self._limit_s):

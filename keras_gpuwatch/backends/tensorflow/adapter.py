@@ -25,6 +25,7 @@ from keras_gpuwatch.measure.step import Shapes, Step, samples_in, shapes_of
 from keras_gpuwatch.per_model import PerModel
 
 _EAGER_TENSOR = tf.__internal__.EagerTensor
+_ASYNCHRONOUS = "GPU"
 _graph_logs: PerModel[GraphLog] = PerModel()
 
 
@@ -76,10 +77,10 @@ class TensorFlowAdapter(Adapter):
     def fence(self, keras_waits: bool) -> Fence | None:
         if keras_waits or context.context_safe() is None or not context.context()._initialized:
             return None
-        devices = [getattr(w, "value", w) for w in getattr(self.model, "variables", ())]
-        names = [str(getattr(v, "device", "")) for v in devices]
-        names = names or [device.name for device in tf.config.list_logical_devices("GPU")]
-        gpu = next((name for name in names if "GPU" in name), None)
+        variables = getattr(self.model, "variables", ())
+        names = [(v if isinstance(v, tf.Variable) else v.value).device for v in variables]
+        names = names or [device.name for device in tf.config.list_logical_devices()]
+        gpu = next((name for name in names if _ASYNCHRONOUS in name), None)
         return CopyFence(gpu) if gpu else None
 
     def profiler(self) -> Profiler:
