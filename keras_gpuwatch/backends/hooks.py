@@ -30,7 +30,7 @@ class ListHooks:
         self._slot = self._train_slot
         # TensorFlow's iterators are fetched inside the train function whoever wrote the loop.
         self._sees_fetch = fit.is_stock or run.adapter.name == "tensorflow"
-        self._epoch_iterator = fit.arguments.get("epoch_iterator")
+        self._epoch_iterator: Any = fit.arguments.get("epoch_iterator")
         self._shadowed: dict[str, Any] = {}
         self._step: Step | None = None
         self._first_batch = 0
