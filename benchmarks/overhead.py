@@ -71,7 +71,7 @@ def fast_step():
 
 def slow_step(make_data=None, label="computing"):
     model, make_data = mlp(width_for(20.0, 256)), make_data or (lambda: ready_data(256))
-    bare_ms, added = paired(lambda callbacks: step_ms(model, make_data(), 55, callbacks), 40)
+    bare_ms, added = paired(lambda callbacks: step_ms(model, make_data(), 55, callbacks), 24)
     print(f"{bare_ms:.1f} ms step, {label}: we add {describe(added, 100 / bare_ms, '%')}")
 
 
@@ -83,7 +83,7 @@ def idle_step():
     """The host sleeps, as it does beside a GPU. That is far less noisy than computing."""
     model = mlp(8, depth=0)
     nap = keras.callbacks.LambdaCallback(on_batch_begin=lambda batch, logs: time.sleep(0.018))
-    bare_ms, added = paired(lambda extra: step_ms(model, ready_data(), 110, [nap, *extra]), 10)
+    bare_ms, added = paired(lambda extra: step_ms(model, ready_data(), 110, [nap, *extra]), 8)
     print(f"{bare_ms:.1f} ms step, host idle: we add {describe(added, 100 / bare_ms, '%')}")
 
 

@@ -123,7 +123,8 @@ def shuffle_refill(report: Report) -> Finding | None:
             saved_s, remedy = supply.cache_saves_s, "cache"
             fix = "Add `.cache()` before `shuffle`, so that later epochs refill it from memory."
     elif supply.is_starved or start_s < thresholds.SLOW_START_S:
-        return None  # any loader needs a moment for its first batch, and a slow one longer
+        # Any loader needs a moment for its first batch, and a slow one longer.
+        return _slow_turnover(report)
     elif supply.loader.kind == "DataLoader" and supply.loader.processes:
         fix = "Create the DataLoader with `persistent_workers=True`."
     else:

@@ -100,7 +100,7 @@ class Compiles:
 
     def _is_another_batch_size(self, shapes: Shapes) -> bool:
         first, _ = next(iter(self._seen))
-        if self._batch_sizes == _MAX_BATCH_SIZES:
+        if self._per_shape is False or self._batch_sizes == _MAX_BATCH_SIZES:
             return False
         same = [shape[1:] for shape in shapes] == [shape[1:] for shape in first]
         self._batch_sizes += same

@@ -33,6 +33,7 @@ class Ledger:
         self._hooks_s = self._costly_hooks_s = self._sync_s = self._fetch_s = 0.0
         self._epoch_start_wait_s = self._first_epoch_wait_s = 0.0
         self._epochs = 0
+        self._last_restart_s = 0.0
         self._restart_s, self._least_restart_s = 0.0, float("inf")
         self._last_computes_s: collections.deque[float] = collections.deque(maxlen=16)
         self._last_compute_s: float | None = None
@@ -112,13 +113,14 @@ class Ledger:
         """Making an iterator has a fixed cost, which is no step's. But a slow pipeline is also
         slow to stop and start, and after a starved epoch that excess is the next step's wait."""
         self._least_restart_s = min(self._least_restart_s, step.restart_s)
-        excess_s = step.restart_s - self._least_restart_s
-        starved = (self._epoch.wait_share or 0.0) >= _STARVED_SHARE
-        self._epoch = Totals()
-        if split.wait is None or not starved:
-            self._restart_s += step.restart_s
+        starved = split.wait is not None and (self._epoch.wait_share or 0.0) >= _STARVED_SHARE
+        # One slow restart may be a garbage collection, so go by the quicker of the last two.
+        repeated_s = min(step.restart_s, self._last_restart_s)
+        excess_s = max(repeated_s - self._least_restart_s, 0.0) if starved else 0.0
+        self._epoch, self._last_restart_s = Totals(), step.restart_s
+        self._restart_s += step.restart_s - excess_s
+        if split.wait is None:
             return split
-        self._restart_s += self._least_restart_s
         return split._replace(total=split.total + excess_s, wait=split.wait + excess_s)
 
     def _correct(self, step: Step, old: Split, new: Split) -> None:
