@@ -113,3 +113,15 @@ def test_a_batch_whose_tensors_disagree_has_no_sample_count():
     assert samples_in(((8, 4), (100, 100), (8,))) == 8
     assert samples_in(((517, 3), (517,), (3,), (64, 1))) is None
     assert samples_in(((),)) is None
+
+
+def test_training_that_drains_into_validation_is_not_validation():
+    fit = Fit()
+    fit.step()
+    queued = Step(fit.now, end=fit.now, batches=1, fetch_s=0.0, launched=fit.now, done=fit.now + 5)
+    fit.ledger.add(queued)
+    fit.stopwatch.begin_validation()
+    for compute in (6, 1, 1):
+        fit.step(compute=compute)
+    fit.stopwatch.end_validation()
+    assert fit.report().time_s.validation == approx(3)

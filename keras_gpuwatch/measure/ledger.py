@@ -33,13 +33,16 @@ class Ledger:
         self._hooks_s = self._costly_hooks_s = self._sync_s = self._fetch_s = 0.0
         self._epoch_start_wait_s = self._first_epoch_wait_s = 0.0
         self._epochs = 0
-        self._last_restart_s = 0.0
+        self._last_restart_s = self._backlog_s = 0.0
         self._restart_s, self._least_restart_s = 0.0, float("inf")
         self._last_computes_s: collections.deque[float] = collections.deque(maxlen=16)
         self._last_compute_s: float | None = None
 
     def add(self, step: Step) -> tuple[Split, bool]:
         """Return the step's split, and whether it counts towards the steady state."""
+        if step.validation and step.first_of_epoch:
+            # An asynchronous device may still be training when validation begins.
+            self._backlog_s += max(self._splitter.end - (step.start - step.restart_s), 0.0)
         split = self._splitter.split(step)
         if not step.validation:
             split = self.gil.corrected(step, split)
@@ -141,7 +144,7 @@ class Ledger:
         if not self.all.is_split:
             compute_s = 0.0
 
-        in_validation_s = watch.validation_so_far_s()
+        in_validation_s = max(watch.validation_so_far_s() - self._backlog_s, 0.0)
         validation_compile_s = min(self._validation_compiles.first_s(), in_validation_s)
         validation_s = in_validation_s - validation_compile_s
         compile_s += validation_compile_s

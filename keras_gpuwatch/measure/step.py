@@ -54,14 +54,14 @@ class Splitter:
     MAX_HANDOVER_S = 0.0002
 
     def __init__(self) -> None:
-        self._end = float("-inf")
+        self.end = float("-inf")
         self._device_free = float("-inf")
         self._handover_s = self.MAX_HANDOVER_S
 
     def split(self, step: Step) -> Split:
         end = step.end if step.done is None else max(step.end, step.done)
-        total = max(end - max(step.start, self._end), 0.0)
-        self._end = end
+        total = max(end - max(step.start, self.end), 0.0)
+        self.end = end
         if step.fetch_s is None:
             return Split(end, total, None, None, None, min(step.hooks_s, total))
 
