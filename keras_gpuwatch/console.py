@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 logger = logging.getLogger("keras_gpuwatch")
 
 _ASCII = str.maketrans({"█": "#", "░": ".", "▒": "+"})
+_said_once: set[str] = set()
 
 
 def show(text: str) -> None:
@@ -53,6 +54,20 @@ class Console:
     def say(self, message: str) -> None:
         """Print one line."""
         self.print(f"keras-gpuwatch: {printable(message)}")
+
+    def say_once(self, message: str) -> None:
+        """Print one line, unless a fit of this process has. A line held for good does not count."""
+
+        def first_time() -> None:
+            if message not in _said_once:
+                _said_once.add(message)
+                self.say(message)
+
+        with self._lock:
+            if not self.verbose or message in self._warned:
+                return
+            self._warned.add(message)
+        self._emit(first_time)
 
     def print(self, text: str) -> None:
         if self.verbose:

@@ -23,7 +23,6 @@ _STOP_WAIT_S = 0.4
 _HUNG = "NVML is not answering"
 
 _stuck: list[threading.Thread] = []  # GPU threads that outlived their fit
-_absences_said: set[str] = set()
 
 
 class HardwareWatch:
@@ -133,9 +132,8 @@ class HardwareWatch:
         is_news = earlier is None or earlier.weights_on_gpu_pct != share
         if self._shows_placement and share is not None and is_news:
             self._log({"placement/weights_on_gpu_pct": share})
-        if self._hung or self._survey.knows(
-            found
-        ):  # else the GPU thread will, with the card's name
+        # Otherwise the GPU thread will, once it has the card's name.
+        if self._hung or self._survey.knows(found):
             self._say_where()
 
     def _start_gpu_thread(self) -> None:
@@ -178,10 +176,8 @@ class HardwareWatch:
             self._say_where()
         if self._monitor is None:
             return
-        problem = self._survey.gpus.problem
-        if problem and self._console.verbose and problem not in _absences_said:
-            _absences_said.add(problem)
-            self._console.say(f"No GPU readings: {problem}. Everything else is measured.")
+        if problem := self._survey.gpus.problem:
+            self._console.say_once(f"No GPU readings: {problem}. Everything else is measured.")
         self._log(self._survey.gpus.sample(steady))
         if self._samplers:
             self._hung = False

@@ -213,7 +213,6 @@ def test_dispatch_stays_asynchronous():
     assert report.environment.settings.sync_forced_by == ()
 
 
-@pytest.mark.skipif(BACKEND == "torch", reason="there it counts as between epochs")
 def test_a_slow_on_epoch_end_is_the_inputs_time():
     class Reshuffling(Batches):
         def on_epoch_end(self):

@@ -6,6 +6,7 @@ import pytest
 from conftest import within
 from nvml_standin import NAME, PretendModel, Watch, standin, uuid_of, watched  # noqa: F401
 
+from keras_gpuwatch.console import Console
 from keras_gpuwatch.hardware import MonitorOptions, monitor_options
 from keras_gpuwatch.record.codec import decode, encode
 from keras_gpuwatch.record.devices import Devices, Stat
@@ -114,6 +115,13 @@ def test_without_nvml_one_line_says_so_and_the_rest_works(standin, capsys, caplo
     assert capsys.readouterr().out.count("No GPU readings: the NVIDIA driver is not loaded") == 1
     assert {tag for tag in watch.scalars if "gpu0" in tag} == {"gpu0/allocator_used_mib"}
     assert (watch.snapshot().machine, caplog.messages) == (None, [])
+
+
+def test_a_line_said_once_outlives_a_fit_that_leaves_no_output(standin, capsys):
+    for console in (Console(held=True), Console(held=True), Console()):
+        console.say_once("No GPU readings")
+        console.say_once("No GPU readings")
+    assert capsys.readouterr().out == "keras-gpuwatch: No GPU readings\n"
 
 
 def test_samples_during_first_compilation_stay_out_of_the_means(standin):

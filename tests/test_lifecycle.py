@@ -19,6 +19,14 @@ from keras_gpuwatch import GPUWatch, load_report
 pytestmark = pytest.mark.fit
 
 
+def press_ctrl_c():
+    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
+    try:
+        signal.raise_signal(signal.SIGINT)
+    finally:
+        signal.signal(signal.SIGINT, earlier)
+
+
 def at_step(step, action):
     return keras.callbacks.LambdaCallback(
         on_batch_begin=lambda batch, logs: action() if batch == step - 1 else None
@@ -43,7 +51,7 @@ def test_an_error_in_mid_capture_is_cleaned_up_while_the_exception_is_held(sourc
         real, calls = model.train_function, iter(range(7, -1, -1))
         model.train_function = lambda *args: real(*args) if next(calls, 1) else fail()
     elif source != "dataset":
-        interrupt = fail if source == "callback" else lambda: signal.raise_signal(signal.SIGINT)
+        interrupt = fail if source == "callback" else press_ctrl_c
         callbacks.append(at_step(8, interrupt))
     function = model.train_function
 

@@ -140,6 +140,17 @@ def test_a_capture_is_linked_where_it_lies_now(logdir, expected, monkeypatch):
     assert parse_qs(urlsplit(unescape(link)).query)["run"] == [str(expected)]
 
 
+def test_each_workers_capture_is_linked_in_its_own_folder(monkeypatch):
+    monkeypatch.setattr(plugin, "find_spec", lambda name: True)
+    for worker in (0, 1):
+        capture = Capture(10, 14, f"/elsewhere/run/worker-{worker}/plugins/profile/session")
+        path = store(f"logs/run/worker-{worker}", made_report(captures=(capture,), worker=worker))
+        (path.parent / "plugins/profile/session").mkdir(parents=True)
+    links = re.findall(r'href="([^"]*)"', Tab().view()["html"])
+    runs = [Path(parse_qs(urlsplit(unescape(link)).query)["run"][0]) for link in links]
+    assert runs == [Path("run/worker-0/session"), Path("run/worker-1/session")]
+
+
 def test_a_capture_that_cannot_be_opened_says_why(monkeypatch):
     monkeypatch.setattr(plugin, "find_spec", lambda name: None)
     captures = (Capture(1, 2, "here"), Capture(3, 4, "deleted"), Capture(5, 6, "here", "torch"))

@@ -31,7 +31,7 @@ class ListHooks:
         # TensorFlow's iterators are fetched inside the train function whoever wrote the loop.
         self._sees_fetch = fit.is_stock or run.adapter.name == "tensorflow"
         self._epoch_iterator: Any = fit.arguments.get("epoch_iterator")
-        self._shadowed: dict[str, Any] = {}
+        self._shadowed: list[tuple[Any, str, Any]] = []  # owner, name, and what it held before
         self._step: Step | None = None
         self._first_batch = 0
         self._hooks_mark = 0.0
@@ -53,32 +53,35 @@ class ListHooks:
             "on_train_end": self._train_end,
         }
         for name, hook in hooks.items():
-            original = getattr(self._list, name)
-            self._shadowed[name] = vars(self._list).get(name)
-            setattr(self._list, name, functools.partial(hook, original))
+            self._shadow(self._list, name, hook)
         self._list.callbacks[:] = [
             callback if callback in self._ours else TimedCallback(callback, self._stopwatch)
             for callback in self._list.callbacks
         ]
         self._stopwatch.times_callbacks = True
-        # Keras 3 runs each epoch's steps inside this context, except on torch.
-        around_steps = getattr(self._epoch_iterator, "catch_stop_iteration", None)
-        if around_steps is not None and not self._adapter.fetches_before_hooks:
-            self._epoch_iterator.catch_stop_iteration = functools.partial(self._steps, around_steps)
+        # Where Keras 3 winds an epoch's input down. Keras 2 does so between the epoch hooks.
+        if self._adapter.fetches_before_hooks:
+            data_adapter = getattr(self._epoch_iterator, "data_adapter", None)
+            if hasattr(data_adapter, "on_epoch_end"):
+                self._shadow(data_adapter, "on_epoch_end", self._input_end)
+        elif hasattr(self._epoch_iterator, "catch_stop_iteration"):
+            self._shadow(self._epoch_iterator, "catch_stop_iteration", self._steps)
 
     def remove(self) -> None:
         self._unwrap()
-        getattr(self._epoch_iterator, "__dict__", {}).pop("catch_stop_iteration", None)
-        self._epoch_iterator = None
-        for name, earlier in self._shadowed.items():
-            vars(self._list).pop(name, None)
+        for owner, name, earlier in self._shadowed:
+            vars(owner).pop(name, None)
             if earlier is not None:
-                setattr(self._list, name, earlier)
-        self._shadowed, self._wrapper = {}, None
+                setattr(owner, name, earlier)
+        self._shadowed, self._wrapper, self._epoch_iterator = [], None, None
         self._list.callbacks[:] = [
             callback.release() if type(callback) is TimedCallback else callback
             for callback in self._list.callbacks
         ]
+
+    def _shadow(self, owner: Any, name: str, hook: Callable[..., Any]) -> None:
+        self._shadowed.append((owner, name, vars(owner).get(name)))
+        setattr(owner, name, functools.partial(hook, getattr(owner, name)))
 
     def _epoch_begin(self, original: Any, *args: Any, **kwargs: Any) -> None:
         if self._epoch_ended is not None:  # Keras 2 has just restarted the input
@@ -91,6 +94,10 @@ class ListHooks:
         with original():
             yield
         self._end_unfinished_step()
+        self._stopwatch.end_input()
+
+    def _input_end(self, original: Any) -> None:
+        original()
         self._stopwatch.end_input()
 
     def _epoch_end(self, original: Any, *args: Any, **kwargs: Any) -> None:

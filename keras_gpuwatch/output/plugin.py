@@ -18,7 +18,7 @@ from keras_gpuwatch.console import logger
 from keras_gpuwatch.output.catalog import Catalog, Run, log_folders, relative
 from keras_gpuwatch.output.markup import prose, tag
 from keras_gpuwatch.record.codec import ReportError
-from keras_gpuwatch.record.report import Capture, Report
+from keras_gpuwatch.record.report import Capture
 from keras_gpuwatch.reports import StoredFit, read_fit
 
 RUNNING_WITHIN_S = 60  # a running fit replaces its report every few seconds
@@ -111,7 +111,7 @@ def _render(run: Run, fit: StoredFit, by_spec: bool, incomplete: str, stamp: obj
 
     try:
         report = read_fit(fit.paths)
-        return view_html(report, incomplete, functools.partial(_locate, run, fit, report, by_spec))
+        return view_html(report, incomplete, functools.partial(_locate, run, fit, by_spec))
     except ReportError as error:
         problem = str(error).replace(files.join(run.root, ""), "")
     except (ArithmeticError, ValueError) as error:
@@ -124,12 +124,12 @@ def _render(run: Run, fit: StoredFit, by_spec: bool, incomplete: str, stamp: obj
     )
 
 
-def _locate(run: Run, fit: StoredFit, report: Report, by_spec: bool, capture: Capture) -> str:
+def _locate(run: Run, fit: StoredFit, by_spec: bool, capture: Capture) -> str:
     """Link to the capture where it lies now: `capture.path` may be from another machine."""
     folders = [files.split(path)[0] for path in fit.paths]
-    own = [folder for folder in folders if files.split(folder)[1] == f"worker-{report.worker}"]
-    folder = (own or folders)[0]
-    session = re.split(r"[/\\]", capture.path.rstrip("/\\"))[-1]
+    *parents, session = re.split(r"[/\\]", capture.path.rstrip("/\\"))
+    taken_in = parents[-3:-2]  # above plugins/profile: the worker's folder, if there are several
+    folder = next((f for f in folders if [files.split(f)[1]] == taken_in), folders[0])
     if capture.profiler == "torch":
         return prose(f"The Profile tab cannot read torch's captures. See `{capture.path}`.")
     try:

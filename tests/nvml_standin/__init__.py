@@ -15,7 +15,7 @@ from pathlib import Path
 import pynvml
 import pytest
 
-from keras_gpuwatch import hardware
+from keras_gpuwatch import console, hardware
 from keras_gpuwatch.backends import devices as backends
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.record.devices import Framework
@@ -104,7 +104,7 @@ class StandIn:
 def standin(tmp_path_factory, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.delenv("CUDA_DEVICE_ORDER", raising=False)
-    monkeypatch.setattr(hardware, "_absences_said", set())
+    monkeypatch.setattr(console, "_said_once", set())
     library = StandIn(tmp_path_factory.getbasetemp(), monkeypatch)
     yield library
     library.set()  # releases a call that hangs
