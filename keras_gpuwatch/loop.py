@@ -46,6 +46,7 @@ class Loop:
             step.fetch_s = step.wait_s = step.launched - began
             try:
                 run.adapter.count(step, batch)
+                run.handover.note(iterator, step)
             except Exception as error:  # noqa: BLE001
                 step.batches = 1
                 run.console.failed("Counting samples", error)

@@ -9,6 +9,7 @@ from typing import Any
 
 from keras_gpuwatch.backends import fit as keras_fit
 from keras_gpuwatch.backends.adapter import adapter_for
+from keras_gpuwatch.backends.handover import Handover
 from keras_gpuwatch.backends.header import report_header, weight_tensors
 from keras_gpuwatch.backends.loaders import describe_loader, loader_code
 from keras_gpuwatch.capturing import Capturing
@@ -75,6 +76,7 @@ class Run:
         self.stopwatch = stopwatch = Stopwatch()
         self.console = console = Console(plan.verbose, held=plan.implicit)
         self.adapter = adapter = adapter_for(model, stopwatch.clock, console)
+        self.handover = Handover(stopwatch.clock)
         self.owner = fit.callback_list if fit else None
         self.outcome = Outcome(run=self)
         self._plan, self._fit = plan, fit
@@ -241,6 +243,7 @@ class Run:
     def _close(self) -> None:
         guard, clock = self.console.guard, self.stopwatch.clock
         with guard("Unhooking"):
+            self.handover.release()
             if self._unhook:
                 self._unhook()
         if self._completions is not None:

@@ -71,6 +71,18 @@ def test_torch_dataloader(workers):
     assert "num_workers=" in next(f.fix for f in report.findings if f.id == "serial_loader")
 
 
+@pytest.mark.skipif(BACKEND != "torch", reason="needs the torch backend")
+def test_receiving_from_a_worker_is_measured_and_its_queue_is_left_as_found():
+    import torch
+
+    data = torch.utils.data.DataLoader(
+        Batches(12, 0.05), batch_size=None, num_workers=1, persistent_workers=True
+    )
+    detail = watched(data, epochs=2).time_detail
+    assert 0 < detail.handover_ms < detail.fetch_ms / 2
+    assert data._iterator._data_queue._poll.__name__ == "poll"
+
+
 @only_jax
 def test_grain():
     grain = pytest.importorskip("grain")

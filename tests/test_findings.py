@@ -81,6 +81,14 @@ def test_serial_loader_says_how_many_workers():
     assert "`workers=5` to `fit`" in fit(30, keras2=True).findings[1].fix
 
 
+def test_workers_that_keep_up_are_not_told_to_multiply():
+    loader = Loader("DataLoader", "Rows", workers=2, processes=True, overlapped=True)
+    report = fit(5, loader=loader, detail={"fetch_ms": 9, "handover_ms": 8.8})
+    assert ids(report) == ["input_bound"]
+    assert "pin_memory=True" in report.findings[0].fix
+    assert "serial_loader" in ids(fit(5, loader=loader, detail={"fetch_ms": 7, "handover_ms": 2}))
+
+
 def test_gil_bound_loader_needs_processes_and_is_limited_by_the_cores():
     finding = fit(90, load=Load(4, 1.1, 1.1, loader_gil_share=0.9)).findings[1]
     assert finding.id == "gil_bound_loader"

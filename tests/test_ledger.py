@@ -79,6 +79,16 @@ def test_fetching_that_overlaps_the_device_is_not_wait(fetch, wait):
     assert (split.wait, split.compute, split.other) == approx((wait, 10, 0), abs=0.001)
 
 
+@pytest.mark.parametrize(
+    ("compute", "fetch", "handover", "wait"),
+    [(20, 2, 2, 0), (20, 12, 2, 10), (40, 9, 9, 5), (2, 3, 3, 2)],
+)
+def test_receiving_a_finished_batch_is_wait_only_where_it_is_slow(compute, fetch, handover, wait):
+    end, fetch, handover = (ms / 1000 for ms in (compute + fetch, fetch, handover))
+    step = Step(0, end, 1, fetch_s=fetch, wait_s=fetch, handover_s=handover, busy_s=end)
+    assert 1000 * Splitter().split(step).wait == approx(wait)
+
+
 def test_one_slow_step_survives_in_a_bounded_timeline():
     fit = Fit()
     for index in range(1, 20_001):

@@ -36,6 +36,7 @@ class ListHooks:
         self._first_batch = 0
         self._hooks_mark = 0.0
         self._returned = 0.0
+        self._input_ended = float("-inf")
         self._epoch_ended: float | None = None
         self._function: Any = None  # set while the wrapper stands in for it
         self._wrapper: Any = self._call
@@ -93,12 +94,11 @@ class ListHooks:
     def _steps(self, original: Any) -> Iterator[None]:
         with original():
             yield
-        self._end_unfinished_step()
-        self._stopwatch.end_input()
+        self._input_ended = self._clock()
 
     def _input_end(self, original: Any) -> None:
         original()
-        self._stopwatch.end_input()
+        self._input_ended = self._clock()  # a last, partial execution may still follow
 
     def _epoch_end(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._end_unfinished_step()
@@ -140,6 +140,9 @@ class ListHooks:
         step = self._step = self._run.begin_step(fetched)
         if fetched:
             step.wait_s = step.busy_s = self._clock() - step.start
+            if not step.validation:
+                iterator = getattr(self._epoch_iterator, "_current_iterator", None)
+                self._run.handover.note(iterator, step)
         self._first_batch, self._hooks_mark = batch, self._stopwatch.hooks_s
         original(batch, logs)
         fields, name = self._slot
@@ -191,6 +194,7 @@ class ListHooks:
         self._unwrap()
         if step is not None and step.batches:
             self._run.end_step(step, self._returned)
+        self._stopwatch.end_input(self._input_ended)
         self._run.captures.end_marker()
 
     def _unwrap(self) -> Any:

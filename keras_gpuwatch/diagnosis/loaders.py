@@ -13,6 +13,10 @@ _FIRST_AID = {
     "arrays": "Use a larger `batch_size`, and arrays that are in memory and already float32.",
     "grain": "Raise `worker_count`, or use `mp_prefetch` or more `ReadOptions.num_threads`.",
 }
+_RECEIVE_FASTER = (
+    "The workers keep up, but receiving their batches is slow. Put fewer or smaller tensors in a "
+    "batch, or on a GPU pass `pin_memory=True`, which receives them in the background."
+)
 
 
 def input_bound(report: Report) -> Finding | None:
@@ -20,6 +24,9 @@ def input_bound(report: Report) -> Finding | None:
     if supply is None or supply.share < thresholds.INPUT_WARNING:
         return None
     crowds = " The loader also takes cores from compute." * supply.is_worth(supply.crowding_s)
+    fix = _FIRST_AID.get(
+        supply.loader.kind, "Make batches faster, or prepare the data once beforehand."
+    )
     finding = costed(
         report,
         "input_bound",
@@ -28,9 +35,7 @@ def input_bound(report: Report) -> Finding | None:
             f"The model waits for input {supply.share:.0%} of each step "
             f"({supply.wait_ms:.3g} of {supply.step_ms:.3g} ms).{crowds}"
         ),
-        fix=_FIRST_AID.get(
-            supply.loader.kind, "Make batches faster, or prepare the data once beforehand."
-        ),
+        fix=_RECEIVE_FASTER if supply.workers_keep_up else fix,
         input_wait_share=supply.share,
         input_wait_ms=supply.wait_ms,
     )
@@ -78,6 +83,8 @@ def python_loader(report: Report) -> Finding | None:
         return None
     loader = supply.loader
     if loader.workers is None or loader.kind not in ("PyDataset", "generator", "DataLoader"):
+        return None
+    if supply.workers_keep_up:
         return None
     gil_bound = supply.is_gil_bound
     work_ms = supply.batch_ms * (1 if gil_bound else max(loader.workers, 1))

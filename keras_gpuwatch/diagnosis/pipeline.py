@@ -7,10 +7,6 @@ from keras_gpuwatch.record.inputs import SlowStage, Stage
 from keras_gpuwatch.record.report import Finding, Report
 
 _CALLS = {"Generator": "from_generator", "FlatMap": "flat_map", "PaddedBatch": "padded_batch"}
-_SET_UP_ONCE = (
-    "Do the loader's per-epoch work, such as listing files or `on_epoch_end`, only once, and "
-    "shuffle indices instead of data."
-)
 _PREFETCH = "`.prefetch(tf.data.AUTOTUNE)`"
 
 
@@ -125,10 +121,8 @@ def shuffle_refill(report: Report) -> Finding | None:
     elif supply.is_starved or start_s < thresholds.SLOW_START_S:
         # Any loader needs a moment for its first batch, and a slow one longer.
         return _slow_turnover(report)
-    elif supply.loader.kind == "DataLoader" and supply.loader.processes:
-        fix = "Create the DataLoader with `persistent_workers=True`."
     else:
-        fix = _SET_UP_ONCE
+        fix = _start_faster(report)
     return costed(
         report,
         "shuffle_refill",
@@ -152,7 +146,17 @@ def _slow_turnover(report: Report) -> Finding | None:
         "shuffle_refill",
         lost_s=restart_s,
         summary=f"Between epochs, the input takes {restart_s / epochs:.3g} s to stop and restart.",
-        fix=_SET_UP_ONCE,
+        fix=_start_faster(report),
         wait_per_epoch_s=restart_s / epochs,
         remedy="start",
+    )
+
+
+def _start_faster(report: Report) -> str:
+    loader = report.inputs.loader
+    if loader.kind == "DataLoader" and loader.processes:
+        return "Create the DataLoader with `persistent_workers=True`."
+    return (
+        "Do the loader's per-epoch work, such as listing files or `on_epoch_end`, only once, and "
+        "shuffle indices instead of data."
     )

@@ -59,6 +59,14 @@ class Supply:
         return (share or 0.0) >= thresholds.GIL_BOUND
 
     @property
+    def workers_keep_up(self) -> bool:
+        """Whether the wait is for receiving batches from loader processes, not for making them."""
+        detail = self.report.time_detail
+        if detail.handover_ms is None or detail.fetch_ms is None:
+            return False
+        return detail.fetch_ms - detail.handover_ms < self.wait_ms / 2
+
+    @property
     def buffered_batches(self) -> float | None:
         """The batches' worth of data that the pipeline's last shuffle holds, if that is several."""
         per_batch, epoch_steps = 1, self.report.steps / self.report.time_detail.epochs

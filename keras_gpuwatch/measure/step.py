@@ -20,6 +20,7 @@ class Step:
     shapes: Shapes | None = None  # of the last batch's tensors
     fetch_s: float | None = None  # None where the fetch could not be seen
     wait_s: float = 0.0  # the part of the fetch that overlapped no compute of this call
+    handover_s: float = 0.0  # the part spent receiving a finished batch from another process
     busy_s: float = 0.0  # fetching, in the train function, or waiting for its logs
     sync_s: float = 0.0  # the last of those three
     hooks_s: float = 0.0  # in callbacks
@@ -52,6 +53,8 @@ class Splitter:
     # Handing over a batch that is ready takes time too, and is not wait. The fastest fetch so
     # far stands for that cost, up to this much.
     MAX_HANDOVER_S = 0.0002
+    # From another process it takes longer, and is measured. Beyond these it is wait all the same.
+    MAX_RECEIVING_S, MAX_RECEIVING_SHARE = 0.004, 0.2
 
     def __init__(self) -> None:
         self.end = float("-inf")
@@ -82,7 +85,11 @@ class Splitter:
             before = min(other - step.end_hooks_s, idle - wait)
             other = before + after
             callbacks = min(step.hooks_s - step.end_hooks_s, before) + after
-        wait = min(max(wait - self._handover_s * step.batches, 0.0), total)
+        handover = self._handover_s * step.batches
+        if step.handover_s:
+            most = min(self.MAX_RECEIVING_S * step.batches, self.MAX_RECEIVING_SHARE * total)
+            handover = min(step.handover_s, most)
+        wait = min(max(wait - handover, 0.0), total)
         other = min(max(other, 0.0), total - wait)
         return Split(end, total, wait, total - wait - other, other, min(callbacks, other))
 

@@ -49,9 +49,11 @@ class Stopwatch:
             self.steps += step.batches
         self.finished.append(step)
 
-    def end_input(self) -> None:
-        mark, self._mark, self._input_ended = self._mark, self.clock(), True
-        self.input_stop_s += self._mark - mark
+    def end_input(self, at: float) -> None:
+        """The input had wound down by `at`. That counts only if no step has ended since."""
+        if at > self._mark:
+            self.input_stop_s += at - self._mark
+            self._mark, self._input_ended = at, True
 
     def begin_validation(self) -> None:
         """Setting validation up counts too, where it is known when the training input ended."""
