@@ -5,6 +5,7 @@ with its 95% interval. Keras's TensorBoard callback needs TensorFlow, on any bac
 """
 
 import contextlib
+import functools
 import io
 import statistics
 import sys
@@ -22,6 +23,7 @@ from common import (
     step_ms,
     width_for,
 )
+from steady_device import steady_model
 
 from keras_gpuwatch import GPUWatch
 
@@ -60,31 +62,28 @@ def describe(added, scale, unit):
 
 def fast_step():
     model = mlp(width_for(1.0)) if BACKEND == "jax" else mlp(8, depth=0)
-    bare_ms, added = paired(lambda callbacks: step_ms(model, ready_data(), 1200, callbacks), 24)
-    stock_ms = statistics.median(
-        step_ms(model, ready_data(), 400, [stock()]) - step_ms(model, ready_data(), 400)
-        for _ in range(5)
-    )
+
+    def time_fit(callbacks, steps=600):
+        return step_ms(model, ready_data(), steps, callbacks)
+
+    bare_ms, added = paired(time_fit, 60)
+    stock_ms = statistics.median(time_fit([stock()], 400) - time_fit([], 400) for _ in range(7))
     print(f"{bare_ms:.2f} ms step: we add {describe(added, 1000, 'us')}")
     print(f"  stock adds {1000 * stock_ms:.0f} us; ours is {describe(added, 100 / stock_ms, '%')}")
 
 
-def slow_step(make_data=None, label="computing"):
-    model, make_data = mlp(width_for(20.0, 256)), make_data or (lambda: ready_data(256))
-    bare_ms, added = paired(lambda callbacks: step_ms(model, make_data(), 55, callbacks), 24)
+def slow_step(planted, input_s=0.0):
+    """A planted step leaves the cores free, as a GPU does, and is far less noisy than computing."""
+    model = steady_model(19.0) if planted else mlp(width_for(20.0, 256))
+    steps, pairs = (200, 14) if planted else (55, 20)
+
+    def time_fit(callbacks):
+        data = generator(input_s, 256) if input_s else ready_data(256)
+        return step_ms(model, data, steps, callbacks)
+
+    bare_ms, added = paired(time_fit, pairs)
+    label = ("planted" if planted else "computing") + (", input overlapping" if input_s else "")
     print(f"{bare_ms:.1f} ms step, {label}: we add {describe(added, 100 / bare_ms, '%')}")
-
-
-def overlapped_step():
-    slow_step(lambda: generator(0.015, 256), "with 15 ms of input beside it")
-
-
-def idle_step():
-    """The host sleeps, as it does beside a GPU. That is far less noisy than computing."""
-    model = mlp(8, depth=0)
-    nap = keras.callbacks.LambdaCallback(on_batch_begin=lambda batch, logs: time.sleep(0.018))
-    bare_ms, added = paired(lambda extra: step_ms(model, ready_data(), 110, [nap, *extra]), 8)
-    print(f"{bare_ms:.1f} ms step, host idle: we add {describe(added, 100 / bare_ms, '%')}")
 
 
 def start_and_finish():
@@ -98,9 +97,14 @@ def start_and_finish():
     print(f"Starting and finishing: {describe(paired(fit_ms, 100)[1], 1, 'ms')} per fit")
 
 
-PARTS = {"fast": fast_step, "slow": slow_step, "idle": idle_step, "fit": start_and_finish}
+PARTS = {
+    "fast": fast_step,
+    "planted": functools.partial(slow_step, planted=True),
+    "computing": functools.partial(slow_step, planted=False),
+    "fit": start_and_finish,
+}
 if BACKEND == "jax":
-    PARTS["overlap"] = overlapped_step
+    PARTS["overlap"] = functools.partial(slow_step, planted=True, input_s=0.015)
 
 if __name__ == "__main__":
     print(STACK)

@@ -53,6 +53,10 @@ class Recorder:
         self._host_ops: tuple[OpTime, ...] = ()
         self._lock = threading.RLock()
 
+    @property
+    def steady_s(self) -> float:
+        return self._ledger.steady.total_s
+
     def set_input(self, loader: Loader, code: frozenset[CodeType]) -> None:
         self.loader, self._ledger.gil.loader_code = loader, code
 

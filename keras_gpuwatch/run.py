@@ -25,8 +25,8 @@ from keras_gpuwatch.plan import Plan
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.recorder import Recorder
 
-_TICK_S = 0.05
-_MAX_BACKLOG = 500
+_QUICK_TICK_S, _SLOW_TICK_S = 0.05, 0.25
+_MAX_BACKLOG = 1000
 _LEAST_IMPLICIT_STEPS = 3  # a smaller fit that nobody asked to watch leaves no output
 _CLOSE_LIMIT_S = 120.0  # each part's own limit is shorter
 
@@ -234,11 +234,17 @@ class Run:
 
     def _supervise(self) -> None:
         with self.console.guard("Watching"):
-            while not self._ending.wait(_TICK_S) and not self.has_ended():
+            while not self._ending.wait(self._tick_s()) and not self.has_ended():
                 self._recorder.probe_loader()
                 self._capturing.tick(self._recorder.take_steps())
         self._ending.set()
         self._close()
+
+    def _tick_s(self) -> float:
+        """Each wake costs the training thread a little, so wake less once the fit is known."""
+        if self.captures.armed or self._capturing.reading:
+            return _QUICK_TICK_S
+        return min(max(self._recorder.steady_s / 10, _QUICK_TICK_S), _SLOW_TICK_S)
 
     def _close(self) -> None:
         guard, clock = self.console.guard, self.stopwatch.clock

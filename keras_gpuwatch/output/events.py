@@ -1,11 +1,11 @@
 """Encodes TensorBoard event records, without TensorFlow."""
 
-import io
+import struct
 import time
 from collections.abc import Iterable
 
+import google_crc32c
 from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
-from tensorboard.summary.writer.record_writer import RecordWriter
 
 
 def file_header() -> bytes:
@@ -34,8 +34,12 @@ def text_record(tag: str, step: int, markdown: str) -> bytes:
 
 
 def _records(events: Iterable["event_pb2.Event"]) -> bytes:
-    buffer = io.BytesIO()
-    writer = RecordWriter(buffer)
-    for event in events:
-        writer.write(event.SerializeToString())
-    return buffer.getvalue()
+    """TensorBoard's own `RecordWriter` checksums in Python, and so holds the GIL far longer."""
+    bodies = [event.SerializeToString() for event in events]
+    return b"".join(_checked(struct.pack("<Q", len(body))) + _checked(body) for body in bodies)
+
+
+def _checked(data: bytes) -> bytes:
+    """Append the masked CRC of the TFRecord format."""
+    crc = google_crc32c.value(data)
+    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) & 0xFFFFFFFF)

@@ -10,7 +10,7 @@ import psutil
 
 from keras_gpuwatch.record.inputs import Load
 
-_CHECKPOINT_S = 0.25
+_FIRST_CHECKPOINTS_S, _LATER_CHECKPOINTS_S = 0.25, 1.0
 _LEAST_S = 0.2  # the kernel counts CPU time in ticks, so a shorter reading is noise
 
 
@@ -39,7 +39,8 @@ class LoadMeter:
     def checkpoint(self) -> None:
         """Count the time up to now as steady."""
         mark = self._mark
-        if mark is None or time.perf_counter() - mark.wall_s >= _CHECKPOINT_S:
+        every_s = min(max(self._sums.wall_s / 4, _FIRST_CHECKPOINTS_S), _LATER_CHECKPOINTS_S)
+        if mark is None or time.perf_counter() - mark.wall_s >= every_s:
             self._mark = now = self._read()
             if mark is not None:
                 sums = zip(self._sums, now, mark, strict=True)

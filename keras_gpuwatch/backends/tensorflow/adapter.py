@@ -3,6 +3,7 @@
 import json
 import os
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from keras_gpuwatch.backends.tensorflow.iterator import (
     GraphFetches,
     GraphLog,
     TimedIterator,
+    TimedIteratorSpec,
     calling,
 )
 from keras_gpuwatch.backends.tensorflow.profiler import TensorFlowProfiler
@@ -35,16 +37,21 @@ class TensorFlowAdapter(Adapter):
     def __init__(self, model: Any, clock: Callable[[], float], console: Console) -> None:
         super().__init__(model, clock, console)
         self._fetches: _Fetches | None = None
-        self._timeable: dict[tuple[int, type], bool] = {}
+        self._iterator: Callable[[], Any] = lambda: None  # weak, or its buffers would outlive it
+        self._spec: TimedIteratorSpec | None = None
         if log := _graph_logs.get(model):
             log.reset()  # an interrupted fit may have left a fetch in it
 
     def before_call(self, function: Any, args: tuple[Any, ...], step: Step) -> tuple[Any, ...]:
-        if len(args) != 1 or not self._can_time(function, args[0]):
+        if len(args) != 1:
+            return args
+        if args[0] is not self._iterator():
+            self._meet(function, args[0])
+        if self._spec is None:
             return args
         calling.timer = self._fetches = _Fetches(self)
         step.launched = self.clock()
-        return (TimedIterator(args[0], is_op_determinism_enabled()),)
+        return (TimedIterator(args[0], self._spec),)
 
     def after_call(self, step: Step) -> None:
         fetches = self._fetches
@@ -57,16 +64,15 @@ class TensorFlowAdapter(Adapter):
             step.fetch_s = step.wait_s = fetches.seconds
         elif log := _graph_logs.get(self.model):
             ended, call_s = time.time(), self.clock() - step.launched
-            _fill_from_graph(step, log.take(), call_s, ended)
+            _fill_from_graph(step, log.take(self.spe > 1), call_s, ended)
         step.launched += step.wait_s
 
     def shapes(self, batch: Any) -> Shapes:
-        if type(batch) is _EAGER_TENSOR:
-            return (batch._shape_tuple(),)
         if isinstance(batch, (tuple, dict)):
             shapes: Shapes = ()
             for item in batch.values() if isinstance(batch, dict) else batch:
-                shapes += self.shapes(item)
+                plain = type(item) is _EAGER_TENSOR  # the usual case, which must be quick
+                shapes += (item._shape_tuple(),) if plain else self.shapes(item)
             return shapes
         if isinstance(batch, tf.distribute.DistributedValues):
             replicas = [shape for value in batch.values for shape in shapes_of(value) if shape]
@@ -102,20 +108,19 @@ class TensorFlowAdapter(Adapter):
     def _strategy(self) -> Any:
         return getattr(self.model, "distribute_strategy", None) or tf.distribute.get_strategy()
 
-    def _can_time(self, function: Any, iterator: Any) -> bool:
-        key = (id(function), type(iterator))
-        if key not in self._timeable:
-            # Someone else's traced function may insist on the real iterator's type.
-            foreign = hasattr(function, "get_concrete_function") and "keras" not in str(
-                getattr(function.python_function, "__module__", "")
-            )
-            self._timeable[key] = (
-                isinstance(iterator, (tf.data.Iterator, tf.distribute.DistributedIterator))
-                and hasattr(iterator, "_type_spec")
-                and not foreign
-                and "TPU" not in type(self._strategy()).__name__
-            )
-        return self._timeable[key]
+    def _meet(self, function: Any, iterator: Any) -> None:
+        """Work out, once per iterator, whether it can be timed and under which type."""
+        self._iterator, self._spec = lambda: None, None
+        if not isinstance(iterator, (tf.data.Iterator, tf.distribute.DistributedIterator)):
+            return
+        self._iterator = weakref.ref(iterator)
+        # Someone else's traced function may insist on the real iterator's type.
+        foreign = hasattr(function, "get_concrete_function") and "keras" not in str(
+            getattr(function.python_function, "__module__", "")
+        )
+        on_tpu = "TPU" in type(self._strategy()).__name__
+        if not foreign and not on_tpu and hasattr(iterator, "_type_spec"):
+            self._spec = TimedIteratorSpec(iterator._type_spec, is_op_determinism_enabled())
 
 
 def _fill_from_graph(step: Step, fetches: GraphFetches, call_s: float, ended: float) -> None:

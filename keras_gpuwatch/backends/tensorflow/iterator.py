@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 from tensorflow.python.eager import context
+from tensorflow.python.ops.gen_resource_variable_ops import read_variable_op
 
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.measure.step import Shapes
@@ -37,6 +38,8 @@ class GraphLog:
 
     def __init__(self) -> None:
         size = _FIELDS + _SHAPE_SLOTS
+        self._shape_vector: list[float] = []
+        self._shapes: Shapes = ()
         with tf.init_scope(), tf.device("/CPU:0"):
             self._zeros = tf.zeros([size], tf.float64)
             self._handle = tf.raw_ops.VarHandleOp(
@@ -46,16 +49,20 @@ class GraphLog:
 
     def reset(self) -> None:
         tf.raw_ops.AssignVariableOp(resource=self._handle, value=self._zeros)
+        self._sums = [0.0, 0.0, 0.0]
 
-    def take(self) -> GraphFetches:
+    def take(self, several: bool) -> GraphFetches:
+        """Return what was written since the last time. `several` says that a call may fetch more
+        than once. Only then is the first fetch kept, which costs a reset."""
         values = self._read().numpy().tolist()
-        self.reset()
-        shapes, rest = [], [int(value) for value in values[_FIELDS:]]
-        while rest and rest[0]:
-            shapes.append(tuple(size if size >= 0 else None for size in rest[1 : rest[0] + 1]))
-            rest = rest[rest[0] + 1 :]
-        batches, samples, *times = values[:_FIELDS]
-        return GraphFetches._make([int(batches), int(samples), *times, tuple(shapes)])
+        (batches, samples, fetch_s), self._sums = self._sums, values[:3]
+        sums = (int(values[0] - batches), int(values[1] - samples), values[2] - fetch_s)
+        if several or sums[0] > 1:
+            self.reset()
+        if values[_FIELDS:] != self._shape_vector:
+            self._shape_vector = values[_FIELDS:]
+            self._shapes = _shapes_in(self._shape_vector)
+        return GraphFetches._make([*sums, *values[3:_FIELDS], self._shapes])
 
     def timed(self, fetch: Callable[[], Any], deterministic: bool, console: Console) -> Any:
         """Trace `fetch` between two timestamps."""
@@ -86,7 +93,7 @@ class GraphLog:
         return result
 
     def _read(self) -> Any:
-        return tf.raw_ops.ReadVariableOp(resource=self._handle, dtype=tf.float64)
+        return read_variable_op(self._handle, tf.float64)
 
 
 def _python_timestamp() -> Any:
@@ -105,8 +112,16 @@ def _shape_vector(batch: Any) -> Any:
             break
         sizes = [_sizes(replica, rank) for replica in replicas]
         numbers += [rank, sum(size[0] for size in sizes), *sizes[0][1:]]
-    numbers += [0] * (_SHAPE_SLOTS - len(numbers))
-    return tf.cast(tf.stack(numbers), tf.float64)
+    used = tf.cast(tf.stack([*numbers, 0]), tf.float64)
+    return tf.concat([used, tf.zeros([_SHAPE_SLOTS - len(numbers) - 1], tf.float64)], 0)
+
+
+def _shapes_in(vector: list[float]) -> Shapes:
+    shapes, rest = [], [int(value) for value in vector]
+    while rest and rest[0]:
+        shapes.append(tuple(size if size >= 0 else None for size in rest[1 : rest[0] + 1]))
+        rest = rest[rest[0] + 1 :]
+    return tuple(shapes)
 
 
 def _sizes(tensor: Any, rank: int) -> list[Any]:
@@ -132,8 +147,8 @@ def _timed(fetch: Callable[[], Any], optional: bool) -> Any:
 class TimedIterator(tf.data.Iterator):  # type: ignore[misc]
     """Stands in for a tf.data or distributed iterator, also as an argument of a `tf.function`."""
 
-    def __init__(self, inner: Any, deterministic: bool) -> None:
-        self.inner, self._deterministic = inner, deterministic
+    def __init__(self, inner: Any, spec: "TimedIteratorSpec") -> None:
+        self.inner, self._spec = inner, spec
 
     @property
     def element_spec(self) -> Any:
@@ -141,10 +156,10 @@ class TimedIterator(tf.data.Iterator):  # type: ignore[misc]
 
     @property
     def _type_spec(self) -> Any:
-        return _TimedIteratorSpec(self.inner._type_spec, self._deterministic)
+        return self._spec
 
     def __tf_tracing_type__(self, _: Any) -> Any:
-        return self._type_spec
+        return self._spec
 
     def __next__(self) -> Any:
         return _timed(self.inner.__next__, False)
@@ -161,11 +176,11 @@ for _method in (TimedIterator.__next__, TimedIterator.get_next, TimedIterator.ge
     vars(_method)["autograph_info__"] = None
 
 
-class _TimedIteratorSpec(tf.TypeSpec):  # type: ignore[misc]
+class TimedIteratorSpec(tf.TypeSpec):  # type: ignore[misc]
     """`deterministic` is part of the type, so that turning determinism on makes a new trace."""
 
     def __init__(self, inner: Any, deterministic: bool) -> None:
-        self._inner, self._deterministic = inner, deterministic
+        self._inner, self.deterministic = inner, deterministic
 
     @property
     def value_type(self) -> type:
@@ -176,10 +191,10 @@ class _TimedIteratorSpec(tf.TypeSpec):  # type: ignore[misc]
         return self._inner._component_specs
 
     def _serialize(self) -> Any:
-        return (self._inner, self._deterministic)
+        return (self._inner, self.deterministic)
 
     def _to_components(self, value: TimedIterator) -> Any:
         return self._inner._to_components(value.inner)
 
     def _from_components(self, components: Any) -> TimedIterator:
-        return TimedIterator(self._inner._from_components(components), self._deterministic)
+        return TimedIterator(self._inner._from_components(components), self)
