@@ -1,7 +1,8 @@
 """Are the findings right, and their gains? `python benchmarks/diagnosis.py [CASE ...]`.
 
-Each faulty fit is watched once. Then it runs unwatched with and without the fix, alternating.
-The measured speed-up compares their times, each less that of its first compilation.
+The cause is judged on one watched fit. In each round, a watched fit predicts, and unwatched fits
+without and with its fix measure, each less its first compilation. The machine's speed drifts, so
+the round whose error is the median counts.
 """
 
 import itertools
@@ -14,7 +15,7 @@ from diagnosis_cases import CASES
 
 from keras_gpuwatch import GPUWatch
 
-ROUNDS = 2
+ROUNDS = 3
 TOLERANCE = 0.15
 
 
@@ -49,9 +50,29 @@ def train(case, fix, callback):
     return callback
 
 
-def measured_speedup(case, fix):
-    rounds = [[train(case, f, FitClock()).seconds() for f in (None, fix)] for _ in range(ROUNDS)]
-    return statistics.median(before_s / after_s for before_s, after_s in rounds)
+def watched(case):
+    return train(case, None, GPUWatch(verbose=0)).report
+
+
+def finding_in(report, case):
+    return next((finding for finding in report.findings if finding.id == case.cause), None)
+
+
+def measured_speedup(case, finding):
+    before_s, after_s = (train(case, fix, FitClock()).seconds() for fix in (None, finding.evidence))
+    return before_s / after_s
+
+
+def speedups(case, finding):
+    """Return the predicted speed-up, or None, and the measured one."""
+    rounds = [(finding.speedup, measured_speedup(case, finding))]
+    if finding.speedup is None:
+        return rounds[0]
+    for _ in range(ROUNDS - 1):
+        again = finding_in(watched(case), case)
+        # A round that misses the cause predicts no gain.
+        rounds.append((again.speedup if again else 1.0, measured_speedup(case, again or finding)))
+    return sorted(rounds, key=lambda pair: pair[0] / pair[1])[ROUNDS // 2]
 
 
 def main(names):
@@ -60,7 +81,7 @@ def main(names):
     for case in CASES:
         if names and case.name not in names:
             continue
-        report = train(case, None, GPUWatch(verbose=0)).report
+        report = watched(case)
         if case.cause is None:
             warnings = [finding.id for finding in report.findings if finding.severity != "info"]
             quiet.append(not warnings)
@@ -71,15 +92,13 @@ def main(names):
         right.append(bool(causes) and causes[0].id == case.cause)
         line = f"{case.name:<34}{case.cause:<18}"
         line += "" if right[-1] else f"WRONG {[cause.id for cause in causes]} "
-        finding = next((cause for cause in causes if cause.id == case.cause), None)
-        if finding is not None:
-            measured = measured_speedup(case, finding.evidence)
+        if finding := finding_in(report, case):
+            predicted, measured = speedups(case, finding)
             gains.append(measured > 1.05)
             line += f"measured {measured:.2f}"
-            if finding.speedup is not None:
-                error = finding.speedup / measured - 1
-                close.append(abs(error) <= TOLERANCE)
-                line += f", predicted {finding.speedup:.2f} ({error:+.0%})"
+            if predicted is not None:
+                close.append(abs(predicted / measured - 1) <= TOLERANCE)
+                line += f", predicted {predicted:.2f} ({predicted / measured - 1:+.0%})"
         print(line, flush=True)
     labels = ("first cause right", "predictions within 15%", "fixes that gain", "healthy and quiet")
     for label, results in zip(labels, (right, close, gains, quiet), strict=True):

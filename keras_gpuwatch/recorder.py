@@ -117,13 +117,12 @@ class Recorder:
             total_s = (ended or self._stopwatch.clock()) - self._stopwatch.started
             report = self._ledger.fill(self.header, total_s)
             settings = replace(report.environment.settings, batch_size=self._ledger.batch_size)
+            load = self._load.load(self._ledger.gil.share, self._ledger.gil.cores)
             report = replace(
                 report,
                 step_offset=self.step_offset or 0,
                 captures=tuple(self._captures),
-                inputs=Inputs(
-                    self.loader, self._load.load(self._ledger.gil.share), self._slow_stage
-                ),
+                inputs=Inputs(self.loader, load, self._slow_stage),
                 devices=replace(devices, host_ops=self._host_ops),
                 environment=replace(report.environment, settings=settings),
             )

@@ -8,6 +8,7 @@ from pytest import approx
 from keras_gpuwatch import Report
 from keras_gpuwatch.diagnosis.rules import diagnose
 from keras_gpuwatch.diagnosis.workers import merge_workers
+from keras_gpuwatch.record.devices import Devices, Placement
 from keras_gpuwatch.record.inputs import Inputs, Load, Loader, SlowStage, Stage
 from keras_gpuwatch.record.report import Environment, Settings
 from keras_gpuwatch.record.timing import (
@@ -77,7 +78,7 @@ def test_serial_loader_says_how_many_workers():
     finding = fit(30).findings[1]
     assert finding.id == "serial_loader"
     assert "workers=5)" in finding.fix
-    assert finding.speedup == approx(40 / 10.4)
+    assert finding.speedup == approx(40 / 11.5)  # Keras's pool takes 0.15 s per epoch
     assert "`workers=5` to `fit`" in fit(30, keras2=True).findings[1].fix
 
 
@@ -98,6 +99,30 @@ def test_gil_bound_loader_needs_processes_and_is_limited_by_the_cores():
 
 def test_full_cores_are_not_told_to_add_workers():
     assert ids(fit(30, load=Load(2, 1.0, 1.95))) == ["input_bound", "cpu_saturated"]
+
+
+def test_a_loader_that_crowds_out_a_model_on_the_cpu_is_named_without_any_wait():
+    def on_cpu(load):
+        report = fit(0.2, load=load)
+        return diagnose(replace(report, devices=Devices(placement=Placement(on_gpu=False))))
+
+    assert ids(on_cpu(Load(2, 2.0, 2.0, loader_cores=2.5))) == ["cpu_saturated"]
+    assert ids(on_cpu(Load(2, 2.0, 2.0, loader_cores=0.2))) == []
+    assert ids(fit(0.2, load=Load(2, 2.0, 2.0, loader_cores=2.5))) == []
+
+
+def test_busy_cores_limit_the_gain_only_if_the_loader_needs_them():
+    busy = Load(2, 1.2, 1.2)
+    assert fit(30, load=busy).findings[1].speedup < 1.6
+    assert fit(30, load=replace(busy, loader_cores=0.0)).findings[1].speedup > 3
+
+
+def test_the_ceiling_counts_batches_in_flight_at_an_epochs_end_but_not_other_work_there():
+    def ceiling_s(restart_s):
+        slow = fit(30, time={"input_wait": 30 + restart_s}, detail={"input_restart_s": restart_s})
+        return next(f.time_lost_s for f in slow.findings if f.id == "input_bound")
+
+    assert [ceiling_s(0.1), ceiling_s(2.3), ceiling_s(20)] == approx([30, 32, 34])
 
 
 def test_slow_storage_needs_reading_and_an_idle_cpu():
@@ -186,6 +211,15 @@ def test_slowdown_goes_by_samples(batch_grows):
     if not batch_grows:
         assert "input wait" in report.findings[0].summary
         assert "host memory" in report.findings[0].summary
+
+
+def test_a_wait_that_grows_is_a_slowdown_and_no_lack_of_workers():
+    def window(index):
+        step = StepMs(10.0 + index, float(index), 10.0, 0.0)
+        return Window(1, 1, 25, 0.0, step, step, 1, 10_000 / step.total)
+
+    report = diagnose(replace(fit(19.5), timeline=tuple(map(window, range(40)))))
+    assert ids(report) == ["input_bound", "slowdown"]
 
 
 def test_stragglers():

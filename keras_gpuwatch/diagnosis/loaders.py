@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.common import costed
+from keras_gpuwatch.diagnosis.slowdown import slowdown
 from keras_gpuwatch.diagnosis.supply import Supply, supply_of
 from keras_gpuwatch.record.report import Finding, Report
 
-_QUEUE = 10  # batches: Keras's default `max_queue_size`
 _FIRST_AID = {
     "tf.data": "Speed up the pipeline's slowest stage, or `cache()` its output.",
     "arrays": "Use a larger `batch_size`, and arrays that are in memory and already float32.",
@@ -30,7 +30,7 @@ def input_bound(report: Report) -> Finding | None:
     finding = costed(
         report,
         "input_bound",
-        lost_s=supply.wait_s + supply.crowding_s,
+        lost_s=supply.ceiling_s,
         summary=(
             f"The model waits for input {supply.share:.0%} of each step "
             f"({supply.wait_ms:.3g} of {supply.step_ms:.3g} ms).{crowds}"
@@ -48,17 +48,24 @@ def input_bound(report: Report) -> Finding | None:
 
 def cpu_saturated(report: Report) -> Finding | None:
     supply = supply_of(report)
-    if supply is None or supply.load is None or not supply.is_starved or not supply.is_saturated:
+    if supply is None or supply.load is None or not supply.is_saturated:
         return None
     if supply.loader.kind == "arrays":  # there is no loader to blame
         return None
+    subject, lost_s = "Input is slow and", supply.ceiling_s
+    if not supply.is_starved:
+        if not supply.loader_crowds_model:
+            return None
+        wanted = supply.load.loader_cores or 0.0
+        subject = "The loader takes cores from the model, and"
+        lost_s = (report.time_s.compute or 0.0) * wanted / (wanted + supply.load.cores)
     finding = costed(
         report,
         "cpu_saturated",
-        lost_s=supply.wait_s + supply.crowding_s,
+        lost_s=lost_s,
         predicts=False,
         summary=(
-            f"Input is slow and the CPU is already full ({supply.busy_cores:.1f} of "
+            f"{subject} the CPU is already full ({supply.busy_cores:.1f} of "
             f"{supply.load.cores:g} cores busy), so more workers would not help."
         ),
         fix=(
@@ -84,7 +91,7 @@ def python_loader(report: Report) -> Finding | None:
     loader = supply.loader
     if loader.workers is None or loader.kind not in ("PyDataset", "generator", "DataLoader"):
         return None
-    if supply.workers_keep_up:
+    if supply.workers_keep_up or _wait_mostly_grew(supply):
         return None
     gil_bound = supply.is_gil_bound
     work_ms = supply.batch_ms * (1 if gil_bound else max(loader.workers, 1))
@@ -93,7 +100,10 @@ def python_loader(report: Report) -> Finding | None:
         workers = min(workers, max(supply.cores, 2))  # the work needs a core each
     if workers <= loader.workers and not gil_bound:
         return None
-    saved_s = supply.saved_s(work_ms / workers, first_batch_ms=work_ms, queue=_QUEUE)
+    saved_s = supply.saved_s(
+        work_ms / workers, first_batch_ms=work_ms, queue=thresholds.QUEUE_BATCHES
+    )
+    saved_s -= _cost_of_workers_s(supply, work_ms)
     if not supply.is_worth(saved_s):
         return None
     subject = f"The {loader.kind} `{loader.name}` takes {work_ms:.3g} ms per batch"
@@ -116,6 +126,25 @@ def python_loader(report: Report) -> Finding | None:
     )
 
 
+def _cost_of_workers_s(supply: Supply, work_ms: float) -> float:
+    """What a loader that has no workers yet pays for having any."""
+    report = supply.report
+    if supply.loader.workers:
+        return 0.0
+    if supply.loader.kind == "DataLoader":
+        on_training_thread = report.environment.settings.backend == "torch"
+        return on_training_thread * thresholds.HANDOVER_MS * report.steps / 1000
+    # Keras's pool makes the next epoch's first batch while it stops.
+    return report.time_detail.epochs * max(thresholds.STOP_POOL_S - work_ms / 1000, 0.0)
+
+
+def _wait_mostly_grew(supply: Supply) -> bool:
+    decay = slowdown(supply.report)
+    if decay is None or decay.evidence["part"] != "input_wait":
+        return False
+    return (decay.time_lost_s or 0.0) >= thresholds.GROWTH_OF_WAIT * supply.wait_s
+
+
 def _more_workers(supply: Supply, workers: int, processes: bool) -> str:
     environment = supply.report.environment
     if supply.loader.kind == "DataLoader":
@@ -124,7 +153,7 @@ def _more_workers(supply: Supply, workers: int, processes: bool) -> str:
         pool = "processes" if processes else "threads"
         return f"Make batches ahead of the loop in {workers} {pool}, as tf.data or a DataLoader do."
     arguments = f"workers={workers}" + (", use_multiprocessing=True" if processes else "")
-    if workers > _QUEUE:
+    if workers > thresholds.QUEUE_BATCHES:
         arguments += f", max_queue_size={workers}"
     keras2 = environment.settings.keras2
     where = f"pass `{arguments}` to `fit`" if keras2 else f"call `super().__init__({arguments})`"
@@ -147,7 +176,7 @@ def slow_storage(report: Report) -> Finding | None:
     return costed(
         report,
         "slow_storage",
-        lost_s=supply.wait_s,
+        lost_s=supply.wait_s + supply.drain_s,
         predicts=False,
         summary=(
             f"The fit waits for input while the CPU is mostly idle and files are read at "

@@ -84,7 +84,7 @@ def _remedy(supply: Supply, slow: SlowStage) -> tuple[str, int | None, float, st
         return "cache", None, cache_s, fix
     fix = "Do its work once, before training, and read the result (`Dataset.save` and `load`)."
     rest_ms = max(supply.batch_ms - stage_ms - supply.busy_ms, 0.0)
-    saved_s = supply.wait_s + supply.crowding_s - rest_ms * supply.report.steps / 1000
+    saved_s = supply.ceiling_s - rest_ms * supply.report.steps / 1000
     return "precompute", None, max(saved_s, 0.0), fix
 
 
@@ -110,7 +110,8 @@ def shuffle_refill(report: Report) -> Finding | None:
     if buffered is not None:
         summary += ", while the shuffle buffer refills"
         batch_ms = 1000 * start_s / buffered
-        saved_s, remedy = min(supply.saved_s(batch_ms, batch_ms), supply.refill_s), "reorder"
+        saved_s = min(supply.saved_s(batch_ms, batch_ms), supply.refill_s + supply.drain_s)
+        remedy = "reorder"
         fix = (
             "Move `shuffle` before the stages that read and decode, so that it holds only file "
             "names or indices, or give it a much smaller buffer."

@@ -19,7 +19,7 @@ class Supply:
     share: float
     step_ms: float
     wait_ms: float
-    wait_s: float  # what a perfect loader would save
+    wait_s: float  # in steps
 
     @property
     def busy_ms(self) -> float:
@@ -51,7 +51,23 @@ class Supply:
     def is_idle(self) -> bool:
         """Whether the CPU rests while the fit waits, allowing a core for compute."""
         busy = self.busy_cores
-        return busy is not None and busy - (1 - self.share) < thresholds.CPU_IDLE_CORES
+        rests = busy is not None and busy - (1 - self.share) < thresholds.CPU_IDLE_CORES
+        return rests or self.loader_sleeps
+
+    @property
+    def loader_sleeps(self) -> bool:
+        """Whether the loader's threads were seen to wait far more than they compute."""
+        cores = self.load.loader_cores if self.load else None
+        return cores is not None and cores < thresholds.LOADER_SLEEPS * self.share
+
+    @property
+    def loader_crowds_model(self) -> bool:
+        """Whether a model on the CPU shares full cores with a loader that wants many of them."""
+        placement = self.report.devices.placement
+        if self.load is None or placement is None or placement.on_gpu:
+            return False
+        wanted = self.load.loader_cores or 0.0
+        return self.is_saturated and wanted > thresholds.LOADER_CROWDS * self.load.cores
 
     @property
     def is_gil_bound(self) -> bool:
@@ -125,9 +141,25 @@ class Supply:
         return max((self.report.step_ms.compute or 0.0) - alone_ms, 0.0) * self.report.steps / 1000
 
     @property
+    def drain_s(self) -> float:
+        """The part of stopping each epoch's input that goes on batches still being made."""
+        detail = self.report.time_detail
+        if not self.loader.overlapped:
+            return 0.0
+        fixed_s = thresholds.STOP_POOL_S if self.loader.workers else thresholds.STOP_ITERATOR_S
+        in_flight = max(self.buffered_batches or 0.0, thresholds.QUEUE_BATCHES)
+        each_s = (detail.input_restart_s or 0.0) / detail.epochs - fixed_s
+        return detail.epochs * min(max(each_s, 0.0), in_flight * self.batch_ms / 1000)
+
+    @property
+    def ceiling_s(self) -> float:
+        """What a perfect loader would save."""
+        return self.wait_s + self.crowding_s + self.drain_s
+
+    @property
     def cache_saves_s(self) -> float:
         epochs = max(self.report.time_detail.epochs, 1)
-        return self.later_epochs_wait_s + self.crowding_s * (epochs - 1) / epochs
+        return self.later_epochs_wait_s + (self.crowding_s + self.drain_s) * (epochs - 1) / epochs
 
     def workers_for(self, work_ms: float) -> int:
         """How many workers keep up with the model, if one needs `work_ms` for a batch."""
@@ -141,14 +173,16 @@ class Supply:
         `first_batch_ms` for its first batch, and up to `queue` are made while the step compiles.
         """
         floor_ms = 0.0
-        if self.load is not None and self.busy_cores is not None:
+        # Busy cores beside a sleeping loader are the model's, or its thread pool spinning.
+        if self.load is not None and self.busy_cores is not None and not self.loader_sleeps:
             floor_ms = self.step_ms * self.busy_cores / (self.load.cores * thresholds.CPU_USABLE)
         step_ms = max(batch_ms, floor_ms, self.busy_ms)
         ready = min(queue, 1000 * (self.report.time_s.compile or 0.0) / step_ms)
         epochs = self.report.time_detail.epochs
         left_ms = max((step_ms - self.busy_ms) * self.report.steps - step_ms * ready, 0.0)
         left_s = (left_ms + first_batch_ms * epochs) / 1000
-        return max(self.wait_s - left_s, 0.0)
+        drained_s = self.drain_s * max(1 - max(batch_ms, floor_ms) / self.batch_ms, 0.0)
+        return max(self.wait_s - left_s, 0.0) + drained_s
 
     def is_worth(self, saved_s: float) -> bool:
         return saved_s >= thresholds.MENTION_SHARE * working_s(self.report)

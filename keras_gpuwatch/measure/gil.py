@@ -15,6 +15,7 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 
 from keras_gpuwatch.measure.step import Split, Step
+from keras_gpuwatch.system.threads import runnable
 
 LAG_S = 0.002
 # Long enough for a waiting thread to get a core. On Windows, any sleep may last 15 ms.
@@ -36,7 +37,7 @@ class LoaderGil:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.loader_code: frozenset[CodeType] = frozenset()  # through which batches are made
         self._clock, self._training_thread = clock, threading.get_ident()
-        self._probes = self._hits = 0
+        self._probes = self._hits = self._runnable = self._blind_probes = 0
         self._rival: collections.deque[bool] = collections.deque(maxlen=20)  # the latest probes
         self._before: collections.deque[tuple[Step, Split]] = collections.deque(maxlen=256)
         self._trial: list[tuple[Step, Split]] = []
@@ -50,13 +51,23 @@ class LoaderGil:
         """Of the time, how much the loader held the GIL."""
         return self._hits / self._probes if self._probes >= _LEAST_PROBES else None
 
+    @property
+    def cores(self) -> float | None:
+        """How many cores the loader's threads asked for, on average."""
+        seen = self._probes - self._blind_probes
+        known = seen >= max(_LEAST_PROBES, 0.9 * self._probes)
+        return self._runnable / seen if known else None
+
     def probe(self) -> None:
         if self._usual_interval_s is not None:
             if self._clock() - (self._trial_began or 0.0) > _TRIAL_LIMIT_S:
                 self.restore()
         elif self.loader_code and (self._before or self._probes):
             inside = [t for t, frame in sys._current_frames().items() if self._in_loader(frame)]
+            running = runnable(inside) if inside else 0
             hit = bool(inside) and is_contended()
+            self._blind_probes += running is None
+            self._runnable += 0 if running is None else max(running, hit)
             self._probes += 1
             self._hits += hit
             self._rival.append(hit and self._training_thread not in inside)

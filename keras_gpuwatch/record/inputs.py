@@ -48,6 +48,7 @@ class Load:
     disk_read_mib_per_s: float | None = None
     file_read_mib_per_s: float | None = None  # also counts the page cache and network mounts
     loader_gil_share: float | None = None  # of the time, the loader's code held Python's GIL
+    loader_cores: float | None = None  # that a Python loader's threads ran on or queued for
 
 
 @dataclass(frozen=True)

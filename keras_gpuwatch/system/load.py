@@ -46,7 +46,7 @@ class LoadMeter:
                 sums = zip(self._sums, now, mark, strict=True)
                 self._sums = _Counters(*(total + new - old for total, new, old in sums))
 
-    def load(self, loader_gil_share: float | None) -> Load | None:
+    def load(self, loader_gil_share: float | None, loader_cores: float | None) -> Load | None:
         sums = self._sums
         if sums.wall_s < _LEAST_S:
             return None
@@ -61,6 +61,7 @@ class LoadMeter:
             disk_read_mib_per_s=sums.disk_bytes * per_mib_s if self._has_io else None,
             file_read_mib_per_s=sums.file_bytes * per_mib_s if self._has_io else None,
             loader_gil_share=loader_gil_share,
+            loader_cores=loader_cores,
         )
 
     def _read(self) -> _Counters:
