@@ -1,8 +1,9 @@
-"""Are the findings right, and their gains? `python benchmarks/diagnosis.py [CASE ...]`.
+"""Are the findings and gains right? `python benchmarks/diagnosis.py [--planted] [CASE ...]`.
 
 The cause is judged on one watched fit. In each round, a watched fit predicts, and unwatched fits
 without and with its fix measure, each less its first compilation. The machine's speed drifts, so
-the round whose error is the median counts.
+the round whose error is the median counts. With --planted, the usual model's step is a fixed 15 ms
+that leaves the cores free, as on a GPU, and one round is run.
 """
 
 import itertools
@@ -11,11 +12,11 @@ import sys
 import time
 
 from common import STACK, keras, scratch_folder
-from diagnosis_cases import CASES
+from diagnosis_cases import CASES, PLANTED
 
 from keras_gpuwatch import GPUWatch
 
-ROUNDS = 3
+ROUNDS = 1 if PLANTED else 3
 TOLERANCE = 0.15
 
 
@@ -108,4 +109,4 @@ def main(names):
 
 if __name__ == "__main__":
     with scratch_folder():
-        sys.exit(not main(sys.argv[1:]))
+        sys.exit(not main([name for name in sys.argv[1:] if name != "--planted"]))

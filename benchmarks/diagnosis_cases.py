@@ -7,12 +7,15 @@ finding's evidence it has that finding's fix.
 import functools
 import hashlib
 import os
+import sys
 import time
 from typing import NamedTuple
 
 import numpy as np
 from common import BACKEND, FEATURES, batch, keras, mlp, width_for
+from steady_device import steady_model
 
+PLANTED = "--planted" in sys.argv
 ROWS = 256
 TF, JAX, TORCH = "tensorflow", "jax", "torch"
 CASES = []
@@ -39,7 +42,7 @@ def width():
 
 
 def model(**options):
-    return mlp(width(), **options)
+    return steady_model(15, **options) if PLANTED else mlp(width(), **options)
 
 
 def in_memory(steps, epochs=2, **more):
