@@ -1,21 +1,20 @@
 """Memory, cost and disk over a long run: `python benchmarks/long_run.py`.
 
 A real `fit` runs a million steps whose train function only fetches, so that what is left is
-Keras's loop and the watcher. Then a thousand short fits run in the same process.
+Keras's loop and the watcher. Then a thousand short fits run in the same process, bare and watched.
 """
 
 import gc
-import statistics
 import threading
 import time
 from pathlib import Path
 
 import psutil
-from common import BACKEND, STACK, batch, generator, keras, mlp, scratch_folder
+from common import BACKEND, STACK, batch, generator, interval, keras, mlp, scratch_folder
 
 from keras_gpuwatch import GPUWatch
 
-STEPS_PER_EPOCH, EPOCHS = 20_000, 50
+STEPS_PER_EPOCH, EPOCHS = 10_000, 100
 PROCESS = psutil.Process()
 
 
@@ -29,61 +28,65 @@ def size_mb(pattern):
 
 
 class Meter(keras.callbacks.Callback):
+    """Times each epoch. With `bare`, a short unwatched fit follows each, to pair it with."""
+
+    def __init__(self, bare=None):
+        super().__init__()
+        self.bare = bare
+
     def on_train_begin(self, logs=None):
-        self.step_us, self.rss_mb = [], []
+        self.step_us, self.added_us, self.rss_mb = [], [], []
 
     def on_epoch_begin(self, epoch, logs=None):
         self.began = time.perf_counter()
 
     def on_epoch_end(self, epoch, logs=None):
-        self.step_us.append(1e6 * (time.perf_counter() - self.began) / STEPS_PER_EPOCH)
-        self.rss_mb.append(rss_mb())
+        self.step_us.append(1e6 * (time.perf_counter() - self.began) / self.params["steps"])
+        if self.bare:
+            self.added_us.append(self.step_us[-1] - self.bare())
+            self.rss_mb.append(rss_mb())
 
 
-def empty_fit(callbacks, epochs):
+def empty_fit(model, steps, epochs, callbacks):
     import tensorflow as tf
 
-    model, meter = mlp(8), Meter()
     model.train_function = lambda iterator: next(iterator) and {}
     data = tf.data.Dataset.from_tensors(batch(8)).repeat()
-    model.fit(
-        data,
-        steps_per_epoch=STEPS_PER_EPOCH,
-        epochs=epochs,
-        callbacks=[meter, *callbacks],
-        verbose=0,
-    )
-    return meter
+    model.fit(data, steps_per_epoch=steps, epochs=epochs, callbacks=callbacks, verbose=0)
 
 
 def million_steps():
-    bare_us = statistics.median(empty_fit([], 5).step_us)
-    before_mb = rss_mb()
-    meter = empty_fit([GPUWatch(verbose=0, profile_steps=None)], EPOCHS)
-    for epochs in (EPOCHS // 10, EPOCHS):
-        added_us = statistics.median(meter.step_us[epochs - 5 : epochs]) - bare_us
-        held_mb = meter.rss_mb[epochs - 1] - before_mb
+    model, other_model = mlp(8), mlp(8)
+
+    def bare_us():
+        meter = Meter()
+        empty_fit(other_model, STEPS_PER_EPOCH // 2, 1, [meter])
+        return meter.step_us[0]
+
+    bare_us()
+    before_mb, meter = rss_mb(), Meter(bare_us)
+    empty_fit(model, STEPS_PER_EPOCH, EPOCHS, [meter, GPUWatch(verbose=0, profile_steps=None)])
+    for last in (EPOCHS // 10, EPOCHS):
+        added_us, noise_us = interval(meter.added_us[last - EPOCHS // 10 : last])
         print(
-            f"At {epochs * STEPS_PER_EPOCH:,} steps: {added_us:.0f} us added, {held_mb:.1f} MB held"
+            f"At {last * STEPS_PER_EPOCH:,} steps: {added_us:.0f} +- {noise_us:.0f} us added, "
+            f"{meter.rss_mb[last - 1] - before_mb:.1f} MB held"
         )
     print(f"Report: {size_mb('report-*.json'):.2f} MB")
 
 
-def thousand_fits():
-    model, watch, data = mlp(8), GPUWatch("short", verbose=0), generator()
+def thousand_fits(callbacks):
+    model, data = mlp(8), generator()
     for number in range(1, 1001):
-        model.fit(data, steps_per_epoch=3, callbacks=[watch], verbose=0)
+        model.fit(data, steps_per_epoch=3, callbacks=callbacks, verbose=0)
         if number in (100, 1000):
-            threads, files = threading.active_count(), len(PROCESS.open_files())
+            modules = (type(thing).__module__ for thing in gc.get_objects())
+            ours = sum(str(module).startswith("keras_gpuwatch") for module in modules)
             print(
-                f"After {number} fits: {threads} threads, {files} files, {rss_mb():.0f} MB", end=""
+                f"After {number} {'watched' if callbacks else 'bare'} fits: "
+                f"{threading.active_count()} threads, {len(PROCESS.open_files())} files, "
+                f"{rss_mb():.0f} MB, {ours} objects of ours"
             )
-            ours = sum(
-                type(o).__module__.startswith("keras_gpuwatch")
-                for o in gc.get_objects()
-                if isinstance(type(o).__module__, str)
-            )
-            print(f", {ours} objects of ours")
 
 
 def disk_per_hour():
@@ -102,5 +105,6 @@ if __name__ == "__main__":
     print(STACK)
     with scratch_folder():
         million_steps()
-        thousand_fits()
+        thousand_fits([])
+        thousand_fits([GPUWatch("short", verbose=0)])
         disk_per_hour()

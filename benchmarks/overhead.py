@@ -75,7 +75,7 @@ def fast_step():
 def slow_step(planted, input_s=0.0):
     """A planted step leaves the cores free, as a GPU does, and is far less noisy than computing."""
     model = steady_model(19.0) if planted else mlp(width_for(20.0, 256))
-    steps, pairs = (200, 14) if planted else (55, 20)
+    steps, pairs = (80, 30) if planted else (55, 16)
 
     def time_fit(callbacks):
         data = generator(input_s, 256) if input_s else ready_data(256)

@@ -9,6 +9,7 @@ from types import CodeType
 from keras_gpuwatch.diagnosis.rules import diagnose
 from keras_gpuwatch.measure.ledger import Ledger
 from keras_gpuwatch.measure.points import Points
+from keras_gpuwatch.measure.step import InputStop
 from keras_gpuwatch.measure.stopwatch import Stopwatch
 from keras_gpuwatch.measure.triggers import Triggers
 from keras_gpuwatch.options import UpdateFreq
@@ -95,6 +96,9 @@ class Recorder:
                 if finished[0].in_flight and not last:
                     break
                 step = finished.popleft()
+                if isinstance(step, InputStop):
+                    ledger.add_stop(step)
+                    continue
                 split, ends_steady = ledger.add(step)
                 if self._points and not step.validation:
                     self._points.add(ledger.all.steps, step, split)

@@ -222,6 +222,12 @@ def test_a_wait_that_grows_is_a_slowdown_and_no_lack_of_workers():
     assert ids(report) == ["input_bound", "slowdown"]
 
 
+def test_a_slow_restart_is_blamed_only_on_a_loader_that_can_cause_it():
+    slow = {"time": {"input_wait": 5.0}, "detail": {"input_restart_s": 5.0}}
+    assert ids(fit(**slow)) == ["shuffle_refill"]
+    assert ids(fit(loader=Loader("arrays"), **slow)) == []
+
+
 def test_stragglers():
     def merged(*steps):
         return merge_workers([replace(fit(*step), worker=n) for n, step in enumerate(steps)])

@@ -109,6 +109,14 @@ def test_the_whole_fit_adds_up_and_names_callbacks():
     assert type(callbacks[0]) is Nap
 
 
+def test_what_evaluate_does_after_its_last_hook_is_validation():
+    model = small_model()
+    evaluate = model.evaluate
+    model.evaluate = lambda *args, **kwargs: (evaluate(*args, **kwargs), time.sleep(1))[0]
+    time_s = watched(Batches(4), model, validation_data=Batches(3)).time_s
+    assert time_s.validation > 1 > 2 * time_s.other
+
+
 def test_each_callback_works_alone():
     expected = {
         "StepTimer": {"step_time", "throughput"},

@@ -6,7 +6,7 @@ from pytest import approx
 from keras_gpuwatch import Report
 from keras_gpuwatch.measure.ledger import Ledger
 from keras_gpuwatch.measure.points import Points
-from keras_gpuwatch.measure.step import Splitter, Step, samples_in
+from keras_gpuwatch.measure.step import InputStop, Splitter, Step, samples_in
 from keras_gpuwatch.measure.stopwatch import Stopwatch
 
 
@@ -135,3 +135,12 @@ def test_training_that_drains_into_validation_is_not_validation():
         fit.step(compute=compute)
     fit.stopwatch.end_validation()
     assert fit.report().time_s.validation == approx(3)
+
+
+def test_stopping_the_input_costs_only_what_outlasts_the_device():
+    fit = Fit()
+    fit.step()
+    fit.ledger.add(Step(1, end=1, batches=1, fetch_s=0.0, launched=1, done=6))
+    fit.ledger.add_stop(InputStop(1, 8))
+    fit.now = 8
+    assert fit.report().time_s.input_wait == approx(2)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from keras_gpuwatch.backends.callback_timer import TimedCallback
 from keras_gpuwatch.backends.fit import FitCall, is_keras2
-from keras_gpuwatch.measure.step import Step
+from keras_gpuwatch.measure.step import InputStop, Step
 
 if TYPE_CHECKING:
     from keras_gpuwatch.run import Run
@@ -38,6 +38,8 @@ class ListHooks:
         self._returned = 0.0
         self._input_ended = float("-inf")
         self._epoch_ended: float | None = None
+        self._validated: float | None = None
+        self._is_stock = fit.is_stock
         self._function: Any = None  # set while the wrapper stands in for it
         self._wrapper: Any = self._call
 
@@ -86,7 +88,7 @@ class ListHooks:
 
     def _epoch_begin(self, original: Any, *args: Any, **kwargs: Any) -> None:
         if self._epoch_ended is not None:  # Keras 2 has just restarted the input
-            self._stopwatch.input_stop_s += self._clock() - self._epoch_ended
+            self._stopwatch.finished.append(InputStop(self._epoch_ended, self._clock()))
         original(*args, **kwargs)
         self._run.begin_epoch()
 
@@ -103,6 +105,9 @@ class ListHooks:
     def _epoch_end(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._end_unfinished_step()
         stopwatch = self._stopwatch
+        validated, self._validated = self._validated, None
+        if validated is not None and self._is_stock:  # freeing its iterator can take a second
+            stopwatch.extend_validation(self._clock() - validated)
         began = self._clock() - stopwatch.hooks_s
         original(*args, **kwargs)
         if is_keras2(self._list):
@@ -130,6 +135,7 @@ class ListHooks:
         self._slot = self._train_slot
         self._stopwatch.end_validation()
         original(*args, **kwargs)
+        self._validated = self._clock()
 
     def _train_end(self, original: Any, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)

@@ -129,7 +129,7 @@ def python_loader(report: Report) -> Finding | None:
 def _cost_of_workers_s(supply: Supply, work_ms: float) -> float:
     """What a loader that has no workers yet pays for having any."""
     report = supply.report
-    if supply.loader.workers:
+    if supply.loader.workers or supply.device_runs_behind:
         return 0.0
     if supply.loader.kind == "DataLoader":
         on_training_thread = report.environment.settings.backend == "torch"

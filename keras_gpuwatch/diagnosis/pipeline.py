@@ -26,11 +26,8 @@ def no_prefetch(report: Report) -> Finding | None:
 
 
 def _prefetch_saves_s(supply: Supply) -> float:
-    if supply.loader.kind != "tf.data" or supply.loader.overlapped:
+    if supply.loader.kind != "tf.data" or supply.loader.overlapped or supply.device_runs_behind:
         return 0.0
-    settings = supply.report.environment.settings
-    if settings.backend == "jax" and not settings.sync_forced_by:
-        return 0.0  # the device already works while the next batch is fetched
     return supply.saved_s(supply.batch_ms, first_batch_ms=supply.batch_ms)
 
 
@@ -138,6 +135,8 @@ def shuffle_refill(report: Report) -> Finding | None:
 
 def _slow_turnover(report: Report) -> Finding | None:
     """The input stops and starts slowly, outside any step: a slow `on_epoch_end`, say."""
+    if report.inputs.loader.kind in ("tf.data", "arrays"):
+        return None  # TensorFlow itself now and then takes a second to free an iterator
     restart_s, epochs = report.time_detail.input_restart_s or 0.0, report.time_detail.epochs
     least_s = max(epochs * thresholds.SLOW_TURNOVER_S, thresholds.MENTION_SHARE * working_s(report))
     if epochs < 2 or restart_s < least_s:

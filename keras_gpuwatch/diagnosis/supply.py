@@ -75,6 +75,12 @@ class Supply:
         return (share or 0.0) >= thresholds.GIL_BOUND
 
     @property
+    def device_runs_behind(self) -> bool:
+        """Whether the device has queued steps to work on while the host is busy with input."""
+        settings = self.report.environment.settings
+        return settings.backend == "jax" and not settings.sync_forced_by
+
+    @property
     def workers_keep_up(self) -> bool:
         """Whether the wait is for receiving batches from loader processes, not for making them."""
         detail = self.report.time_detail

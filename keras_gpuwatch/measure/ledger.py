@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from keras_gpuwatch.measure.compiles import Compiles
 from keras_gpuwatch.measure.gil import LoaderGil
-from keras_gpuwatch.measure.step import Split, Splitter, Step
+from keras_gpuwatch.measure.step import InputStop, Split, Splitter, Step
 from keras_gpuwatch.measure.stopwatch import Stopwatch
 from keras_gpuwatch.measure.totals import Timeline, Totals
 from keras_gpuwatch.record.report import Report
@@ -85,6 +85,10 @@ class Ledger:
         self.timeline.add(self.all.steps, step, split, start_s)
         return split, True
 
+    def add_stop(self, stop: InputStop) -> None:
+        """It counts only from when the device had finished the steps queued before it."""
+        self._restart_s += max(stop.end - max(stop.start, self._splitter.end), 0.0)
+
     def fill(self, report: Report, total_s: float) -> Report:
         """Return `report` with everything about time filled in."""
         time_s, detail = self._account(total_s)
@@ -93,7 +97,7 @@ class Ledger:
                 detail,
                 fetch_ms=1000 * self._fetch_s / self.steady.steps,
                 handover_ms=1000 * self._handover_s / self.steady.steps or None,
-                input_restart_s=self._restart_s + self._stopwatch.input_stop_s,
+                input_restart_s=self._restart_s,
                 epoch_end_compute_ms=self._epoch_end_compute_ms(),
                 device_sync_s=self._sync_s,
                 epoch_start_wait_s=self._epoch_start_wait_s,
@@ -156,7 +160,7 @@ class Ledger:
             self._validation.wait_s if self._validation.is_split else None,
         )
 
-        restart_s = self._restart_s + watch.input_stop_s if self.all.is_split else 0.0
+        restart_s = self._restart_s if self.all.is_split else 0.0
         wait_s = self.all.wait_s + restart_s if self.all.is_split else 0.0
         parts_s = compile_s + recompile_s + wait_s + callbacks_s + validation_s + watch.watcher_s
         # On an asynchronous device, our own work can overlap the last steps' compute.

@@ -36,6 +36,14 @@ class Step:
     done: float | None = None  # when the device finished
 
 
+class InputStop(NamedTuple):
+    """Winding the input down after an epoch's last step. It queues up with the steps."""
+
+    start: float
+    end: float
+    in_flight: bool = False
+
+
 class Split(NamedTuple):
     """A step's seconds. Wait and compute are None together."""
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from keras_gpuwatch.measure.step import Step
+from keras_gpuwatch.measure.step import InputStop, Step
 
 
 class Stopwatch:
@@ -14,10 +14,9 @@ class Stopwatch:
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self.clock = clock
         self.started = clock()
-        self.finished: collections.deque[Step] = collections.deque()
+        self.finished: collections.deque[Step | InputStop] = collections.deque()
         self.steps = 0  # batches trained
         self.watcher_s = 0.0
-        self.input_stop_s = 0.0  # winding the input down after each epoch's last step
         self._input_ended = False
         self.times_callbacks = False
         self.runs_ahead = False  # whether the device may still be working after a step's end
@@ -52,7 +51,7 @@ class Stopwatch:
     def end_input(self, at: float) -> None:
         """The input had wound down by `at`. That counts only if no step has ended since."""
         if at > self._mark:
-            self.input_stop_s += at - self._mark
+            self.finished.append(InputStop(self._mark, at))
             self._mark, self._input_ended = at, True
 
     def begin_validation(self) -> None:
@@ -67,6 +66,9 @@ class Stopwatch:
         so_far_s, self.validating = self.validation_so_far_s(), False
         self._validation_s = so_far_s
         self._mark = self.clock()
+
+    def extend_validation(self, seconds: float) -> None:
+        self._validation_s += seconds
 
     def validation_so_far_s(self) -> float:
         if not self.validating:
