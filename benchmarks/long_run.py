@@ -80,6 +80,7 @@ def thousand_fits(callbacks):
     for number in range(1, 1001):
         model.fit(data, steps_per_epoch=3, callbacks=callbacks, verbose=0)
         if number in (100, 1000):
+            gc.collect()
             modules = (type(thing).__module__ for thing in gc.get_objects())
             ours = sum(str(module).startswith("keras_gpuwatch") for module in modules)
             print(
