@@ -17,7 +17,7 @@ class SlowBatches(keras.utils.PyDataset):
         return np.random.rand(256, 512), np.random.rand(256, 1)
 
 
-model = keras.Sequential([keras.Input((512,)), keras.layers.Dense(2048), keras.layers.Dense(1)])
+model = keras.Sequential([keras.Input((512,)), keras.layers.Dense(256), keras.layers.Dense(1)])
 model.compile("adam", "mse")
 
 watch = GPUWatch(log_dir="logs/callback")

@@ -222,10 +222,13 @@ def test_a_wait_that_grows_is_a_slowdown_and_no_lack_of_workers():
     assert ids(report) == ["input_bound", "slowdown"]
 
 
-def test_a_slow_restart_is_blamed_only_on_a_loader_that_can_cause_it():
-    slow = {"time": {"input_wait": 5.0}, "detail": {"input_restart_s": 5.0}}
-    assert ids(fit(**slow)) == ["shuffle_refill"]
-    assert ids(fit(loader=Loader("arrays"), **slow)) == []
+def test_on_tensorflow_a_slow_restart_is_the_loaders_only_if_spent_in_its_hooks():
+    def found(hooks_s, **settings):
+        detail = {"input_restart_s": 5.0, "loader_hooks_s": hooks_s}
+        return ids(fit(time={"input_wait": 5.0}, detail=detail, **settings))
+
+    assert found(4.9) == found(0.1, backend="torch") == ["shuffle_refill"]
+    assert found(0.1) == []
 
 
 def test_stragglers():

@@ -9,7 +9,8 @@ from typing import Any
 
 from keras_gpuwatch.backends.callback_timer import is_empty_hook
 
-_ARGUMENTS = ("x", "validation_freq", "workers", "use_multiprocessing", "epoch_iterator")
+_ARGUMENTS = ("x", "validation_freq", "workers", "use_multiprocessing")
+_ITERATORS = ("epoch_iterator", "data_handler")  # Keras 3's and Keras 2's
 _PROFILER_NAMES = frozenset(["profiler", "start_trace", "profiler_v2"])
 
 
@@ -50,7 +51,7 @@ def find_fit(callback: Any, callback_list: Any = None) -> FitCall:
                 callback_list = owner
         frame = frame.f_back
     known = frame.f_locals if frame else {}
-    arguments = {name: known[name] for name in _ARGUMENTS if name in known}
+    arguments = {name: known[name] for name in _ARGUMENTS + _ITERATORS if name in known}
     greenlet = sys.modules["greenlet"].getcurrent() if "greenlet" in sys.modules else None
     return FitCall(callback_list, frame, arguments, threading.get_ident(), greenlet)
 

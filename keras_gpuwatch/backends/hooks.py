@@ -31,6 +31,9 @@ class ListHooks:
         # TensorFlow's iterators are fetched inside the train function whoever wrote the loop.
         self._sees_fetch = fit.is_stock or run.adapter.name == "tensorflow"
         self._epoch_iterator: Any = fit.arguments.get("epoch_iterator")
+        self._data_adapter: Any = getattr(self._epoch_iterator, "data_adapter", None)
+        if self._data_adapter is None:  # Keras 2
+            self._data_adapter = getattr(fit.arguments.get("data_handler"), "_adapter", None)
         self._shadowed: list[tuple[Any, str, Any]] = []  # owner, name, and what it held before
         self._step: Step | None = None
         self._first_batch = 0
@@ -62,12 +65,12 @@ class ListHooks:
             for callback in self._list.callbacks
         ]
         self._stopwatch.times_callbacks = True
-        # Where Keras 3 winds an epoch's input down. Keras 2 does so between the epoch hooks.
-        if self._adapter.fetches_before_hooks:
-            data_adapter = getattr(self._epoch_iterator, "data_adapter", None)
-            if hasattr(data_adapter, "on_epoch_end"):
-                self._shadow(data_adapter, "on_epoch_end", self._input_end)
-        elif hasattr(self._epoch_iterator, "catch_stop_iteration"):
+        for name in ("on_epoch_begin", "on_epoch_end"):
+            if hasattr(self._data_adapter, name):
+                self._shadow(self._data_adapter, name, functools.partial(self._loader_hook, name))
+        # Keras 3 runs each epoch's steps inside this context, except on torch.
+        around_steps = hasattr(self._epoch_iterator, "catch_stop_iteration")
+        if around_steps and not self._adapter.fetches_before_hooks:
             self._shadow(self._epoch_iterator, "catch_stop_iteration", self._steps)
 
     def remove(self) -> None:
@@ -76,7 +79,8 @@ class ListHooks:
             vars(owner).pop(name, None)
             if earlier is not None:
                 setattr(owner, name, earlier)
-        self._shadowed, self._wrapper, self._epoch_iterator = [], None, None
+        self._shadowed = []
+        self._wrapper = self._epoch_iterator = self._data_adapter = None
         self._list.callbacks[:] = [
             callback.release() if type(callback) is TimedCallback else callback
             for callback in self._list.callbacks
@@ -98,9 +102,13 @@ class ListHooks:
             yield
         self._input_ended = self._clock()
 
-    def _input_end(self, original: Any) -> None:
+    def _loader_hook(self, name: str, original: Any) -> None:
+        began = self._clock()
         original()
-        self._input_ended = self._clock()  # a last, partial execution may still follow
+        ended = self._clock()
+        self._stopwatch.loader_hooks_s += ended - began
+        if name == "on_epoch_end" and self._adapter.fetches_before_hooks:
+            self._input_ended = ended  # a last, partial execution may still follow
 
     def _epoch_end(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._end_unfinished_step()

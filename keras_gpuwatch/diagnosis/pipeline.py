@@ -135,9 +135,10 @@ def shuffle_refill(report: Report) -> Finding | None:
 
 def _slow_turnover(report: Report) -> Finding | None:
     """The input stops and starts slowly, outside any step: a slow `on_epoch_end`, say."""
-    if report.inputs.loader.kind in ("tf.data", "arrays"):
-        return None  # TensorFlow itself now and then takes a second to free an iterator
     restart_s, epochs = report.time_detail.input_restart_s or 0.0, report.time_detail.epochs
+    if report.environment.settings.backend == "tensorflow" or report.inputs.loader.stages:
+        # TensorFlow itself now and then takes a second to free an iterator.
+        restart_s = min(restart_s, report.time_detail.loader_hooks_s or 0.0)
     least_s = max(epochs * thresholds.SLOW_TURNOVER_S, thresholds.MENTION_SHARE * working_s(report))
     if epochs < 2 or restart_s < least_s:
         return None

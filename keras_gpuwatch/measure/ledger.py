@@ -98,6 +98,7 @@ class Ledger:
                 fetch_ms=1000 * self._fetch_s / self.steady.steps,
                 handover_ms=1000 * self._handover_s / self.steady.steps or None,
                 input_restart_s=self._restart_s,
+                loader_hooks_s=self._stopwatch.loader_hooks_s or None,
                 epoch_end_compute_ms=self._epoch_end_compute_ms(),
                 device_sync_s=self._sync_s,
                 epoch_start_wait_s=self._epoch_start_wait_s,

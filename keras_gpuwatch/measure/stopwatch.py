@@ -17,6 +17,7 @@ class Stopwatch:
         self.finished: collections.deque[Step | InputStop] = collections.deque()
         self.steps = 0  # batches trained
         self.watcher_s = 0.0
+        self.loader_hooks_s = 0.0
         self._input_ended = False
         self.times_callbacks = False
         self.runs_ahead = False  # whether the device may still be working after a step's end

@@ -69,6 +69,7 @@ class TimeDetail:
     device_sync_s: float | None = None  # part of `compute`: Keras waiting for a step's logs
     # Parts of `input_wait`:
     input_restart_s: float | None = None  # starting and stopping each epoch's iterator
+    loader_hooks_s: float | None = None  # of that, in the loader's own epoch hooks
     epoch_start_wait_s: float | None = None  # in the first step of each epoch but the first
     first_epoch_wait_s: float | None = None  # in the steps of the first epoch
 
