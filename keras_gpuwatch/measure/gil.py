@@ -64,10 +64,10 @@ class LoaderGil:
                 self.restore()
         elif self.loader_code and (self._before or self._probes):
             inside = [t for t, frame in sys._current_frames().items() if self._in_loader(frame)]
-            running = runnable(inside) if inside else 0
-            hit = bool(inside) and is_contended()
+            hit = bool(inside) and is_contended()  # first: reading files would yield the GIL
+            running = runnable(inside) if inside and not hit else int(hit)
             self._blind_probes += running is None
-            self._runnable += 0 if running is None else max(running, hit)
+            self._runnable += running or 0
             self._probes += 1
             self._hits += hit
             self._rival.append(hit and self._training_thread not in inside)
