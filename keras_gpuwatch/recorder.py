@@ -58,6 +58,10 @@ class Recorder:
     def steady_s(self) -> float:
         return self._ledger.steady.total_s
 
+    @property
+    def wants_probes(self) -> bool:
+        return self._ledger.gil.wants_probes
+
     def set_input(self, loader: Loader, code: frozenset[CodeType]) -> None:
         self.loader, self._ledger.gil.loader_code = loader, code
 

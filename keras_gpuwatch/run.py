@@ -242,7 +242,7 @@ class Run:
 
     def _tick_s(self) -> float:
         """Each wake costs the training thread a little, so wake less once the fit is known."""
-        if self.captures.armed or self._capturing.reading:
+        if self.captures.armed or self._capturing.reading or self._recorder.wants_probes:
             return _QUICK_TICK_S
         return min(max(self._recorder.steady_s / 10, _QUICK_TICK_S), _SLOW_TICK_S)
 

@@ -20,7 +20,7 @@ from keras_gpuwatch.system.threads import runnable
 LAG_S = 0.002
 # Long enough for a waiting thread to get a core. On Windows, any sleep may last 15 ms.
 _YIELD_S = 0.0 if sys.platform == "win32" else 0.0002
-_LEAST_PROBES, _LEAST_HITS = 8, 3
+_LEAST_PROBES, _ENOUGH_PROBES, _LEAST_HITS = 8, 100, 3
 _TRIAL_INTERVAL_S, _TRIAL_STEPS, _TRIAL_LIMIT_S = 0.0001, 5, 2.0
 
 
@@ -57,6 +57,11 @@ class LoaderGil:
         seen = self._probes - self._blind_probes
         known = seen >= max(_LEAST_PROBES, 0.9 * self._probes)
         return self._runnable / seen if known else None
+
+    @property
+    def wants_probes(self) -> bool:
+        """Whether the loader has held the GIL, and `share` is still too rough to judge it by."""
+        return self._hits > 0 and self._probes < _ENOUGH_PROBES
 
     def probe(self) -> None:
         if self._usual_interval_s is not None:
