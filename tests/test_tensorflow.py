@@ -94,6 +94,18 @@ def test_someone_elses_traced_train_function_gets_the_real_iterator(caplog):
     assert len(caplog.messages) == 1
 
 
+@pytest.mark.skipif(KERAS2, reason="Keras 2 makes an iterator for each epoch")
+def test_a_traced_train_function_swapped_in_while_the_iterator_lives():
+    model, data = small_model(), batches(12).repeat()
+    spec = tf.data.IteratorSpec(data.element_spec)
+    step = tf.function(lambda it: {"sum": tf.reduce_sum(next(it)[0])}, input_signature=[spec])
+    swap = keras.callbacks.LambdaCallback(
+        on_epoch_end=lambda *_: setattr(model, "train_function", step)
+    )
+    assert watched(data, model, [swap], steps_per_epoch=6, epochs=2).steps == 12
+    assert "sum" in model.history.history
+
+
 def test_op_determinism_and_mirrored_strategy(tmp_path):
     done = run_script(
         f"""
@@ -109,8 +121,9 @@ for spe in (1, 4) if {KERAS2} else (1,):
     assert (report.steps, report.environment.settings.batch_size) == (12, BATCH), report.steps
     assert report.step_ms.input_wait > 15, report.step_ms
 model = small_model(steps_per_execution=2)
-watched(batches(4), model)
-tf.config.experimental.enable_op_determinism()
+turn_on = lambda batch, logs: tf.config.experimental.enable_op_determinism()
+mid_epoch = keras.callbacks.LambdaCallback(on_train_batch_end=turn_on)
+assert watched(batches(8), model, [mid_epoch]).steps == 8
 assert watched(delayed(batches(12), 0.04), model).step_ms.input_wait > 15
 """,
         tmp_path,

@@ -1,5 +1,6 @@
 """Timing on TensorFlow, where the batch is fetched inside the train function."""
 
+import contextlib
 import json
 import os
 import time
@@ -37,7 +38,10 @@ class TensorFlowAdapter(Adapter):
     def __init__(self, model: Any, clock: Callable[[], float], console: Console) -> None:
         super().__init__(model, clock, console)
         self._fetches: _Fetches | None = None
-        self._iterator: Callable[[], Any] = lambda: None  # weak, or its buffers would outlive it
+        # What `_spec` was chosen for. The iterator is weak, or its buffers would outlive it.
+        self._iterator: Callable[[], Any] = lambda: None
+        self._function: Callable[[], Any] = lambda: None
+        self._deterministic = False
         self._spec: TimedIteratorSpec | None = None
         if log := _graph_logs.get(model):
             log.reset()  # an interrupted fit may have left a fetch in it
@@ -45,7 +49,11 @@ class TensorFlowAdapter(Adapter):
     def before_call(self, function: Any, args: tuple[Any, ...], step: Step) -> tuple[Any, ...]:
         if len(args) != 1:
             return args
-        if args[0] is not self._iterator():
+        if (
+            args[0] is not self._iterator()
+            or function is not self._function()
+            or is_op_determinism_enabled() != self._deterministic
+        ):
             self._meet(function, args[0])
         if self._spec is None:
             return args
@@ -109,18 +117,21 @@ class TensorFlowAdapter(Adapter):
         return getattr(self.model, "distribute_strategy", None) or tf.distribute.get_strategy()
 
     def _meet(self, function: Any, iterator: Any) -> None:
-        """Work out, once per iterator, whether it can be timed and under which type."""
-        self._iterator, self._spec = lambda: None, None
+        """Work out whether `function` can be given a timed `iterator`, and under which type."""
+        self._iterator = self._function = lambda: None
+        self._spec, self._deterministic = None, is_op_determinism_enabled()
         if not isinstance(iterator, (tf.data.Iterator, tf.distribute.DistributedIterator)):
             return
         self._iterator = weakref.ref(iterator)
+        with contextlib.suppress(TypeError):  # weak too, since it holds the model
+            self._function = weakref.ref(function)
         # Someone else's traced function may insist on the real iterator's type.
         foreign = hasattr(function, "get_concrete_function") and "keras" not in str(
             getattr(function.python_function, "__module__", "")
         )
         on_tpu = "TPU" in type(self._strategy()).__name__
         if not foreign and not on_tpu and hasattr(iterator, "_type_spec"):
-            self._spec = TimedIteratorSpec(iterator._type_spec, is_op_determinism_enabled())
+            self._spec = TimedIteratorSpec(iterator._type_spec, self._deterministic)
 
 
 def _fill_from_graph(step: Step, fetches: GraphFetches, call_s: float, ended: float) -> None:

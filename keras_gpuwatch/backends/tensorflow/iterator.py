@@ -180,7 +180,7 @@ class TimedIteratorSpec(tf.TypeSpec):  # type: ignore[misc]
     """`deterministic` is part of the type, so that turning determinism on makes a new trace."""
 
     def __init__(self, inner: Any, deterministic: bool) -> None:
-        self._inner, self.deterministic = inner, deterministic
+        self._inner, self._deterministic = inner, deterministic
 
     @property
     def value_type(self) -> type:
@@ -191,7 +191,7 @@ class TimedIteratorSpec(tf.TypeSpec):  # type: ignore[misc]
         return self._inner._component_specs
 
     def _serialize(self) -> Any:
-        return (self._inner, self.deterministic)
+        return (self._inner, self._deterministic)
 
     def _to_components(self, value: TimedIterator) -> Any:
         return self._inner._to_components(value.inner)
