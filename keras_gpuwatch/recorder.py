@@ -18,6 +18,8 @@ from keras_gpuwatch.record.inputs import Inputs, Loader, SlowStage
 from keras_gpuwatch.record.report import Capture, Report
 from keras_gpuwatch.system.load import LoadMeter
 
+_SOME_WAIT = 0.02  # of a step
+
 
 class Recorder:
     """Safe to use from any thread.
@@ -61,6 +63,13 @@ class Recorder:
     @property
     def wants_probes(self) -> bool:
         return self._ledger.gil.wants_probes
+
+    @property
+    def input_keeps_up(self) -> bool:
+        """Whether the steps so far hardly waited, and no loader can hide a wait in the GIL."""
+        steady = self._ledger.steady
+        can_hide = self.loader.overlapped and self._ledger.gil.loader_code
+        return not can_hide and steady.is_split and steady.wait_s < _SOME_WAIT * steady.total_s
 
     def set_input(self, loader: Loader, code: frozenset[CodeType]) -> None:
         self.loader, self._ledger.gil.loader_code = loader, code

@@ -244,6 +244,8 @@ class Run:
         """Each wake costs the training thread a little, so wake less once the fit is known."""
         if self.captures.armed or self._capturing.reading or self._recorder.wants_probes:
             return _QUICK_TICK_S
+        if self._recorder.input_keeps_up:
+            return _SLOW_TICK_S
         return min(max(self._recorder.steady_s / 10, _QUICK_TICK_S), _SLOW_TICK_S)
 
     def _close(self) -> None:

@@ -17,6 +17,10 @@ BACKEND = "tensorflow" if KERAS2 else keras.backend.backend()
 BATCH = 8
 
 
+def jax_on_gpu():
+    return BACKEND == "jax" and importlib.import_module("jax").default_backend() != "cpu"
+
+
 def small_model(name="small", **compile_options):
     model = keras.Sequential(
         [keras.Input((4,)), keras.layers.Dense(8, activation="relu"), keras.layers.Dense(1)],

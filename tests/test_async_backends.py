@@ -3,13 +3,14 @@
 import time
 
 import pytest
-from stack import BACKEND, BATCH, Batches, arrays, keras
+from stack import BACKEND, BATCH, Batches, arrays, jax_on_gpu, keras, small_model
 from test_fit import watched
 
 from keras_gpuwatch import GPUWatch
 
 pytestmark = pytest.mark.fit
 only_jax = pytest.mark.skipif(BACKEND != "jax", reason="needs the JAX backend")
+sized_for_a_cpu = pytest.mark.skipif(jax_on_gpu(), reason="a GPU does this step in no time")
 
 
 def heavy_model():
@@ -20,6 +21,7 @@ def heavy_model():
 
 
 @only_jax
+@sized_for_a_cpu
 @pytest.mark.parametrize("one_ahead", [False, True])
 def test_fetching_that_overlaps_compute_is_not_wait(one_ahead, monkeypatch):
     model = heavy_model()
@@ -32,7 +34,26 @@ def test_fetching_that_overlaps_compute_is_not_wait(one_ahead, monkeypatch):
     assert 0.4 < watched(Batches(8, compute_ms / 200), model).input_wait_share < 0.95
 
 
+@pytest.mark.skipif(BACKEND == "tensorflow", reason="TensorFlow copies inside the step")
+def test_a_slow_copy_to_the_device_is_not_blamed_on_the_loader(monkeypatch):
+    model, data = small_model(), Batches(15)
+    watched(data, model)
+    owner = keras.src.tree  # through which Keras hands each batch to the backend
+
+    def slowly(function, batch, *more, map_structure=owner.map_structure, **options):
+        if function.__name__ in ("device_put", "convert_to_tensor"):
+            time.sleep(0.03)
+        return map_structure(function, batch, *more, **options)
+
+    monkeypatch.setattr(owner, "map_structure", slowly)
+    report = watched(data, model)
+    assert report.time_detail.copy_ms > 20
+    assert report.input_wait_share < 0.1
+    assert watched(Batches(15, 0.06), model).step_ms.input_wait == pytest.approx(65, abs=20)
+
+
 @only_jax
+@sized_for_a_cpu
 def test_a_hook_that_ends_the_overlap_is_named():
     class Sync(keras.callbacks.Callback):
         def on_train_batch_end(self, batch, logs=None):
@@ -47,6 +68,7 @@ def test_a_hook_that_ends_the_overlap_is_named():
 
 
 @only_jax
+@sized_for_a_cpu
 def test_a_hand_written_loop_sees_the_device_finish():
     import jax
 

@@ -20,7 +20,8 @@ def test_the_worker_with_the_slow_loader_is_named(tmp_path):
     if not shutil.which("unshare") or subprocess.run([*ISOLATED, "true"]).returncode:
         pytest.skip("needs a private network namespace")
     script = Path(__file__).with_name("distributed_job.py")
-    subprocess.run([*ISOLATED, sys.executable, script], env=script_env(), check=True)
+    env = script_env(CUDA_VISIBLE_DEVICES="-1")  # two workers cannot share a GPU
+    subprocess.run([*ISOLATED, sys.executable, script], env=env, check=True)
     chief_said, other_said = (Path(f"{rank}.txt").read_text("utf-8") for rank in range(2))
     assert "== keras-gpuwatch" in chief_said
     assert "keras-gpuwatch" not in other_said

@@ -229,3 +229,10 @@ def test_a_slow_on_epoch_end_is_the_inputs_time():
     report = watched(Reshuffling(6), epochs=4)
     assert report.time_s.input_wait > 1
     assert "shuffle_refill" in [finding.id for finding in report.findings]
+
+
+@pytest.mark.skipif(KERAS2, reason="Keras 2 stops its workers elsewhere")
+def test_workers_that_finish_their_batches_are_not_the_loaders_hook():
+    report = watched(Batches(6, 0.5, workers=6), epochs=2)
+    assert report.time_detail.loader_hooks_s < 0.1
+    assert "shuffle_refill" not in [finding.id for finding in report.findings]

@@ -61,6 +61,15 @@ def test_recompiling_is_what_a_new_shape_costs_beyond_its_repeats():
     assert report.time_detail.recompiles.varying == ("axis 1 of input 0 (10 to 40)",)
 
 
+@pytest.mark.parametrize("lengths", [(10, 40), (10, 20, 30, 40), range(10, 41)])
+def test_padding_costs_what_the_longest_shape_takes_beyond_the_mean(lengths):
+    fit = Fit()
+    for epoch in range(2):
+        for length in lengths:
+            fit.step(compute=length / 10 + (0 if epoch else 50), shape=(8, length))
+    assert fit.report().time_detail.recompiles.padding_ms == approx(4000 - 2500)
+
+
 def test_longer_sequences_are_not_mistaken_for_recompiling():
     fit = Fit()
     for length in [10, 10, 10, *range(11, 50)]:
@@ -87,6 +96,23 @@ def test_receiving_a_finished_batch_is_wait_only_where_it_is_slow(compute, fetch
     end, fetch, handover = (ms / 1000 for ms in (compute + fetch, fetch, handover))
     step = Step(0, end, 1, fetch_s=fetch, wait_s=fetch, handover_s=handover, busy_s=end)
     assert 1000 * Splitter().split(step).wait == approx(wait)
+
+
+@pytest.mark.parametrize(
+    ("serial", "load", "wait", "copy"),
+    [(False, 5, 0, 0), (False, 9, 1, 0), (False, 20, 12, 0), (True, 9, 0, 2), (True, 20, 10, 2)],
+)
+def test_the_copy_to_the_device_is_not_wait(serial, load, wait, copy):
+    """The device takes 10 s for a step, and the host 2 s to copy a batch."""
+    splitter, host, device = Splitter(), 0.0, 0.0
+    for _ in range(5):
+        copied = (max(host + load, device) if serial else host + load) + 2
+        step = Step(host, copied, 1, fetch_s=load, wait_s=load, copy_s=copied - host - load)
+        step.busy_s, step.launched, step.copy_is_serial = copied - host, copied, serial
+        host, device = copied, max(device, copied) + 10
+        step.done = device
+        split = splitter.split(step)
+    assert (split.wait, split.copy, split.other) == approx((wait, copy, 0), abs=0.001)
 
 
 def test_one_slow_step_survives_in_a_bounded_timeline():

@@ -10,7 +10,7 @@ import weakref
 import psutil
 import pytest
 from conftest import our_threads, within
-from stack import BACKEND, KERAS2, Batches, arrays, keras, small_model
+from stack import BACKEND, KERAS2, Batches, arrays, jax_on_gpu, keras, small_model
 from test_fit import watched
 from test_profiler import someone_elses_profiler
 
@@ -61,7 +61,8 @@ def test_an_error_in_mid_capture_is_cleaned_up_while_the_exception_is_held(sourc
     assert within(2, lambda: not our_threads())
     report = load_report("logs")
     assert not report.complete
-    assert report.steps == report.captures[0].last_step == (8 if source == "dataset" else 7)
+    trained = 8 if source == "dataset" and not jax_on_gpu() else 7  # there it fetches one ahead
+    assert report.steps == report.captures[0].last_step == trained
     assert model.train_function is function
     with someone_elses_profiler():
         model.train_on_batch(*arrays(1))

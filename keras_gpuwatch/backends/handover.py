@@ -3,6 +3,7 @@
 Receiving takes about a millisecond per tensor, however many workers there are.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -34,13 +35,12 @@ class Handover:
     def _watch(self, queue: Any) -> None:
         # With `pin_memory`, a thread does the receiving, and this queue has no `_poll`.
         poll = getattr(queue, "__dict__", {}).get("_poll")
-
-        def timed(*args: Any, **kwargs: Any) -> Any:
-            began = self._clock()
-            ready = poll(*args, **kwargs)  # type: ignore[misc]
-            self._polled_s += self._clock() - began
-            return ready
-
         self._queue, self._poll = queue, poll
         if poll is not None:
-            queue._poll = timed
+            queue._poll = functools.partial(self._timed, poll)
+
+    def _timed(self, poll: Any, *args: Any, **kwargs: Any) -> Any:
+        began = self._clock()
+        ready = poll(*args, **kwargs)
+        self._polled_s += self._clock() - began
+        return ready

@@ -13,8 +13,9 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from keras_gpuwatch.backends.callback_timer import TimedCallback
+from keras_gpuwatch.backends.copies import Copies
 from keras_gpuwatch.backends.fit import FitCall, is_keras2
-from keras_gpuwatch.measure.step import InputStop, Step
+from keras_gpuwatch.measure.step import Step
 
 if TYPE_CHECKING:
     from keras_gpuwatch.run import Run
@@ -35,11 +36,12 @@ class ListHooks:
         if self._data_adapter is None:  # Keras 2
             self._data_adapter = getattr(fit.arguments.get("data_handler"), "_adapter", None)
         self._shadowed: list[tuple[Any, str, Any]] = []  # owner, name, and what it held before
+        self._copies = Copies(self._clock)
         self._step: Step | None = None
         self._first_batch = 0
         self._hooks_mark = 0.0
         self._returned = 0.0
-        self._input_ended = float("-inf")
+        self._stopping_pool_s = 0.0
         self._epoch_ended: float | None = None
         self._validated: float | None = None
         self._is_stock = fit.is_stock
@@ -65,9 +67,17 @@ class ListHooks:
             for callback in self._list.callbacks
         ]
         self._stopwatch.times_callbacks = True
-        for name in ("on_epoch_begin", "on_epoch_end"):
+        loader_hooks: dict[str, Callable[..., Any]] = {
+            "on_epoch_begin": self._loader_hook,
+            "on_epoch_end": self._loader_end,
+            "get_jax_iterator": self._copies.jax_iterator,
+            "get_torch_dataloader": self._copies.torch_dataloader,
+        }
+        for name, hook in loader_hooks.items():
             if hasattr(self._data_adapter, name):
-                self._shadow(self._data_adapter, name, functools.partial(self._loader_hook, name))
+                self._shadow(self._data_adapter, name, hook)
+        if hasattr(pool := getattr(self._data_adapter, "enqueuer", None), "stop"):
+            self._shadow(pool, "stop", self._stop_pool)
         # Keras 3 runs each epoch's steps inside this context, except on torch.
         around_steps = hasattr(self._epoch_iterator, "catch_stop_iteration")
         if around_steps and not self._adapter.fetches_before_hooks:
@@ -92,7 +102,7 @@ class ListHooks:
 
     def _epoch_begin(self, original: Any, *args: Any, **kwargs: Any) -> None:
         if self._epoch_ended is not None:  # Keras 2 has just restarted the input
-            self._stopwatch.finished.append(InputStop(self._epoch_ended, self._clock()))
+            self._stopwatch.restart_input(self._epoch_ended)
         original(*args, **kwargs)
         self._run.begin_epoch()
 
@@ -100,15 +110,26 @@ class ListHooks:
     def _steps(self, original: Any) -> Iterator[None]:
         with original():
             yield
-        self._input_ended = self._clock()
+        self._stopwatch.input_ran_out()
 
-    def _loader_hook(self, name: str, original: Any) -> None:
+    def _loader_hook(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        began = self._clock() - self._stopping_pool_s
+        result = original(*args, **kwargs)
+        self._stopwatch.loader_hooks_s += max(self._clock() - self._stopping_pool_s - began, 0.0)
+        return result
+
+    def _stop_pool(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Keras waits here for the batches still being made, before it calls the loader's hook."""
         began = self._clock()
-        original()
-        ended = self._clock()
-        self._stopwatch.loader_hooks_s += ended - began
-        if name == "on_epoch_end" and self._adapter.fetches_before_hooks:
-            self._input_ended = ended  # a last, partial execution may still follow
+        result = original(*args, **kwargs)
+        self._stopping_pool_s += self._clock() - began
+        return result
+
+    def _loader_end(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = self._loader_hook(original, *args, **kwargs)
+        if self._adapter.fetches_before_hooks:
+            self._stopwatch.input_ran_out()
+        return result
 
     def _epoch_end(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._end_unfinished_step()
@@ -155,8 +176,11 @@ class ListHooks:
         if fetched:
             step.wait_s = step.busy_s = self._clock() - step.start
             if not step.validation:
-                iterator = getattr(self._epoch_iterator, "_current_iterator", None)
-                self._run.handover.note(iterator, step)
+                try:
+                    iterator = getattr(self._epoch_iterator, "_current_iterator", None)
+                    self._run.handover.note(iterator, step)
+                except Exception as error:  # noqa: BLE001
+                    self._lose_sight_of_fetch(error)
         self._first_batch, self._hooks_mark = batch, self._stopwatch.hooks_s
         original(batch, logs)
         fields, name = self._slot
@@ -190,6 +214,7 @@ class ListHooks:
             self._unwrap()
         if not step.batches:
             step.batches, step.fetch_s = max(batch - self._first_batch + 1, 1), None
+        self._copies.take_out_of(step)
         self._run.launched(step, logs)
         began, hooks_s = self._clock(), stopwatch.hooks_s
         try:
@@ -208,7 +233,7 @@ class ListHooks:
         self._unwrap()
         if step is not None and step.batches:
             self._run.end_step(step, self._returned)
-        self._stopwatch.end_input(self._input_ended)
+        self._stopwatch.end_input()
         self._run.captures.end_marker()
 
     def _unwrap(self) -> Any:

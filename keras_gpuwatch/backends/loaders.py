@@ -26,7 +26,8 @@ def describe_loader(data: Any, arguments: dict[str, Any], backend: str | None) -
     if _is(data, "torch", "DataLoader"):
         workers = data.num_workers
         name = type(data.dataset).__name__
-        return Loader("DataLoader", name, workers, workers > 0, prefetched or workers > 0)
+        overlapped, persistent = prefetched or workers > 0, bool(data.persistent_workers)
+        return Loader("DataLoader", name, workers, workers > 0, overlapped, persistent=persistent)
     if _is(data, "grain", ""):
         return Loader("grain", name, overlapped=True)
     if _is(data, "keras", "PyDataset") or _is(data, "keras", "Sequence"):

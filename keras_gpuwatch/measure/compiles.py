@@ -85,7 +85,12 @@ class Compiles:
         ]
         if not repeated:
             return None
-        largest_s = statistics.median(seconds for _, seconds in sorted(repeated)[-3:])
+        # One shape's mean is noisy, so read the largest's off a line through the larger half.
+        sizes, seconds = zip(*sorted(repeated)[len(repeated) // 2 :], strict=True)
+        largest_s = statistics.fmean(seconds)
+        if sizes[0] < sizes[-1]:
+            slope, intercept = statistics.linear_regression(sizes, seconds)
+            largest_s = max(intercept + slope * sizes[-1], largest_s)
         return 1000 * max(largest_s - self._usual.repeat_s / self._usual.repeat_batches, 0.0)
 
     def _excess_s(self, sighting: _Sighting) -> float:

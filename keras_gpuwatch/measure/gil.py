@@ -99,7 +99,8 @@ class LoaderGil:
             )
         )
         wait = split.total - compute - other
-        return Split(split.end, split.total, wait, compute, other, min(split.callbacks, other))
+        callbacks, copy = min(split.callbacks, other), min(split.copy, compute)
+        return Split(split.end, split.total, wait, compute, other, callbacks, copy)
 
     def learn(self, step: Step, split: Split) -> list[tuple[Step, Split]]:
         """Note a step after warm-up. When the trial ends, return the earlier steps to correct."""

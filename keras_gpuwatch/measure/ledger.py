@@ -31,7 +31,7 @@ class Ledger:
         self._validation = Totals()
         self._validation_compiles = Compiles(compiles_per_shape)
         self._hooks_s = self._costly_hooks_s = self._sync_s = self._fetch_s = 0.0
-        self._epoch_start_wait_s = self._first_epoch_wait_s = self._handover_s = 0.0
+        self._epoch_start_wait_s = self._first_epoch_wait_s = self._handover_s = self._copy_s = 0.0
         self._epochs = 0
         self._last_restart_s = self._backlog_s = 0.0
         self._restart_s, self._least_restart_s = 0.0, float("inf")
@@ -79,6 +79,7 @@ class Ledger:
         self._epoch.add(step, split)
         self._fetch_s += step.fetch_s or 0.0
         self._handover_s += step.handover_s
+        self._copy_s += split.copy
         if step.samples == (self.batch_size or 0) * step.batches:
             self._last_compute_s = compute_s / step.batches
         start_s = split.end - split.total - self._stopwatch.started
@@ -97,6 +98,7 @@ class Ledger:
                 detail,
                 fetch_ms=1000 * self._fetch_s / self.steady.steps,
                 handover_ms=1000 * self._handover_s / self.steady.steps or None,
+                copy_ms=1000 * self._copy_s / self.steady.steps or None,
                 input_restart_s=self._restart_s,
                 loader_hooks_s=self._stopwatch.loader_hooks_s or None,
                 epoch_end_compute_ms=self._epoch_end_compute_ms(),

@@ -21,6 +21,7 @@ class Step:
     fetch_s: float | None = None  # None where the fetch could not be seen
     wait_s: float = 0.0  # the part of the fetch that overlapped no compute of this call
     handover_s: float = 0.0  # the part spent receiving a finished batch from another process
+    copy_s: float = 0.0  # after the fetch, handing the batch to the device
     busy_s: float = 0.0  # fetching, in the train function, or waiting for its logs
     sync_s: float = 0.0  # the last of those three
     hooks_s: float = 0.0  # in callbacks
@@ -32,6 +33,7 @@ class Step:
     # Where the device works on after the host has moved on:
     launched: float = 0.0  # when the device could start on the last batch
     launched_earlier: int = 0  # batches of this call that were computing during its fetches
+    copy_is_serial: bool = False  # whether the copy waits for the steps before it
     in_flight: bool = False
     done: float | None = None  # when the device finished
 
@@ -53,6 +55,7 @@ class Split(NamedTuple):
     compute: float | None
     other: float | None
     callbacks: float  # part of `other`
+    copy: float = 0.0  # part of `compute`
 
 
 class Splitter:
@@ -77,7 +80,7 @@ class Splitter:
             return Split(end, total, None, None, None, min(step.hooks_s, total))
 
         self._handover_s = min(self._handover_s, step.fetch_s / step.batches)
-        wait = step.wait_s
+        wait, copy = step.wait_s, step.copy_s
         other = step.end - step.start - step.busy_s
         callbacks = step.hooks_s
         if step.done is None:
@@ -88,9 +91,10 @@ class Splitter:
             idle = step.launched - (step.start if step.first_of_epoch else self._device_free)
             idle = max(idle - step.launched_earlier * max(step.done - step.launched, 0.0), 0.0)
             self._device_free = step.done
-            wait = min(wait, idle)
+            wait = min(wait, max(idle - copy * step.copy_is_serial, 0.0))
+            copy = min(copy, idle - wait)
             after = min(step.end_hooks_s, max(step.end - step.done, 0.0))
-            before = min(other - step.end_hooks_s, idle - wait)
+            before = min(other - step.end_hooks_s, idle - wait - copy)
             other = before + after
             callbacks = min(step.hooks_s - step.end_hooks_s, before) + after
         handover = self._handover_s * step.batches
@@ -99,7 +103,7 @@ class Splitter:
             handover = min(step.handover_s, most)
         wait = min(max(wait - handover, 0.0), total)
         other = min(max(other, 0.0), total - wait)
-        return Split(end, total, wait, total - wait - other, other, min(callbacks, other))
+        return Split(end, total, wait, total - wait - other, other, min(callbacks, other), copy)
 
 
 def shapes_of(batch: Any) -> Shapes:

@@ -18,7 +18,7 @@ class Stopwatch:
         self.steps = 0  # batches trained
         self.watcher_s = 0.0
         self.loader_hooks_s = 0.0
-        self._input_ended = False
+        self._ran_out: float | None = None  # when this epoch's input did, if no step came after
         self.times_callbacks = False
         self.runs_ahead = False  # whether the device may still be working after a step's end
         self.hooks_s = 0.0  # in all callbacks so far
@@ -31,7 +31,7 @@ class Stopwatch:
         self._first_of_epoch = True
 
     def begin_epoch(self) -> None:
-        self._first_of_epoch, self._input_ended = True, False
+        self._first_of_epoch, self._ran_out = True, None
         self._mark = self.clock()
 
     def begin_step(self, fetched_already: bool = False) -> Step:
@@ -44,20 +44,28 @@ class Stopwatch:
 
     def end_step(self, step: Step, end: float) -> None:
         step.end = self._mark = end
-        self._first_of_epoch = False
+        self._first_of_epoch, self._ran_out = False, None
         if not step.validation:
             self.steps += step.batches
         self.finished.append(step)
 
-    def end_input(self, at: float) -> None:
-        """The input had wound down by `at`. That counts only if no step has ended since."""
-        if at > self._mark:
-            self.finished.append(InputStop(self._mark, at))
-            self._mark, self._input_ended = at, True
+    def input_ran_out(self) -> None:
+        """The epoch's input has wound down. A last, partial execution may still follow."""
+        self._ran_out = self.clock()
+
+    def end_input(self) -> None:
+        """No more steps follow, so the time from the last one until then went on the input."""
+        if self._ran_out is not None and self._ran_out > self._mark:
+            self.finished.append(InputStop(self._mark, self._ran_out))
+            self._mark = self._ran_out
+
+    def restart_input(self, since: float) -> None:
+        """The input was stopped and started again between two epochs."""
+        self.finished.append(InputStop(since, self.clock()))
 
     def begin_validation(self) -> None:
         """Setting validation up counts too, where it is known when the training input ended."""
-        began = self._mark if self._input_ended and not self.runs_ahead else self.clock()
+        began = self.clock() if self._ran_out is None or self.runs_ahead else self._mark
         self.begin_epoch()
         self.validations += 1
         self._validation_mark = began - self.hooks_s

@@ -26,6 +26,7 @@ class Loader:
     processes: bool = False
     overlapped: bool = False  # whether batches are made in the background, during compute
     stages: tuple[Stage, ...] = ()  # from the source onwards
+    persistent: bool = False  # whether a DataLoader keeps its workers between epochs
 
 
 @dataclass(frozen=True)

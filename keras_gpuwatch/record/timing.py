@@ -72,6 +72,8 @@ class TimeDetail:
     loader_hooks_s: float | None = None  # of that, in the loader's own epoch hooks
     epoch_start_wait_s: float | None = None  # in the first step of each epoch but the first
     first_epoch_wait_s: float | None = None  # in the steps of the first epoch
+    # Per batch, and part of `compute`: Keras copying the batch while the device stands idle.
+    copy_ms: float | None = None
 
 
 @dataclass(frozen=True)

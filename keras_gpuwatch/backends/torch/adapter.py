@@ -1,6 +1,7 @@
 """Timing on torch, where the batch is fetched before the step's first hook."""
 
 import os
+import warnings
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -20,7 +21,7 @@ class TorchAdapter(Adapter):
         if len(args) == 1 and isinstance(args[0], list) and args[0]:
             for batch in args[0]:
                 self.count(step, batch)
-            step.fetch_s = step.wait_s
+            step.fetch_s, step.copy_is_serial = step.wait_s, True
         step.launched = self.clock()
         return args
 
@@ -81,7 +82,9 @@ class _TorchProfiler:
             raise RuntimeError("captures need a torch whose profiler can span threads") from None
         self._folder = folder
         self._profile = torch.profiler.profile(activities=activities, experimental_config=config)
-        self._profile.start()
+        with warnings.catch_warnings():  # about profiling in cycles, which this does not
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            self._profile.start()
 
     def marker(self, step: int) -> AbstractContextManager[Any]:
         marker: AbstractContextManager[Any] = torch.profiler.record_function(f"ProfilerStep#{step}")
