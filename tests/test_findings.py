@@ -7,8 +7,9 @@ from pytest import approx
 
 from keras_gpuwatch import Report
 from keras_gpuwatch.diagnosis.rules import diagnose
+from keras_gpuwatch.diagnosis.utilization import utilization_sentence
 from keras_gpuwatch.diagnosis.workers import merge_workers
-from keras_gpuwatch.record.devices import Devices, Placement
+from keras_gpuwatch.record.devices import Devices, Gpu, LayerNote, ModelTraits, Placement, Stat
 from keras_gpuwatch.record.inputs import Inputs, Load, Loader, SlowStage, Stage
 from keras_gpuwatch.record.report import Environment, Settings
 from keras_gpuwatch.record.timing import (
@@ -78,7 +79,7 @@ def test_serial_loader_says_how_many_workers():
     finding = fit(30).findings[1]
     assert finding.id == "serial_loader"
     assert "workers=5)" in finding.fix
-    assert finding.speedup == approx(40 / 11.5)  # Keras's pool takes 0.15 s per epoch
+    assert finding.speedup == approx(40 / 11.4)  # per epoch, a first batch and 0.1 s to stop
     assert "`workers=5` to `fit`" in fit(30, keras2=True).findings[1].fix
 
 
@@ -95,6 +96,16 @@ def test_gil_bound_loader_needs_processes_and_is_limited_by_the_cores():
     assert finding.id == "gil_bound_loader"
     assert "workers=4, use_multiprocessing=True" in finding.fix
     assert 3 < finding.speedup < 4
+
+
+def test_torch_on_a_cpu_is_told_to_leave_the_workers_their_cores():
+    def fix(backend, on_gpu):
+        report = fit(90, load=Load(4, 1.1, 1.1, loader_gil_share=0.9), backend=backend)
+        report = diagnose(replace(report, devices=Devices(placement=Placement(on_gpu))))
+        return report.findings[1].fix
+
+    assert "torch.set_num_threads(2)" in fix("torch", False)
+    assert "set_num_threads" not in fix("torch", True) + fix("jax", False)
 
 
 def test_full_cores_are_not_told_to_add_workers():
@@ -117,12 +128,73 @@ def test_busy_cores_limit_the_gain_only_if_the_loader_needs_them():
     assert fit(30, load=replace(busy, loader_cores=0.0)).findings[1].speedup > 3
 
 
+def test_workers_that_mostly_sleep_may_outnumber_the_cores():
+    def advised(loader_cores):
+        load = Load(2, 1.2, 1.2, loader_cores=loader_cores)
+        report = fit(20, 20, replace(PYTHON, workers=2), load)
+        return [finding.evidence["workers"] for finding in report.findings[1:]]
+
+    assert (advised(0.2), advised(1.0)) == ([5], [])
+
+
 def test_the_ceiling_counts_batches_in_flight_at_an_epochs_end_but_not_other_work_there():
     def ceiling_s(restart_s):
         slow = fit(30, time={"input_wait": 30 + restart_s}, detail={"input_restart_s": restart_s})
         return next(f.time_lost_s for f in slow.findings if f.id == "input_bound")
 
-    assert [ceiling_s(0.1), ceiling_s(2.3), ceiling_s(20)] == approx([30, 32, 34])
+    assert [ceiling_s(0.1), ceiling_s(2.3), ceiling_s(20)] == approx([30, 32, 34.8])
+
+
+def test_a_slow_pool_that_is_slow_to_stop_needs_workers_and_no_change_to_its_hooks():
+    def found(hooks_s):
+        # At 50 ms per batch, the steps wait for 88 of an epoch's 100 and the stop for 12.
+        restart_s = 10 * (0.1 + 12 * 0.05) + hooks_s
+        detail = {"input_restart_s": restart_s, "loader_hooks_s": hooks_s}
+        pool, time = replace(PYTHON, workers=2), {"input_wait": 34 + restart_s}
+        report = fit(34, loader=pool, time=time, detail=detail, backend="torch")
+        return {finding.id: finding for finding in report.findings}
+
+    draining = found(0)
+    assert list(draining) == ["input_bound", "serial_loader"]
+    assert draining["serial_loader"].evidence["batch_ms"] == approx(100)
+    assert draining["serial_loader"].speedup == approx(51 / 12)
+    assert found(20)["shuffle_refill"].time_lost_s == approx(20)
+
+
+def test_workers_that_compute_share_the_cores_with_the_compiler():
+    def saved_s(compile_s):
+        report = fit(90, load=Load(2, 1.0, 1.0, loader_gil_share=0.9), time={"compile": compile_s})
+        return report.findings[1].time_lost_s
+
+    # One core makes 5 batches in half a second, and each later one takes 100 / 1.84 ms.
+    assert saved_s(0.5) - saved_s(0.0) == approx(5 * 0.1 / 1.84)
+
+
+def test_on_jax_stopping_the_pool_is_free_only_while_the_device_has_steps_queued():
+    def gained_over_torch_s(load):
+        jax, torch = (fit(90, load=load, backend=name).findings[1] for name in ("jax", "torch"))
+        return jax.time_lost_s - torch.time_lost_s
+
+    assert gained_over_torch_s(IDLE) > gained_over_torch_s(Load(2, 1.0, 1.0)) + 0.9
+
+
+def test_another_process_takes_its_cores_and_no_more():
+    def gain(busy_cores):
+        return fit(90, load=Load(8, 1.0, busy_cores, loader_gil_share=0.9)).findings[1].speedup
+
+    assert 3.5 < gain(4.0) < 4.4 < gain(1.0)
+
+
+def test_the_wait_for_an_epochs_first_batch_is_not_put_down_to_starting_workers():
+    def fixes(start_s, persistent):
+        loader = Loader("DataLoader", "Rows", 8, True, True, persistent=persistent)
+        detail = {"epoch_start_wait_s": 9 * start_s}
+        report = fit(10 * start_s, loader=loader, detail=detail, backend="torch")
+        return [finding.fix for finding in report.findings if finding.id == "shuffle_refill"]
+
+    assert fixes(0.25, False) == fixes(0.25, True) == []
+    assert "persistent_workers=True" in fixes(3, False)[0]
+    assert "persistent_workers" not in fixes(3, True)[0]
 
 
 def test_slow_storage_needs_reading_and_an_idle_cpu():
@@ -188,6 +260,30 @@ def test_dispatch_findings():
     assert ids(fit(compute=900, eager=True, weight_tensors=6)) == []  # compiling would gain nothing
 
 
+def on_a_gpu(report, busy_pct, **devices):
+    readings = {"utilization_pct": Stat(busy_pct, busy_pct, busy_pct, 10)}
+    gpus = (Gpu(0, "Card", "GPU-0", True, readings=readings),)
+    return diagnose(replace(report, devices=Devices(None, Placement(True, 100.0), gpus, **devices)))
+
+
+def test_on_a_gpu_dispatch_is_measured_and_not_estimated():
+    many_weights = fit(compute=60, backend="torch", weight_tensors=300)
+    assert ids(many_weights) == ["small_steps"]
+    assert ids(on_a_gpu(many_weights, 95)) == ids(on_a_gpu(many_weights, 46)) == []
+    (finding,) = on_a_gpu(fit(compute=8, backend="torch", weight_tensors=4), 2).findings
+    assert (finding.id, finding.evidence["gpu_busy_ms"]) == ("small_steps", approx(0.16))
+
+
+def test_an_idle_gpu_with_another_cause_is_not_put_down_to_small_steps():
+    slow_lstm = ModelTraits(off_cudnn=(LayerNote("lstm", "LSTM", ("unroll=True",)),))
+    assert ids(on_a_gpu(fit(), 8, model=slow_lstm)) == ["rnn_not_cudnn"]
+    assert "small_steps" not in ids(on_a_gpu(fit(90), 9))
+    assert "small_steps" not in ids(on_a_gpu(fit(time={"callbacks": 90.0}), 9))
+    copying = on_a_gpu(fit(detail={"copy_ms": 8.0}), 15)
+    assert ids(copying) == []
+    assert "80% of each step is spent copying" in utilization_sentence(copying)
+
+
 def test_findings_rank_by_time_lost():
     callbacks = tuple(
         CallbackTime(name, s, {"on_epoch_end": s}) for name, s in [("Plot", 12.0), ("Save", 4.0)]
@@ -199,14 +295,18 @@ def test_findings_rank_by_time_lost():
     assert report.findings[1].speedup == approx(38 / 28.4)
 
 
-@pytest.mark.parametrize("batch_grows", [False, True])
-def test_slowdown_goes_by_samples(batch_grows):
+def with_growing_wait(report, batch_grows=False):
     def window(index):
         step = StepMs(10.0 + index, float(index), 10.0, 0.0)
         rate = 1000.0 if batch_grows else 10_000 / step.total
         return Window(1, 1, 25, 0.0, step, step, 1, rate, {"host/rss_mib": 100.0 + 10 * index})
 
-    report = diagnose(replace(fit(), timeline=tuple(map(window, range(40)))))
+    return diagnose(replace(report, timeline=tuple(map(window, range(40)))))
+
+
+@pytest.mark.parametrize("batch_grows", [False, True])
+def test_slowdown_goes_by_samples(batch_grows):
+    report = with_growing_wait(fit(), batch_grows)
     assert ids(report) == ([] if batch_grows else ["slowdown"])
     if not batch_grows:
         assert "input wait" in report.findings[0].summary
@@ -214,12 +314,7 @@ def test_slowdown_goes_by_samples(batch_grows):
 
 
 def test_a_wait_that_grows_is_a_slowdown_and_no_lack_of_workers():
-    def window(index):
-        step = StepMs(10.0 + index, float(index), 10.0, 0.0)
-        return Window(1, 1, 25, 0.0, step, step, 1, 10_000 / step.total)
-
-    report = diagnose(replace(fit(19.5), timeline=tuple(map(window, range(40)))))
-    assert ids(report) == ["input_bound", "slowdown"]
+    assert ids(with_growing_wait(fit(19.5))) == ["input_bound", "slowdown"]
 
 
 def test_on_tensorflow_a_slow_restart_is_the_loaders_only_if_spent_in_its_hooks():

@@ -114,6 +114,7 @@ def test_rnn_not_cudnn_names_layer_and_argument_and_weighs_by_compute():
     assert "`encoder`" in finding.summary and "`recurrent_dropout=0.2`" in finding.summary
     assert (finding.severity, finding.speedup) == ("warning", None)
     assert severities(report(model=SLOW_LSTM, wait=0.95)) == {"rnn_not_cudnn": "info"}
+    assert severities(report(model=SLOW_LSTM, backend="jax")) == {"rnn_not_cudnn": "info"}
 
 
 def test_xla_disabled_only_where_removing_the_layer_would_bring_xla_back():

@@ -5,6 +5,9 @@ MIN_SAMPLES = 3  # of a reading, before anything is concluded from it
 BUSY_PCT = 70  # utilization
 UTILIZATION_FALL = 0.25  # from the run's first third to its last
 
+BULK_COPY_MS = 2.0  # from here a copy's cost is its bytes, which a larger batch does not spread
+COPY_SHARE = 0.10  # of a step
+
 THROTTLED_SHARE = 0.20  # of the samples
 THROTTLED_SAMPLES = 2  # since the hardware flag can flicker on a clock change
 POWER_CAPPED_SHARE = 0.50

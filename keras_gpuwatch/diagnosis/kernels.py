@@ -1,5 +1,7 @@
 """Findings about a model that is on a GPU but cannot use its fast kernels."""
 
+from dataclasses import replace
+
 from keras_gpuwatch.diagnosis import gpu_thresholds as limits
 from keras_gpuwatch.diagnosis.common import costed
 from keras_gpuwatch.diagnosis.gpu_common import compute_s, reading, used_gpus
@@ -27,7 +29,7 @@ def rnn_not_cudnn(report: Report) -> Finding | None:
     first = traits.off_cudnn[0]
     arguments = [argument for note in traits.off_cudnn for argument in note.arguments]
     names = dict.fromkeys(argument.partition("=")[0] for argument in arguments)
-    return costed(
+    finding = costed(
         report,
         "rnn_not_cudnn",
         lost_s=compute_s(report) * limits.LOSS_OFF_CUDNN,
@@ -40,6 +42,10 @@ def rnn_not_cudnn(report: Report) -> Finding | None:
         predicts=False,
         layers={note.name: list(note.arguments) for note in traits.off_cudnn},
     )
+    if report.environment.settings.backend != "jax":
+        return finding
+    fix = f"{finding.fix} Time both ways: on JAX, XLA's own loop can be the faster one."
+    return replace(finding, severity="info", fix=fix, time_lost_s=None)
 
 
 def xla_disabled(report: Report) -> Finding | None:

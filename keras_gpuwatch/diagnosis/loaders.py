@@ -1,5 +1,6 @@
 """Findings about input in general, and about loaders written in Python."""
 
+import math
 from dataclasses import replace
 
 from keras_gpuwatch.diagnosis import thresholds
@@ -94,16 +95,24 @@ def python_loader(report: Report) -> Finding | None:
     if supply.workers_keep_up or _wait_mostly_grew(supply):
         return None
     gil_bound = supply.is_gil_bound
-    work_ms = supply.batch_ms * (1 if gil_bound else max(loader.workers, 1))
+    work_ms = supply.batch_ms
+    if loader.workers:  # Keras's pool makes some of an epoch's batches while the last one stops
+        work_ms += 1000 * supply.drain_s / report.steps
+        work_ms *= 1 if gil_bound else loader.workers
     workers = supply.workers_for(work_ms)
+    threads = None
     if gil_bound or not supply.is_idle:
         workers = min(workers, max(supply.cores, 2))  # the work needs a core each
+        threads = _torch_threads(supply, workers, work_ms)
     if workers <= loader.workers and not gil_bound:
         return None
     saved_s = supply.saved_s(
-        work_ms / workers, first_batch_ms=work_ms, queue=thresholds.QUEUE_BATCHES
+        work_ms / workers,
+        first_batch_ms=work_ms * supply.batches_to_restart,
+        queue=thresholds.QUEUE_BATCHES,
+        cpu_ms=work_ms + threads * supply.busy_ms if threads else math.inf,
     )
-    saved_s -= _cost_of_workers_s(supply, work_ms)
+    saved_s -= _cost_of_workers_s(supply, keep_up=work_ms / workers <= supply.busy_ms)
     if not supply.is_worth(saved_s):
         return None
     subject = f"The {loader.kind} `{loader.name}` takes {work_ms:.3g} ms per batch"
@@ -113,29 +122,43 @@ def python_loader(report: Report) -> Finding | None:
         summary = f"{subject}, and its {loader.workers} workers cannot keep up."
     else:
         summary = f"{subject} and makes them one at a time."
+    fix = _more_workers(supply, workers, gil_bound or loader.processes)
+    if threads:
+        fix += f" Call `torch.set_num_threads({threads})` too, to leave the workers their cores."
     return costed(
         report,
         "gil_bound_loader" if gil_bound else "serial_loader",
         lost_s=saved_s,
         summary=summary,
-        fix=_more_workers(supply, workers, gil_bound or loader.processes),
+        fix=fix,
         workers=workers,
+        torch_threads=threads,
         use_multiprocessing=gil_bound or loader.processes,
         batch_ms=work_ms,
         gil_share=supply.load.loader_gil_share,
     )
 
 
-def _cost_of_workers_s(supply: Supply, work_ms: float) -> float:
+def _torch_threads(supply: Supply, workers: int, work_ms: float) -> int | None:
+    """On a CPU torch has a thread per core, and all spin while one of them waits for its core."""
+    placement = supply.report.devices.placement
+    if supply.report.environment.settings.backend != "torch" or not placement or placement.on_gpu:
+        return None
+    to_keep_up = math.ceil(supply.cores * supply.busy_ms / (work_ms / workers))
+    threads = max(supply.cores - workers, to_keep_up)
+    return threads if threads < supply.cores else None
+
+
+def _cost_of_workers_s(supply: Supply, keep_up: bool) -> float:
     """What a loader that has no workers yet pays for having any."""
     report = supply.report
-    if supply.loader.workers or supply.device_runs_behind:
+    hidden = keep_up and supply.device_runs_behind  # the device then has steps queued
+    if supply.loader.workers or hidden:
         return 0.0
     if supply.loader.kind == "DataLoader":
         on_training_thread = report.environment.settings.backend == "torch"
         return on_training_thread * thresholds.HANDOVER_MS * report.steps / 1000
-    # Keras's pool makes the next epoch's first batch while it stops.
-    return report.time_detail.epochs * max(thresholds.STOP_POOL_S - work_ms / 1000, 0.0)
+    return report.time_detail.epochs * thresholds.STOP_POOL_S
 
 
 def _wait_mostly_grew(supply: Supply) -> bool:

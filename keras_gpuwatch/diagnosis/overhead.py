@@ -4,7 +4,8 @@ import math
 
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.common import costed, working_s
-from keras_gpuwatch.record.report import Finding, Report
+from keras_gpuwatch.diagnosis.gpu_common import bulk_copy_ms, gpu_busy_ms
+from keras_gpuwatch.record.report import Finding, Report, Settings
 from keras_gpuwatch.record.timing import CallbackTime
 
 _CALLBACK_FIXES = {
@@ -20,16 +21,37 @@ def dispatch_s(report: Report) -> float:
     settings, compute_ms = report.environment.settings, report.step_ms.compute
     if not compute_ms or report.time_detail.steady_steps < thresholds.LEAST_STEADY_STEPS:
         return 0.0
-    if settings.eager:
-        per_call_ms, per_weight_ms = thresholds.EAGER_MS
-    else:
-        per_call_ms, per_weight_ms = thresholds.DISPATCH_MS.get(settings.backend or "", (0.0, 0.0))
-    overhead_ms = per_call_ms / settings.steps_per_execution
-    overhead_ms += per_weight_ms * (settings.weight_tensors or 0)
-    share = min(overhead_ms / compute_ms, 0.9)
-    if share < thresholds.DISPATCH_DOMINATES and not settings.eager:
+    share = _measured_dispatch_share(report)
+    least = thresholds.GPU_IDLE_IN_COMPUTE
+    if share is None:
+        share, least = (
+            min(_typical_dispatch_ms(settings) / compute_ms, 0.9),
+            thresholds.DISPATCH_DOMINATES,
+        )
+    if share < least and not settings.eager:
         return 0.0
     return share * (report.time_s.compute or 0.0)
+
+
+def _typical_dispatch_ms(settings: Settings) -> float:
+    per_call_ms, per_weight_ms = thresholds.EAGER_MS
+    if not settings.eager:
+        per_call_ms, per_weight_ms = thresholds.DISPATCH_MS.get(settings.backend or "", (0.0, 0.0))
+    return per_call_ms / settings.steps_per_execution + per_weight_ms * (
+        settings.weight_tensors or 0
+    )
+
+
+def _measured_dispatch_share(report: Report) -> float | None:
+    """The share of compute in which the GPU ran nothing, unless something else explains that."""
+    busy_ms, devices = gpu_busy_ms(report), report.devices
+    if busy_ms is None or not report.time_s.compute:
+        return None
+    split = devices.placement and (devices.placement.weights_on_gpu_pct or 0.0) < 100
+    if split or (devices.model and devices.model.off_cudnn):
+        return None if report.environment.settings.eager else 0.0
+    compute_ms = 1000 * report.time_s.compute / report.steps  # without recompiling
+    return max(1 - (busy_ms + bulk_copy_ms(report)) / compute_ms, 0.0)
 
 
 def eager_step(report: Report) -> Finding | None:
@@ -61,17 +83,24 @@ def small_steps(report: Report) -> Finding | None:
     fix = f"Use a larger batch size{size}"
     if settings.backend == "tensorflow" and settings.loop == "fit":
         fix += f", or `compile(steps_per_execution={32 * settings.steps_per_execution})`"
+    summary = (
+        f"A step computes for only {report.step_ms.compute:.2g} ms, most of which is the cost of "
+        "starting it. At this size a GPU is no faster than a CPU."
+    )
+    if (busy_ms := gpu_busy_ms(report)) is not None:
+        summary = (
+            f"Of a step's {report.step_ms.compute:.3g} ms of compute, the GPU works for at most "
+            f"{busy_ms:.2g} ms. The rest is spent on the host, usually in starting the GPU's work."
+        )
     return costed(
         report,
         "small_steps",
         lost_s=lost_s,
         predicts=False,
-        summary=(
-            f"A step computes for only {report.step_ms.compute:.2g} ms, most of which is the cost "
-            "of starting it. At this size a GPU is no faster than a CPU."
-        ),
+        summary=summary,
         fix=f"{fix}.",
         compute_ms=report.step_ms.compute,
+        gpu_busy_ms=busy_ms,
         batch_size=settings.batch_size,
         steps_per_execution=settings.steps_per_execution,
     )

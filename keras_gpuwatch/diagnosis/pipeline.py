@@ -1,5 +1,7 @@
 """Findings about tf.data pipelines, and about the start of each epoch."""
 
+import math
+
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.common import costed, working_s
 from keras_gpuwatch.diagnosis.supply import Supply, supply_of
@@ -116,11 +118,11 @@ def shuffle_refill(report: Report) -> Finding | None:
         if saved_s < supply.cache_saves_s / 2:  # the stages before it could not keep up
             saved_s, remedy = supply.cache_saves_s, "cache"
             fix = "Add `.cache()` before `shuffle`, so that later epochs refill it from memory."
-    elif supply.is_starved or start_s < thresholds.SLOW_START_S:
-        # Any loader needs a moment for its first batch, and a slow one longer.
-        return _slow_turnover(report)
     else:
-        fix = _start_faster(report)
+        first_batch_s = _longest_first_batch_s(supply)
+        if supply.is_starved or start_s < first_batch_s + thresholds.SLOW_START_S:
+            return _slow_turnover(report)
+        saved_s, fix = max(saved_s - epochs * first_batch_s, 0.0), _start_faster(report)
     return costed(
         report,
         "shuffle_refill",
@@ -133,11 +135,21 @@ def shuffle_refill(report: Report) -> Finding | None:
     )
 
 
+def _longest_first_batch_s(supply: Supply) -> float:
+    """How long workers that keep up may need for a batch. No quicker start shortens that."""
+    report, workers = supply.report, supply.loader.workers or 0
+    if supply.loader.kind == "PyDataset" and report.steps <= workers * report.time_detail.epochs:
+        return math.inf  # each makes one batch per epoch, so any pace keeps up
+    return supply.batches_to_restart * workers * supply.busy_ms / 1000
+
+
 def _slow_turnover(report: Report) -> Finding | None:
     """The input stops and starts slowly, outside any step: a slow `on_epoch_end`, say."""
     restart_s, epochs = report.time_detail.input_restart_s or 0.0, report.time_detail.epochs
-    if report.environment.settings.backend == "tensorflow" or report.inputs.loader.stages:
-        # TensorFlow itself now and then takes a second to free an iterator.
+    loader = report.inputs.loader
+    finishes_batches = loader.persistent or (loader.kind == "PyDataset" and loader.workers)
+    # Such workers finish their queue first. TensorFlow may take a second to free an iterator.
+    if finishes_batches or loader.stages or report.environment.settings.backend == "tensorflow":
         restart_s = min(restart_s, report.time_detail.loader_hooks_s or 0.0)
     least_s = max(epochs * thresholds.SLOW_TURNOVER_S, thresholds.MENTION_SHARE * working_s(report))
     if epochs < 2 or restart_s < least_s:
@@ -155,7 +167,7 @@ def _slow_turnover(report: Report) -> Finding | None:
 
 def _start_faster(report: Report) -> str:
     loader = report.inputs.loader
-    if loader.kind == "DataLoader" and loader.processes:
+    if loader.kind == "DataLoader" and loader.processes and not loader.persistent:
         return "Create the DataLoader with `persistent_workers=True`."
     return (
         "Do the loader's per-epoch work, such as listing files or `on_epoch_end`, only once, and "

@@ -58,16 +58,16 @@ class Supply:
     def loader_sleeps(self) -> bool:
         """Whether the loader's threads were seen to wait far more than they compute."""
         cores = self.load.loader_cores if self.load else None
-        return cores is not None and cores < thresholds.LOADER_SLEEPS * self.share
+        at_work = self.loader.workers or self.share  # a starved fit's workers never rest
+        return cores is not None and cores < thresholds.LOADER_SLEEPS * at_work
 
     @property
     def loader_crowds_model(self) -> bool:
-        """Whether a model on the CPU shares full cores with a loader that wants many of them."""
+        """Whether a model on the CPU shares the cores with a loader that wants many of them."""
         placement = self.report.devices.placement
         if self.load is None or placement is None or placement.on_gpu:
             return False
-        wanted = self.load.loader_cores or 0.0
-        return self.is_saturated and wanted > thresholds.LOADER_CROWDS * self.load.cores
+        return (self.load.loader_cores or 0.0) > thresholds.LOADER_CROWDS * self.load.cores
 
     @property
     def is_gil_bound(self) -> bool:
@@ -117,6 +117,18 @@ class Supply:
         return min((start_s - usual_s) * detail.epochs, self.wait_s)
 
     @property
+    def batches_to_restart(self) -> int:
+        """How many batches a worker makes in a row before an epoch gets its first."""
+        settings = self.report.environment.settings
+        twice = (self.loader.kind, settings.backend, settings.loop) == (
+            "DataLoader",
+            "torch",
+            "fit",
+        )
+        # There Keras starts the loader twice, and each worker first finishes what it had queued.
+        return 1 + twice * thresholds.PREFETCH_FACTOR
+
+    @property
     def is_starved(self) -> bool:
         """Whether the supply is too slow throughout, and not only as an epoch starts."""
         mostly_refill = self.refill_s >= thresholds.REFILL_OF_WAIT * self.wait_s
@@ -153,8 +165,12 @@ class Supply:
         if not self.loader.overlapped:
             return 0.0
         fixed_s = thresholds.STOP_POOL_S if self.loader.workers else thresholds.STOP_ITERATOR_S
-        in_flight = max(self.buffered_batches or 0.0, thresholds.QUEUE_BATCHES)
-        each_s = (detail.input_restart_s or 0.0) / detail.epochs - fixed_s
+        in_flight = max(self.buffered_batches or 0.0, thresholds.BATCHES_IN_FLIGHT)
+        if self.loader.workers:
+            # The next epoch starts with these ready, so its steps understate what a batch takes.
+            in_flight /= max(1 - in_flight * detail.epochs / self.report.steps, 0.5)
+        stopping_s = (detail.input_restart_s or 0.0) - (detail.loader_hooks_s or 0.0)
+        each_s = stopping_s / detail.epochs - fixed_s
         return detail.epochs * min(max(each_s, 0.0), in_flight * self.batch_ms / 1000)
 
     @property
@@ -172,23 +188,37 @@ class Supply:
         needed = math.ceil(thresholds.WORKER_HEADROOM * work_ms / self.busy_ms)
         return min(max(needed, 2), thresholds.MAX_WORKERS)
 
-    def saved_s(self, batch_ms: float, first_batch_ms: float, queue: int = 0) -> float:
+    def saved_s(
+        self, batch_ms: float, first_batch_ms: float, queue: int = 0, cpu_ms: float = math.inf
+    ) -> float:
         """The gain if batches came in the background, one every `batch_ms`.
 
-        Parallel work takes no less CPU time, which sets a floor. Each epoch still waits
-        `first_batch_ms` for its first batch, and up to `queue` are made while the step compiles.
+        Each epoch still waits `first_batch_ms` for its first batch, and up to `queue` are made
+        while the step compiles. `cpu_ms` is a step's CPU time, where the fix lowers it.
         """
-        floor_ms = 0.0
-        # Busy cores beside a sleeping loader are the model's, or its thread pool spinning.
-        if self.load is not None and self.busy_cores is not None and not self.loader_sleeps:
-            floor_ms = self.step_ms * self.busy_cores / (self.load.cores * thresholds.CPU_USABLE)
-        step_ms = max(batch_ms, floor_ms, self.busy_ms)
-        ready = min(queue, 1000 * (self.report.time_s.compile or 0.0) / step_ms)
+        batch_ms = max(batch_ms, self._cpu_floor_ms(cpu_ms))
+        step_ms = max(batch_ms, self.busy_ms)
+        beside_compiler_ms = max(step_ms, self._cpu_floor_ms(cpu_ms, cores_taken=1))
+        ready = min(queue, 1000 * (self.report.time_s.compile or 0.0) / beside_compiler_ms)
         epochs = self.report.time_detail.epochs
         left_ms = max((step_ms - self.busy_ms) * self.report.steps - step_ms * ready, 0.0)
         left_s = (left_ms + first_batch_ms * epochs) / 1000
-        drained_s = self.drain_s * max(1 - max(batch_ms, floor_ms) / self.batch_ms, 0.0)
-        return max(self.wait_s - left_s, 0.0) + drained_s
+        drained_s = self.drain_s * max(1 - batch_ms / self.batch_ms, 0.0)
+        if self.loader.workers and batch_ms <= self.busy_ms:
+            drained_s = self.drain_s  # workers that keep up have finished what is queued
+        return max(self.wait_s + drained_s - left_s, 0.0)
+
+    def _cpu_floor_ms(self, cpu_ms: float, cores_taken: int = 0) -> float:
+        """Parallel work takes no less CPU time, and has only the cores that others leave free."""
+        load = self.load
+        if load is None:
+            return 0.0
+        busy = self.busy_cores or 0.0
+        ours = busy if self.loader.processes else load.process_cores
+        free = max(load.cores * thresholds.CPU_USABLE - (busy - ours) - cores_taken, ours, 0.01)
+        if self.loader_sleeps:  # the busy cores are the model's, or its thread pool spinning
+            ours = load.loader_cores or 0.0
+        return min(self.step_ms * ours, cpu_ms) / free
 
     def is_worth(self, saved_s: float) -> bool:
         return saved_s >= thresholds.MENTION_SHARE * working_s(self.report)

@@ -19,10 +19,12 @@ LEAST_STEADY_STEPS = 3  # for a finding about steps
 CPU_SATURATED = 0.85  # of the cores
 CPU_USABLE = 0.92  # of the cores: what parallel work can fill
 CPU_IDLE_CORES = 0.5
-LOADER_SLEEPS = 0.25  # of the wait, below which the loader's threads count as needing no core
+LOADER_SLEEPS = 0.25  # of their time on a core, below which the loader's threads need none each
 LOADER_CROWDS = 0.6  # of the cores
 QUEUE_BATCHES = 10  # Keras's default `max_queue_size`
-STOP_POOL_S, STOP_ITERATOR_S = 0.15, 0.03  # what ending an epoch costs the quickest input
+BATCHES_IN_FLIGHT = QUEUE_BATCHES + 2  # with one on its way in and one on its way out
+STOP_POOL_S, STOP_ITERATOR_S = 0.1, 0.03  # what ending an epoch costs the quickest input
+PREFETCH_FACTOR = 2  # a DataLoader's default: batches queued per worker
 HANDOVER_MS = 2.0  # receiving a batch from a DataLoader's worker
 GROWTH_OF_WAIT = 0.67  # from here, a wait that grows is a slowdown and no lack of workers
 GIL_BOUND = 0.4  # of the time
@@ -32,13 +34,14 @@ HEAVY_READ_MIB_PER_S = 2.0
 REFILL_STEPS = 4  # an epoch's first wait, in ordinary steps
 REFILL_OF_WAIT = 0.5
 SLOW_START_S = 0.15  # where no shuffle buffer explains it
-SLOW_TURNOVER_S = 0.3  # per epoch; Keras's own worker pool takes half of that
+SLOW_TURNOVER_S = 0.3  # per epoch
 LATER_EPOCHS_WAIT = 0.2  # of the first epoch's, below which the wait has passed
 
 # What starting one step costs, in ms, whatever its size: per call and per weight tensor.
 DISPATCH_MS = {"tensorflow": (0.9, 0.0), "jax": (0.4, 0.0), "torch": (0.5, 0.35)}
 EAGER_MS = (2.0, 1.5)
 DISPATCH_DOMINATES = 0.5  # of a step
+GPU_IDLE_IN_COMPUTE = 0.75  # in place of those estimates, where NVML gives the utilization
 
 LEAST_RECOMPILES = 3
 VALIDATION_HEAVY = 0.25  # of the fit

@@ -4,7 +4,7 @@ from statistics import fmean
 
 from keras_gpuwatch.diagnosis import gpu_thresholds as limits
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.gpu_common import reading, used_gpus
+from keras_gpuwatch.diagnosis.gpu_common import bulk_copy_ms, reading, used_gpus
 from keras_gpuwatch.record.devices import Gpu
 from keras_gpuwatch.record.report import Report
 
@@ -44,6 +44,12 @@ def _meaning(report: Report, gpus: list[Gpu], mean_pct: float) -> str:
         return ", and could be higher: much of the fit is spent outside the model's own work"
     if mean_pct >= limits.BUSY_PCT:
         return ", which is healthy: the GPU is kept busy"
+    copy_share = bulk_copy_ms(report) / (report.step_ms.total or float("inf"))
+    if copy_share >= limits.COPY_SHARE:
+        return (
+            f", and could be higher: {copy_share:.0%} of each step is spent copying the batch to "
+            "the GPU, so send fewer bytes, such as `uint8` images that the model rescales"
+        )
     if any(finding.severity != "info" for finding in report.findings):
         return ", and the findings say what holds the fit back"
     if wait is None:
