@@ -39,7 +39,7 @@ class Neighbours:
 def _not_ours(amounts: dict[int, float]) -> float:
     others = [amount for pid, amount in amounts.items() if not _is_ours(pid)]
     if os.getpid() in amounts:
-        return sum(others)
+        return float(sum(others))
     # In a container NVML may list the host's process ids, so any entry could be this process.
     return sum(others) - max(others, default=0.0)
 

@@ -1,6 +1,6 @@
 """A stand-in NVML library under the unmodified binding, and a stand-in for a framework's GPUs.
 
-The values are made up. A test module uses it with `from nvml_standin import standin`.
+The default values are made up. A test module uses it with `from nvml_standin import standin`.
 """
 
 import ctypes
