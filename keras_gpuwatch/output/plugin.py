@@ -128,8 +128,9 @@ def _locate(run: Run, fit: StoredFit, by_spec: bool, capture: Capture) -> str:
     """Link to the capture where it lies now: `capture.path` may be from another machine."""
     folders = [files.split(path)[0] for path in fit.paths]
     *parents, session = re.split(r"[/\\]", capture.path.rstrip("/\\"))
-    taken_in = parents[-3:-2]  # above plugins/profile: the worker's folder, if there are several
-    folder = next((f for f in folders if [files.split(f)[1]] == taken_in), folders[0])
+    # Above plugins/profile is the worker's folder, if there are several.
+    taken_in = parents[-3] if len(parents) > 2 else None
+    folder = next((f for f in folders if files.split(f)[1] == taken_in), folders[0])
     if capture.profiler == "torch":
         return prose(f"The Profile tab cannot read torch's captures. See `{capture.path}`.")
     try:
