@@ -1,7 +1,7 @@
 """Input wait against ground truth: `python benchmarks/accuracy.py [--real] [CASE ...]`.
 
 The truth is 1 - (time without a planted delay) / (time with it), from unwatched fits.
-The model's step is a planted 20 ms; with --real it is matrix products on the CPU.
+The model's step is a planted 20 ms; with --real, or on a GPU, it is matrix products.
 """
 
 import contextlib
@@ -17,14 +17,15 @@ from unittest import mock
 import numpy as np
 from common import (
     BACKEND,
+    NAMES,
+    ON_GPU,
     STACK,
     batch,
+    computing_model,
     generator,
     keras,
-    mlp,
     scratch_folder,
     step_ms,
-    width_for,
 )
 from steady_device import steady_model
 
@@ -172,7 +173,7 @@ def measure(name, model, share):
 def main(names, real):
     make_model = functools.partial(steady_model, COMPUTE_MS)
     if real:
-        make_model = functools.partial(mlp, width_for(COMPUTE_MS, ROWS))
+        make_model = functools.partial(computing_model, COMPUTE_MS, ROWS)
     errors = [], [], []
     print(f"{STACK}\n{'case':<18}{'truth':>8}{'ours':>8}{'gap':>8}{'XProf':>8}")
     for name in names:
@@ -198,7 +199,6 @@ def main(names, real):
 
 if __name__ == "__main__":
     with scratch_folder():
-        names = [name for name in sys.argv[1:] if name != "--real"]
-        met = main(names or list(CASES), real="--real" in sys.argv)
+        met = main(NAMES or list(CASES), real=ON_GPU or "--real" in sys.argv)
     print("Target (median 3, worst 5):", "met" if met else "MISSED")
     sys.exit(not met)

@@ -2,26 +2,30 @@
 
 The cause is judged on one watched fit. In each round, a watched fit predicts, and unwatched fits
 without and with its fix measure, each less its first compilation. The machine's speed drifts, so
-the round whose error is the median counts. With --planted, the usual model's step is a fixed 15 ms
-that leaves the cores free, as on a GPU, and one round is run.
+rounds are repeated until they agree with each other, and the geometric means count. `--rounds=N`
+is the most, 12 by default. With --planted, the usual model's step is a fixed 15 ms that leaves the
+cores free, as on a GPU.
 """
 
+import contextlib
 import itertools
+import math
 import statistics
 import sys
 import time
 
-from common import STACK, keras, scratch_folder
-from diagnosis_cases import CASES, PLANTED
+from common import NAMES, STACK, interval, keras, option, scratch_folder
+from diagnosis_cases import CASES
 
 from keras_gpuwatch import GPUWatch
 
-ROUNDS = 1 if PLANTED else 3
+ROUNDS = option("rounds", 12)
+AGREEMENT = 0.06  # half the 95% interval of the rounds' errors, whatever their mean
 TOLERANCE = 0.15
 
 
 class FitClock(keras.callbacks.Callback):
-    """Times a fit less its first training step and its first validation step, which compile."""
+    """Times a fit, and the steps in it that compile."""
 
     async_safe = True
 
@@ -35,19 +39,34 @@ class FitClock(keras.callbacks.Callback):
     def on_test_batch_begin(self, batch, logs=None):
         self.marks["test"].append(time.perf_counter())
 
-    def seconds(self):
-        compile_s = 0.0
+    def on_train_end(self, logs=None):
+        self.seconds = time.perf_counter() - self.began
+
+    def first_steps_s(self):
+        """What the first two training and validation steps took beyond the usual."""
+        excess_s = 0.0
         for marks in filter(None, self.marks.values()):
-            # The second step may compile too.
-            usual_s = statistics.median(b - a for a, b in itertools.pairwise(marks[2:12]))
-            compile_s += max(marks[2] - marks[0] - 2 * usual_s, 0.0)
-        return time.perf_counter() - self.began - compile_s
+            usual_s = statistics.median(b - a for a, b in itertools.pairwise(marks[2:]))
+            excess_s += max(marks[2] - marks[0] - 2 * usual_s, 0.0)
+        return excess_s
+
+
+@contextlib.contextmanager
+def torch_threads(count):
+    with contextlib.ExitStack() as stack:
+        if count:
+            import torch
+
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(count)
+        yield
 
 
 def train(case, fix, callback):
     model, arguments = case.build(fix)
     arguments["callbacks"] = [*arguments.get("callbacks", []), callback]
-    model.fit(**arguments, verbose=0)
+    with torch_threads(fix and fix.get("torch_threads")):
+        model.fit(**arguments, verbose=0)
     return callback
 
 
@@ -59,21 +78,33 @@ def finding_in(report, case):
     return next((finding for finding in report.findings if finding.id == case.cause), None)
 
 
+def seconds_without_and_with(case, finding):
+    clocks = [train(case, fix, FitClock()) for fix in (None, finding.evidence)]
+    compile_s = [clock.first_steps_s() for clock in clocks]
+    if finding.speedup is not None:
+        # Such a fix leaves compilation as it was, so a longer first step is a wait for input.
+        compile_s = [min(compile_s)] * 2
+    return [clock.seconds - seconds for clock, seconds in zip(clocks, compile_s, strict=True)]
+
+
 def measured_speedup(case, finding):
-    before_s, after_s = (train(case, fix, FitClock()).seconds() for fix in (None, finding.evidence))
+    before_s, after_s = seconds_without_and_with(case, finding)
     return before_s / after_s
 
 
-def speedups(case, finding):
-    """Return the predicted speed-up, or None, and the measured one."""
+def rounds_of(case, finding):
+    """Return pairs of a predicted and a measured speed-up."""
     rounds = [(finding.speedup, measured_speedup(case, finding))]
-    if finding.speedup is None:
-        return rounds[0]
-    for _ in range(ROUNDS - 1):
+    while len(rounds) < ROUNDS and spread(rounds) > AGREEMENT:
         again = finding_in(watched(case), case)
         # A round that misses the cause predicts no gain.
         rounds.append((again.speedup if again else 1.0, measured_speedup(case, again or finding)))
-    return sorted(rounds, key=lambda pair: pair[0] / pair[1])[ROUNDS // 2]
+    return rounds
+
+
+def spread(rounds):
+    errors = [math.log(predicted / measured) for predicted, measured in rounds]
+    return interval(errors)[1] if len(errors) >= 3 else math.inf
 
 
 def main(names):
@@ -94,12 +125,16 @@ def main(names):
         line = f"{case.name:<34}{case.cause:<18}"
         line += "" if right[-1] else f"WRONG {[cause.id for cause in causes]} "
         if finding := finding_in(report, case):
-            predicted, measured = speedups(case, finding)
+            if finding.speedup is None:
+                measured = measured_speedup(case, finding)
+            else:
+                rounds = rounds_of(case, finding)
+                predicted, measured = map(statistics.geometric_mean, zip(*rounds, strict=True))
+                error = predicted / measured - 1
+                close.append(abs(error) <= TOLERANCE)
+                line += f"predicted {predicted:.2f} ({error:+.0%} ± {spread(rounds):.0%}), "
             gains.append(measured > 1.05)
             line += f"measured {measured:.2f}"
-            if predicted is not None:
-                close.append(abs(predicted / measured - 1) <= TOLERANCE)
-                line += f", predicted {predicted:.2f} ({predicted / measured - 1:+.0%})"
         print(line, flush=True)
     labels = ("first cause right", "predictions within 15%", "fixes that gain", "healthy and quiet")
     for label, results in zip(labels, (right, close, gains, quiet), strict=True):
@@ -109,4 +144,4 @@ def main(names):
 
 if __name__ == "__main__":
     with scratch_folder():
-        sys.exit(not main([name for name in sys.argv[1:] if name != "--planted"]))
+        sys.exit(not main(NAMES))

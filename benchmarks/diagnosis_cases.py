@@ -12,7 +12,7 @@ import time
 from typing import NamedTuple
 
 import numpy as np
-from common import BACKEND, FEATURES, batch, keras, mlp, width_for
+from common import BACKEND, FEATURES, REPEATS, batch, computing_model, keras, mlp, width_for
 from steady_device import steady_model
 
 PLANTED = "--planted" in sys.argv
@@ -36,13 +36,12 @@ def case(cause, *backends):
     return add
 
 
-@functools.cache
 def width():
-    return width_for(15, ROWS)
+    return width_for(15, ROWS, REPEATS)
 
 
 def model(**options):
-    return steady_model(15, **options) if PLANTED else mlp(width(), **options)
+    return steady_model(15, **options) if PLANTED else computing_model(15, ROWS, **options)
 
 
 def in_memory(steps, epochs=2, **more):
@@ -150,8 +149,9 @@ def pure_python_loader(fix):
 
 @case("cpu_saturated", TF, JAX)
 def all_cores_decoding(fix):
-    work = functools.partial(native_work, 0 if fix else 40)  # the fix: prepare the data once
-    return model(), {"x": Loader(work, 80, workers=os.cpu_count() + 1)}
+    cores = os.cpu_count()
+    work = functools.partial(native_work, 0 if fix else 20 * cores)  # the fix: prepare data once
+    return model(), {"x": Loader(work, 80, workers=cores + 1, max_queue_size=max(2 * cores, 10))}
 
 
 @case("slow_stage", TF)

@@ -1,31 +1,41 @@
 """What watching costs, with default options: `python benchmarks/overhead.py [PART ...]`.
 
-Bare and watched fits of one model alternate, and each figure is the mean of paired differences
-with its 95% interval. Keras's TensorBoard callback needs TensorFlow, on any backend.
+Bare and watched fits of one model alternate. Each figure is a mean of paired differences with its
+95% interval. A burst of other work spoils single fits, so the highest and lowest fifth are left
+out; the mean of all follows in brackets, and would show a cost that only some fits pay.
+Keras's TensorBoard callback needs TensorFlow, on any backend.
+`--seconds=N` sets how long a part runs: four times as long halves its interval.
 """
 
 import contextlib
 import functools
+import importlib.util
 import io
 import statistics
-import sys
 import time
 
 from common import (
     BACKEND,
+    NAMES,
+    ON_GPU,
     STACK,
     batch,
+    computing_model,
     generator,
     interval,
     keras,
     mlp,
+    option,
     scratch_folder,
     step_ms,
+    trimmed_interval,
     width_for,
 )
 from steady_device import steady_model
 
 from keras_gpuwatch import GPUWatch
+
+SECONDS = option("seconds", 120)
 
 
 def stock():
@@ -40,48 +50,52 @@ def ready_data(rows=64):
     return tf.data.Dataset.from_tensors(batch(rows)).repeat()
 
 
-def paired(time_fit, pairs):
+def paired(time_fit, seconds=SECONDS):
     """Return the bare figure, and what the watcher adds to it in each pair."""
-    bare, added = [], []
-    for index in range(-1, pairs):  # the first pair only warms up
-        order = ([], [GPUWatch()]) if index % 2 else ([GPUWatch()], [])
+
+    def pair(*order):
         with contextlib.redirect_stdout(io.StringIO()):
-            took = {len(callbacks): time_fit(callbacks) for callbacks in order}
-        if index >= 0:
-            bare.append(took[0])
-            added.append(took[1] - took[0])
-    return statistics.median(bare), added
+            return {watched: time_fit([GPUWatch()] if watched else []) for watched in order}
+
+    pair(False, True)  # warms up
+    pairs, deadline = [], time.monotonic() + seconds
+    while time.monotonic() < deadline or len(pairs) < 4:
+        pairs += [pair(True, False), pair(False, True)]
+    return statistics.median(p[False] for p in pairs), [p[True] - p[False] for p in pairs]
 
 
 def describe(added, scale, unit):
-    mean, noise = (scale * value for value in interval(added))
+    mean, noise = (scale * value for value in trimmed_interval(added))
+    figure = f"{mean:.2f} +- {noise:.2f} {unit}"
     if abs(mean) < noise:
-        return f"under {mean + noise:.2f} {unit} (inside the noise: {mean:.2f} +- {noise:.2f})"
-    return f"{mean:.2f} +- {noise:.2f} {unit}"
+        figure = f"under {mean + noise:.2f} {unit}, inside the noise: {figure}"
+    plain = "{:.2f} +- {:.2f}".format(*(scale * value for value in interval(added)))
+    return f"{figure} (all {len(added)} pairs: {plain})"
 
 
 def fast_step():
-    model = mlp(width_for(1.0)) if BACKEND == "jax" else mlp(8, depth=0)
+    model = mlp(width_for(1.0)) if BACKEND == "jax" and not ON_GPU else mlp(8, depth=0)
 
     def time_fit(callbacks, steps=600):
         return step_ms(model, ready_data(), steps, callbacks)
 
-    bare_ms, added = paired(time_fit, 60)
-    stock_ms = statistics.median(time_fit([stock()], 400) - time_fit([], 400) for _ in range(7))
+    bare_ms, added = paired(time_fit)
     print(f"{bare_ms:.2f} ms step: we add {describe(added, 1000, 'us')}")
-    print(f"  stock adds {1000 * stock_ms:.0f} us; ours is {describe(added, 100 / stock_ms, '%')}")
+    if importlib.util.find_spec("tensorflow"):
+        stock_ms = statistics.median(time_fit([stock()], 400) - time_fit([], 400) for _ in range(7))
+        ours = describe(added, 100 / stock_ms, "%")
+        print(f"  stock adds {1000 * stock_ms:.0f} us; ours is {ours}")
 
 
 def slow_step(planted, input_s=0.0):
     """A planted step leaves the cores free, as a GPU does, and is far less noisy than computing."""
-    model = steady_model(19.0) if planted else mlp(width_for(20.0, 256))
-    steps, pairs = (80, 30) if planted else (55, 16)
+    model = steady_model(19.0) if planted else computing_model(20.0, 256)
 
     def time_fit(callbacks):
         data = generator(input_s, 256) if input_s else ready_data(256)
-        return step_ms(model, data, steps, callbacks)
+        return step_ms(model, data, 80, callbacks)
 
-    bare_ms, added = paired(time_fit, pairs)
+    bare_ms, added = paired(time_fit)
     label = ("planted" if planted else "computing") + (", input overlapping" if input_s else "")
     print(f"{bare_ms:.1f} ms step, {label}: we add {describe(added, 100 / bare_ms, '%')}")
 
@@ -94,7 +108,7 @@ def start_and_finish():
         model.fit(data, steps_per_epoch=3, callbacks=callbacks, verbose=0, shuffle=False)
         return 1000 * (time.perf_counter() - began)
 
-    print(f"Starting and finishing: {describe(paired(fit_ms, 100)[1], 1, 'ms')} per fit")
+    print(f"Starting and finishing: {describe(paired(fit_ms, SECONDS / 10)[1], 1, 'ms')} per fit")
 
 
 PARTS = {
@@ -104,10 +118,12 @@ PARTS = {
     "fit": start_and_finish,
 }
 if BACKEND == "jax":
-    PARTS["overlap"] = functools.partial(slow_step, planted=True, input_s=0.015)
+    PARTS["overlap"] = functools.partial(slow_step, planted=not ON_GPU, input_s=0.015)
+if ON_GPU:
+    del PARTS["planted"]
 
 if __name__ == "__main__":
     print(STACK)
     with scratch_folder():
-        for name in sys.argv[1:] or PARTS:
+        for name in NAMES or PARTS:
             PARTS[name]()
