@@ -1,7 +1,6 @@
 """Two workers on 127.0.0.1, the second with a slow loader. Run it in a new network namespace."""
 
 import contextlib
-import fcntl
 import functools
 import json
 import os
@@ -13,9 +12,13 @@ import time
 
 ADDRESSES = ["127.0.0.1:24561", "127.0.0.1:24562"]
 STEPS = 14
+# Long beside compiling: what tf.data prefetches during the first step is never waited for.
+DELAY_S = 0.3
 
 
 def launch():
+    import fcntl
+
     with socket.socket() as probe:  # `ip link set lo up`
         fcntl.ioctl(probe, 0x8914, struct.pack("16sH22x", b"lo", 0x41))
     with contextlib.ExitStack() as stack:
@@ -77,7 +80,7 @@ def on_tensorflow(rank, delay_s):
 
 def work(rank):
     set_up = globals()[f"on_{os.environ.get('KERAS_BACKEND', 'tensorflow')}"]
-    model, data = set_up(rank, delay_s=0.08 * rank)
+    model, data = set_up(rank, delay_s=DELAY_S * rank)
     from keras_gpuwatch import GPUWatch
 
     model.fit(data, steps_per_epoch=STEPS, callbacks=[GPUWatch(profile_steps=None)], verbose=0)

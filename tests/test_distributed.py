@@ -4,6 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from distributed_job import DELAY_S
 from stack import BACKEND, KERAS2, scalars, script_env
 
 from keras_gpuwatch import load_report
@@ -31,8 +32,9 @@ def test_the_worker_with_the_slow_loader_is_named(tmp_path):
     assert all(scalars(path)["step_time/total_ms"] for path in run.iterdir())
     report = load_report("logs")
     fast, slow = (worker.step_ms for worker in report.workers)
-    assert fast.compute > 40 > fast.input_wait
-    assert slow.input_wait > 40
+    third_ms = 1000 * DELAY_S / 3
+    assert fast.compute > third_ms > fast.input_wait
+    assert slow.input_wait > third_ms
     straggler = report.findings[0]
     assert straggler.id == "straggler"
     assert (straggler.evidence["worker"], straggler.evidence["cause"]) == (1, "input_wait")
