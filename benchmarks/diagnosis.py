@@ -1,10 +1,10 @@
 """Are the findings and gains right? `python benchmarks/diagnosis.py [--planted] [CASE ...]`.
 
 The cause is judged on one watched fit. In each round, a watched fit predicts, and unwatched fits
-without and with its fix measure, each less its first compilation. The machine's speed drifts, so
-rounds are repeated until they agree with each other, and the geometric means count. `--rounds=N`
-is the most, 12 by default. With --planted, the usual model's step is a fixed 15 ms that leaves the
-cores free, as on a GPU.
+without and with its fix measure, each less its first compilation. The geometric means of
+`--rounds=N` rounds count, 8 by default. A shared machine keeps a speed for minutes, so rounds in a
+row would agree on a wrong figure: the cases take turns. With --planted, the usual model's step is a
+fixed 15 ms that leaves the cores free, as on a GPU.
 """
 
 import contextlib
@@ -19,9 +19,9 @@ from diagnosis_cases import CASES
 
 from keras_gpuwatch import GPUWatch
 
-ROUNDS = option("rounds", 12)
-AGREEMENT = 0.06  # half the 95% interval of the rounds' errors, whatever their mean
+ROUNDS = option("rounds", 8)
 TOLERANCE = 0.15
+LEAST_GAIN = 1.05
 
 
 class FitClock(keras.callbacks.Callback):
@@ -92,24 +92,30 @@ def measured_speedup(case, finding):
     return before_s / after_s
 
 
-def rounds_of(case, finding):
-    """Return pairs of a predicted and a measured speed-up."""
-    rounds = [(finding.speedup, measured_speedup(case, finding))]
-    while len(rounds) < ROUNDS and spread(rounds) > AGREEMENT:
-        again = finding_in(watched(case), case)
-        # A round that misses the cause predicts no gain.
-        rounds.append((again.speedup if again else 1.0, measured_speedup(case, again or finding)))
-    return rounds
+def one_round(case, finding):
+    """Return a predicted and a measured speed-up. A round that misses the cause predicts none."""
+    again = finding_in(watched(case), case)
+    return again.speedup if again else 1.0, measured_speedup(case, again or finding)
 
 
-def spread(rounds):
-    errors = [math.log(predicted / measured) for predicted, measured in rounds]
-    return interval(errors)[1] if len(errors) >= 3 else math.inf
+def compare(case, rounds):
+    """Print how the predictions did. Return their error, and the measured speed-up."""
+    predicted, measured = map(statistics.geometric_mean, zip(*rounds, strict=True))
+    error = predicted / measured - 1
+    errors = [math.log(a / b) for a, b in rounds]
+    spread = interval(errors)[1] if len(errors) > 1 else math.inf
+    print(
+        f"{case.name:<34}predicted {predicted:.2f} ({error:+.0%} ± {spread:.0%}), "
+        f"measured {measured:.2f}"
+    )
+    if abs(error) > TOLERANCE:
+        print("  rounds:", ", ".join(f"{a:.2f}/{b:.2f}" for a, b in rounds))
+    return error, measured
 
 
 def main(names):
     print(STACK)
-    right, close, gains, quiet = [], [], [], []
+    right, close, gains, quiet, predicting = [], [], [], [], {}
     for case in CASES:
         if names and case.name not in names:
             continue
@@ -125,17 +131,21 @@ def main(names):
         line = f"{case.name:<34}{case.cause:<18}"
         line += "" if right[-1] else f"WRONG {[cause.id for cause in causes]} "
         if finding := finding_in(report, case):
+            measured = measured_speedup(case, finding)
             if finding.speedup is None:
-                measured = measured_speedup(case, finding)
+                gains.append(measured > LEAST_GAIN)
+                line += f"measured {measured:.2f}"
             else:
-                rounds = rounds_of(case, finding)
-                predicted, measured = map(statistics.geometric_mean, zip(*rounds, strict=True))
-                error = predicted / measured - 1
-                close.append(abs(error) <= TOLERANCE)
-                line += f"predicted {predicted:.2f} ({error:+.0%} ± {spread(rounds):.0%}), "
-            gains.append(measured > 1.05)
-            line += f"measured {measured:.2f}"
+                predicting[case] = finding, [(finding.speedup, measured)]
         print(line, flush=True)
+    for number in range(2, ROUNDS + 1):
+        print(f"round {number} of {ROUNDS}", flush=True)
+        for case, (finding, rounds) in predicting.items():
+            rounds.append(one_round(case, finding))
+    for case, (_, rounds) in predicting.items():
+        error, measured = compare(case, rounds)
+        close.append(abs(error) <= TOLERANCE)
+        gains.append(measured > LEAST_GAIN)
     labels = ("first cause right", "predictions within 15%", "fixes that gain", "healthy and quiet")
     for label, results in zip(labels, (right, close, gains, quiet), strict=True):
         print(f"{label}: {sum(results)} of {len(results)}")
