@@ -1,7 +1,7 @@
 """What can be learned about a running `fit` from its frame, its model and its callbacks."""
 
+import gc
 import sys
-import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from types import CodeType, FrameType
@@ -19,19 +19,15 @@ class FitCall:
     callback_list: Any  # None where the hooks are called by something we don't recognise
     frame: FrameType | None  # `fit`'s own; it leaves the stack however the fit ends
     arguments: dict[str, Any]  # and the iterator that it made of them
-    thread_id: int
-    greenlet: Any  # under gevent and the like, `fit` may be suspended off its thread's stack
+    end_shows: bool  # whether this Python marks the frame as `has_ended` expects
 
     def has_ended(self) -> bool:
-        """Whether `fit` has returned or raised. For any thread."""
-        for _ in range(3):  # the stack can change under one look, as a generator yields
-            top = getattr(self.greenlet, "gr_frame", None)
-            current = top or sys._current_frames().get(self.thread_id)
-            while current is not None and current is not self.frame:
-                current = current.f_back
-            if current is self.frame:
-                return False
-        return True
+        """Whether `fit` has returned or raised. For any thread.
+
+        CPython hands a frame to the garbage collector only when its function ends. Searching the
+        stack instead can crash (see `system/stacks.py`), and misses a suspended greenlet.
+        """
+        return self.end_shows and gc.is_tracked(self.frame)
 
     @property
     def is_stock(self) -> bool:
@@ -52,8 +48,8 @@ def find_fit(callback: Any, callback_list: Any = None) -> FitCall:
         frame = frame.f_back
     known = frame.f_locals if frame else {}
     arguments = {name: known[name] for name in _ARGUMENTS + _ITERATORS if name in known}
-    greenlet = sys.modules["greenlet"].getcurrent() if "greenlet" in sys.modules else None
-    return FitCall(callback_list, frame, arguments, threading.get_ident(), greenlet)
+    end_shows = frame is not None and not gc.is_tracked(frame)
+    return FitCall(callback_list, frame, arguments, end_shows)
 
 
 def model_of(callback_list: Any) -> Any:

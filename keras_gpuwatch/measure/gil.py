@@ -12,9 +12,10 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from types import CodeType, FrameType
+from types import CodeType
 
 from keras_gpuwatch.measure.step import Split, Step
+from keras_gpuwatch.system.stacks import threads_inside
 from keras_gpuwatch.system.threads import runnable
 
 LAG_S = 0.002
@@ -68,7 +69,7 @@ class LoaderGil:
             if self._clock() - (self._trial_began or 0.0) > _TRIAL_LIMIT_S:
                 self.restore()
         elif self.loader_code and (self._before or self._probes):
-            inside = [t for t, frame in sys._current_frames().items() if self._in_loader(frame)]
+            inside = threads_inside(self.loader_code)
             hit = bool(inside) and is_contended()  # first: reading files would yield the GIL
             running = runnable(inside) if inside and not hit else int(hit)
             self._blind_probes += running is None
@@ -122,11 +123,6 @@ class LoaderGil:
                 for free_s, stalled_s in zip(_typical(self._trial), _typical(stalled), strict=True)
             ]
         return list(self._before)
-
-    def _in_loader(self, frame: FrameType | None) -> bool:
-        while frame is not None and frame.f_code not in self.loader_code:
-            frame = frame.f_back
-        return frame is not None
 
 
 def _typical(steps: list[tuple[Step, Split]]) -> tuple[float, float]:
