@@ -76,6 +76,7 @@ class Run:
         self.stopwatch = stopwatch = Stopwatch()
         self.console = console = Console(plan.verbose, held=plan.implicit)
         self.adapter = adapter = adapter_for(model, stopwatch.clock, console)
+        adapter.on_iterator_freed = stopwatch.begin_freeing
         self.handover = Handover(stopwatch.clock)
         self.owner = fit.callback_list if fit else None
         self.outcome = Outcome(run=self)
@@ -139,6 +140,7 @@ class Run:
         self.stopwatch.begin_epoch()
 
     def begin_step(self, fetched_already: bool) -> Step:
+        self.stopwatch.end_freeing()
         profiled = self._capturing.reading
         if self.captures.armed and not self.stopwatch.validating:
             profiled |= self.captures.before_step(self.adapter.spe if self._fit else 1)

@@ -317,6 +317,25 @@ def test_a_wait_that_grows_is_a_slowdown_and_no_lack_of_workers():
     assert ids(with_growing_wait(fit(19.5))) == ["input_bound", "slowdown"]
 
 
+def stalling(wait, stalls, seconds):
+    detail = {"iterator_stalls": stalls, "iterator_stalls_s": seconds}
+    return fit(wait, time={"other": seconds}, detail=detail)
+
+
+def test_stalls_are_named_once_they_repeat_and_cost_something():
+    (finding,) = stalling(0, 3, 10.0).findings
+    assert (finding.id, finding.severity, finding.speedup) == ("iterator_stall", "info", None)
+    assert "3 of 10 epochs" in finding.summary
+    assert "50% of the fit" in finding.summary
+    assert "steps_per_epoch=100" in finding.fix
+    assert ids(stalling(0, 2, 10.0)) == ids(stalling(0, 3, 0.3)) == []
+
+
+def test_a_stall_changes_no_prediction():
+    gains = [[f.speedup for f in report.findings] for report in (stalling(30, 1, 20.0), fit(30))]
+    assert gains[0] == approx(gains[1])
+
+
 def test_on_tensorflow_a_slow_restart_is_the_loaders_only_if_spent_in_its_hooks():
     def found(hooks_s, **settings):
         detail = {"input_restart_s": 5.0, "loader_hooks_s": hooks_s}

@@ -170,3 +170,35 @@ def test_stopping_the_input_costs_only_what_outlasts_the_device():
     fit.ledger.add_stop(InputStop(1, 8))
     fit.now = 8
     assert fit.report().time_s.input_wait == approx(2)
+
+
+@pytest.mark.parametrize("between_epochs", [False, True])  # Keras 2 restarts the input there
+def test_freeing_a_spent_iterator_is_a_gap_between_epochs(between_epochs):
+    fit = Fit()
+    stopwatch = fit.stopwatch
+    fit.step()
+    fit.step()
+    stopwatch.begin_epoch()
+    fit.now += 2  # making the new iterator
+    stopwatch.begin_freeing()
+    fit.now += 30
+    if between_epochs:
+        stopwatch.restart_input(since=2)
+        fit.ledger.add_stop(stopwatch.finished.popleft())
+        stopwatch.begin_epoch()
+    stopwatch.end_freeing()
+    fit.step()
+    report = fit.report()
+    detail = report.time_detail
+    assert (report.time_s.input_wait, report.step_ms.total) == approx((2, 1000))
+    assert (detail.iterator_stalls, detail.iterator_stalls_s) == (1, 30)
+    assert detail.between_epochs_s == approx(30)
+
+
+def test_an_iterator_collected_during_a_step_is_no_stall():
+    fit = Fit()
+    fit.stopwatch.begin_freeing()
+    fit.step()
+    fit.stopwatch.end_freeing()
+    fit.step()
+    assert fit.report().time_detail.iterator_stalls is None

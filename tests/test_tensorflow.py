@@ -161,6 +161,27 @@ def test_auto_capture_names_the_slow_stage(pipeline):
     assert "PyFunc" in finding.summary
 
 
+def test_a_stall_in_freeing_an_iterator_is_not_input_wait():
+    def slow_to_close():
+        try:
+            while True:
+                yield arrays(1)
+        finally:
+            time.sleep(0.5)
+
+    specs = tuple(tf.TensorSpec(array.shape, array.dtype) for array in arrays(1))
+    data = tf.data.Dataset.from_generator(slow_to_close, output_signature=specs).take(5)
+    options = tf.data.Options()
+    options.autotune.enabled = False  # or a prefetch would close the generator in the background
+    data = data.apply(tf.data.experimental.assert_cardinality(5)).with_options(options)
+    report = watched(data, epochs=4, validation_data=batches(2))
+    detail = report.time_detail
+    assert detail.iterator_stalls == 3  # the last iterator outlives the fit
+    assert 1.5 <= detail.iterator_stalls_s <= detail.between_epochs_s
+    assert report.time_s.input_wait < 1
+    assert "iterator_stall" in [finding.id for finding in report.findings]
+
+
 def test_auto_takes_nothing_on_a_healthy_run():
     report = watched(batches(30), Custom(0.04), watch=GPUWatch())
     assert (report.verdict, report.captures, report.findings) == ("compute_bound", (), ())

@@ -30,6 +30,8 @@ class Adapter:
         self.model, self.clock, self.console = model, clock, console
         self.batch: Any = None  # a recent batch, kept while `keep_batch` is set
         self.keep_batch = True
+        # Called just before the framework frees a training iterator, where that can stall.
+        self.on_iterator_freed: Callable[[], None] = lambda: None
         self._shapes: Shapes = ()
         self._samples: int | None = None
         self.spe = self._steps_per_execution()

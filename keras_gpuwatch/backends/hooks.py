@@ -135,7 +135,7 @@ class ListHooks:
         self._end_unfinished_step()
         stopwatch = self._stopwatch
         validated, self._validated = self._validated, None
-        if validated is not None and self._is_stock:  # freeing its iterator can take a second
+        if validated is not None and self._is_stock:  # freeing its iterator can stall
             stopwatch.extend_validation(self._clock() - validated)
         began = self._clock() - stopwatch.hooks_s
         original(*args, **kwargs)

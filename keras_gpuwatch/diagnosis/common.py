@@ -8,13 +8,14 @@ from keras_gpuwatch.record.report import Finding, Report, Severity
 
 
 def working_s(report: Report) -> float:
-    """The fit without first compilation and the watcher: the base of every share and speed-up."""
+    """The fit without first compilation and the watcher: the base of every share."""
     time = report.time_s
     return max(time.total - (time.compile or 0.0) - (time.watcher or 0.0), 1e-9)
 
 
 def speedup(report: Report, saved_s: float) -> float:
-    whole_s = working_s(report)
+    """TensorFlow's stalls are left out: they come by chance, and shrink with the epochs."""
+    whole_s = max(working_s(report) - (report.time_detail.iterator_stalls_s or 0.0), 1e-9)
     return whole_s / max(whole_s - saved_s, whole_s / 1000)
 
 

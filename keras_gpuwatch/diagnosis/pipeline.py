@@ -1,6 +1,7 @@
-"""Findings about tf.data pipelines, and about the start of each epoch."""
+"""Findings about tf.data pipelines, and about the turn from one epoch to the next."""
 
 import math
+from dataclasses import replace
 
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.common import costed, working_s
@@ -148,7 +149,7 @@ def _slow_turnover(report: Report) -> Finding | None:
     restart_s, epochs = report.time_detail.input_restart_s or 0.0, report.time_detail.epochs
     loader = report.inputs.loader
     finishes_batches = loader.persistent or (loader.kind == "PyDataset" and loader.workers)
-    # Such workers finish their queue first. TensorFlow may take a second to free an iterator.
+    # Such workers finish their queue first, and tf.data the batch that it is making.
     if finishes_batches or loader.stages or report.environment.settings.backend == "tensorflow":
         restart_s = min(restart_s, report.time_detail.loader_hooks_s or 0.0)
     least_s = max(epochs * thresholds.SLOW_TURNOVER_S, thresholds.MENTION_SHARE * working_s(report))
@@ -173,3 +174,30 @@ def _start_faster(report: Report) -> str:
         "Do the loader's per-epoch work, such as listing files or `on_epoch_end`, only once, and "
         "shuffle indices instead of data."
     )
+
+
+def iterator_stall(report: Report) -> Finding | None:
+    """tf.data's autotuner can miss the signal to stop, and freeing the iterator then waits out
+    its sleep. That doubles from 20 ms to a minute as the iterator ages."""
+    detail = report.time_detail
+    stalls, lost_s = detail.iterator_stalls or 0, detail.iterator_stalls_s or 0.0
+    if stalls < thresholds.LEAST_STALLS or lost_s < thresholds.MENTION_SHARE * working_s(report):
+        return None
+    steps = round(report.steps / detail.epochs) if report.complete else "..."
+    finding = costed(
+        report,
+        "iterator_stall",
+        lost_s=lost_s,
+        predicts=False,
+        summary=(
+            f"After {stalls} of {detail.epochs} epochs, TensorFlow stalled while freeing the "
+            f"input's iterator, for {lost_s / working_s(report):.0%} of the fit."
+        ),
+        fix=(
+            "Keep one iterator for the whole fit: give `fit` endless data, such as "
+            f"`dataset.repeat()`, and `steps_per_epoch={steps}`."
+        ),
+        stalls=stalls,
+        seconds=lost_s,
+    )
+    return replace(finding, severity="info")  # it comes and goes between identical fits

@@ -16,6 +16,7 @@ RULES: tuple[Callable[[Report], Finding | list[Finding] | None], ...] = (
     pipeline.shuffle_refill,
     pipeline.no_prefetch,
     pipeline.slow_stage,
+    pipeline.iterator_stall,
     overhead.recompiling,
     overhead.eager_step,
     overhead.small_steps,

@@ -35,6 +35,7 @@ REFILL_STEPS = 4  # an epoch's first wait, in ordinary steps
 REFILL_OF_WAIT = 0.5
 SLOW_START_S = 0.15  # where no shuffle buffer explains it
 SLOW_TURNOVER_S = 0.3  # per epoch
+LEAST_STALLS = 3  # fewer are bad luck
 LATER_EPOCHS_WAIT = 0.2  # of the first epoch's, below which the wait has passed
 
 # What starting one step costs, in ms, whatever its size: per call and per weight tensor.

@@ -189,6 +189,8 @@ class Ledger:
             validation=validation if watch.validations else None,
             recompiles=recompiles,
             steady_steps=self.steady.steps,
+            iterator_stalls=watch.stalls or None,
+            iterator_stalls_s=watch.stalls_s or None,
         )
 
     def _callbacks(self) -> tuple[CallbackTime, ...]:

@@ -7,6 +7,8 @@ from contextlib import contextmanager
 
 from keras_gpuwatch.measure.step import InputStop, Step
 
+_LEAST_STALL_S = 0.05
+
 
 class Stopwatch:
     """Cuts the training thread's time into steps, which another thread takes from `finished`."""
@@ -18,6 +20,8 @@ class Stopwatch:
         self.steps = 0  # batches trained
         self.watcher_s = 0.0
         self.loader_hooks_s = 0.0
+        self.stalls, self.stalls_s = 0, 0.0  # in freeing the iterators of past epochs
+        self._freeing_since: float | None = None
         self._ran_out: float | None = None  # when this epoch's input did, if no step came after
         self.times_callbacks = False
         self.runs_ahead = False  # whether the device may still be working after a step's end
@@ -61,7 +65,23 @@ class Stopwatch:
 
     def restart_input(self, since: float) -> None:
         """The input was stopped and started again between two epochs."""
-        self.finished.append(InputStop(since, self.clock()))
+        self._mark = since
+        self.end_freeing()
+        self.finished.append(InputStop(self._mark, self.clock()))
+
+    def begin_freeing(self) -> None:
+        """The last reference to an epoch's tf.data iterator has gone."""
+        self._freeing_since = self.clock()
+
+    def end_freeing(self) -> None:
+        """Keep a stall out of the input's time: a spent iterator has no batch left to wait for."""
+        since, self._freeing_since = self._freeing_since, None
+        if since is None or since < self._mark:  # a step or a callback has had that time
+            return
+        if (elapsed_s := self.clock() - since) >= _LEAST_STALL_S:
+            self.stalls += 1
+            self.stalls_s += elapsed_s
+            self._mark += elapsed_s
 
     def begin_validation(self) -> None:
         """Setting validation up counts too, where it is known when the training input ended."""

@@ -74,6 +74,9 @@ class TimeDetail:
     first_epoch_wait_s: float | None = None  # in the steps of the first epoch
     # Per batch, and part of `compute`: Keras copying the batch while the device stands idle.
     copy_ms: float | None = None
+    # Part of `between_epochs_s`: TensorFlow stalling as it frees an epoch's iterator.
+    iterator_stalls: int | None = None
+    iterator_stalls_s: float | None = None
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class TensorFlowAdapter(Adapter):
         self._function: Callable[[], Any] = lambda: None
         self._deterministic = False
         self._spec: TimedIteratorSpec | None = None
+        self._training_iterator: object = None  # a weak reference, kept for its callback
         if log := _graph_logs.get(model):
             log.reset()  # an interrupted fit may have left a fetch in it
 
@@ -54,7 +55,7 @@ class TensorFlowAdapter(Adapter):
             or function is not self._function()
             or is_op_determinism_enabled() != self._deterministic
         ):
-            self._meet(function, args[0])
+            self._meet(function, args[0], step.validation)
         if self._spec is None:
             return args
         calling.timer = self._fetches = _Fetches(self)
@@ -116,13 +117,16 @@ class TensorFlowAdapter(Adapter):
     def _strategy(self) -> Any:
         return getattr(self.model, "distribute_strategy", None) or tf.distribute.get_strategy()
 
-    def _meet(self, function: Any, iterator: Any) -> None:
+    def _meet(self, function: Any, iterator: Any, validation: bool) -> None:
         """Work out whether `function` can be given a timed `iterator`, and under which type."""
         self._iterator = self._function = lambda: None
         self._spec, self._deterministic = None, is_op_determinism_enabled()
         if not isinstance(iterator, (tf.data.Iterator, tf.distribute.DistributedIterator)):
             return
         self._iterator = weakref.ref(iterator)
+        if not validation:
+            freed = self.on_iterator_freed
+            self._training_iterator = weakref.ref(iterator, lambda _: freed())
         with contextlib.suppress(TypeError):  # weak too, since it holds the model
             self._function = weakref.ref(function)
         # Someone else's traced function may insist on the real iterator's type.
