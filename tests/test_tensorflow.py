@@ -1,5 +1,6 @@
 """The ways of feeding and compiling that only TensorFlow has."""
 
+import threading
 import time
 
 import numpy as np
@@ -180,6 +181,33 @@ def test_a_stall_in_freeing_an_iterator_is_not_input_wait():
     assert 1.5 <= detail.iterator_stalls_s <= detail.between_epochs_s
     assert report.time_s.input_wait < 1
     assert "iterator_stall" in [finding.id for finding in report.findings]
+
+
+def test_training_goes_on_while_an_automatic_capture_is_written(monkeypatch):
+    stop, trained, seen = tf.profiler.experimental.stop, threading.Semaphore(0), []
+
+    def slow_stop():
+        while trained.acquire(blocking=False):
+            pass
+        seen.extend(trained.acquire(timeout=3) for _ in range(3))
+        stop()
+
+    monkeypatch.setattr(tf.profiler.experimental, "stop", slow_stop)
+    counter = keras.callbacks.LambdaCallback(
+        on_train_batch_end=lambda batch, logs: trained.release()
+    )
+    report = watched(delayed(batches(60), 0.04), callbacks=[counter], watch=GPUWatch())
+    assert seen == [True] * 3
+    assert report.inputs.slow_stage.stage.function == "load"
+
+
+def test_xla_programs_do_not_count_against_the_size_of_a_trace(monkeypatch):
+    weights = np.random.default_rng(0).random(2**19, "float32")  # 2 MiB in the program
+    large = tf.function(lambda x: x * weights, jit_compile=True)
+    large(tf.ones(2**19))
+    monkeypatch.setattr("keras_gpuwatch.backends.tensorflow.trace.MAX_TRACE_BYTES", 2**20)
+    report = watched(delayed(batches(30), 0.04), watch=GPUWatch())
+    assert report.inputs.slow_stage.stage.function == "load"
 
 
 def test_auto_takes_nothing_on_a_healthy_run():

@@ -43,6 +43,7 @@ class _Open:
     started: float
     last_step: int = 0
     final: Step | None = None  # once set, only the device is left to finish
+    stopping: bool = False
 
 
 class Captures:
@@ -83,6 +84,8 @@ class Captures:
         first = self._stopwatch.steps + 1
         if self._open is None and not self._due(first + batches - 1):
             return False
+        if self._is_ending():
+            return True
         with self._stopwatch.watcher_time(), self._lock, self._guard():
             self._marker.close()
             if self._open and self._open.final and self._due(first + batches - 1):
@@ -94,6 +97,8 @@ class Captures:
         return self._open is not None
 
     def after_step(self, step: Step) -> None:
+        if self._is_ending():
+            return
         with self._stopwatch.watcher_time(), self._lock, self._guard():
             self._marker.close()
             capture = self._open
@@ -101,12 +106,14 @@ class Captures:
                 capture.last_step = self._stopwatch.steps
                 if self._has_enough(capture):
                     capture.final = step
-            self.poll()
+            if not self._is_ending():
+                self.poll()
 
     def end_marker(self) -> None:
         """End a step that never finished, as when the data ran out."""
-        with self._lock, self._guard():
-            self._marker.close()
+        if not self._is_ending():
+            with self._lock, self._guard():
+                self._marker.close()
 
     def poll(self) -> None:
         """Stop a capture whose last step has left the device, or whose time is up."""
@@ -129,6 +136,17 @@ class Captures:
 
     def _guard(self) -> contextlib.AbstractContextManager[None]:
         return self._console.guard("Profiling", self.close)
+
+    def _is_ending(self) -> bool:
+        """Whether an automatic capture is left for another thread's `poll` to stop.
+
+        TensorFlow then writes out every XLA program in the process, which can take a second.
+        Training goes on meanwhile, so it must keep off the lock.
+        """
+        capture = self._open
+        if capture is None or capture.until_step is not None:
+            return False
+        return capture.final is not None or capture.stopping
 
     def _due(self, last: int) -> bool:
         return self._wanted is not None or (bool(self._ranges) and self._ranges[0][0] <= last)
@@ -164,6 +182,7 @@ class Captures:
     def _stop(self) -> None:
         capture, profiler = self._open, self._profiler
         assert capture is not None and profiler is not None
+        capture.stopping = True
         with contextlib.ExitStack() as undo:
             undo.callback(shutil.rmtree, capture.folder, ignore_errors=True)
             try:

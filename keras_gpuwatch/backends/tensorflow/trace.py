@@ -8,10 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import tensorflow as tf
+
 from keras_gpuwatch.record.devices import OpTime
 from keras_gpuwatch.record.inputs import SlowStage, Stage
 
 MAX_TRACE_BYTES = 16 * 2**20  # about a second of reading, in Python, beside the training thread
+MAX_FILE_BYTES = 128 * 2**20  # with the XLA programs and device events, which are not read
 
 _LEAST_BUSY_SHARE = 0.1  # of the capture, for a stage to be worth naming
 _ONLY_WAITING = ("Root", "Prefetch", "Model", "MaxIntraOpParallelism", "PrivateThreadPool")
@@ -42,23 +45,27 @@ def read_trace(folder: str, stages: Sequence[Stage]) -> tuple[SlowStage | None, 
     """Return the slow stage among the user's `stages`, and the model's costliest host ops."""
     events = _Events()
     for path in Path(folder).rglob("*.xplane.pb"):
-        if path.stat().st_size > MAX_TRACE_BYTES:
-            raise TraceTooLarge(
-                f"over {MAX_TRACE_BYTES // 2**20} MiB, so it was saved but not read"
-            )
-        for plane in _xspace().FromString(path.read_bytes()).planes:
-            if plane.name.startswith("/host:CPU"):
-                _add_plane(plane, events)
+        _check_size(path.stat().st_size, MAX_FILE_BYTES)
+        # Its planes are field 1, as a BytesList's values are. That splits it with none parsed.
+        for plane in tf.train.BytesList.FromString(path.read_bytes()).value:
+            if b"/host:CPU" in plane[:32]:  # a plane begins with its id and name
+                _check_size(len(plane), MAX_TRACE_BYTES)
+                _add_plane(_xplane().FromString(plane), events)
     costliest = sorted(events.model_ops.items(), key=lambda item: -item[1])[:15]
     slow_stage = _slow_stage(events, stages) if stages else None
     return slow_stage, tuple(OpTime(op, 1000 * s) for op, s in costliest)
 
 
-def _xspace() -> Any:
+def _check_size(size: int, most: int) -> None:
+    if size > most:
+        raise TraceTooLarge(f"over {most // 2**20} MiB, so it was saved but not read")
+
+
+def _xplane() -> Any:
     try:
-        return importlib.import_module("tensorflow.tsl.profiler.protobuf.xplane_pb2").XSpace
+        return importlib.import_module("tensorflow.tsl.profiler.protobuf.xplane_pb2").XPlane
     except ImportError:
-        return importlib.import_module("tensorflow.core.profiler.protobuf.xplane_pb2").XSpace
+        return importlib.import_module("tensorflow.core.profiler.protobuf.xplane_pb2").XPlane
 
 
 def _add_plane(plane: Any, events: _Events) -> None:
