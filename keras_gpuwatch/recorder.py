@@ -19,6 +19,7 @@ from keras_gpuwatch.record.report import Capture, Report
 from keras_gpuwatch.system.load import LoadMeter
 
 _SOME_WAIT = 0.02  # of a step
+_NEVER_RESTS = 0.8  # of the time
 
 
 class Recorder:
@@ -139,11 +140,20 @@ class Recorder:
                 report,
                 step_offset=self.step_offset or 0,
                 captures=tuple(self._captures),
-                inputs=Inputs(self.loader, load, self._slow_stage),
+                inputs=Inputs(self.loader, load, self._slow_stage or self._slow_python_stage()),
                 devices=replace(devices, host_ops=self._host_ops),
                 environment=replace(report.environment, settings=settings),
             )
         return diagnose(report)
+
+    def _slow_python_stage(self) -> SlowStage | None:
+        """A capture misses a call that outlasts it. But the threads' stacks show when Python is at
+        work, and that names a stage if only one calls Python, one element at a time."""
+        stages = [stage for stage in self.loader.stages if stage.calls_python]
+        at_work = self._ledger.gil.at_work or 0.0
+        if not self._captures or len(stages) != 1 or stages[0].parallel_calls is not None:
+            return None
+        return SlowStage(stages[0], at_work, op="PyFunc") if at_work >= _NEVER_RESTS else None
 
     def _write_point(self, step: int, end: float, values: dict[str, float]) -> None:
         when = time.time() - (self._stopwatch.clock() - end)

@@ -162,6 +162,12 @@ def test_auto_capture_names_the_slow_stage(pipeline):
     assert "PyFunc" in finding.summary
 
 
+def test_a_python_stage_that_outlasts_the_capture_is_named_too():
+    report = watched(delayed(batches(7), 0.4), watch=GPUWatch(profile_steps=4))
+    finding = next(finding for finding in report.findings if finding.id == "slow_stage")
+    assert "`map(load)`" in finding.summary
+
+
 def test_a_stall_in_freeing_an_iterator_is_not_input_wait():
     def slow_to_close():
         try:

@@ -38,7 +38,7 @@ class LoaderGil:
     def __init__(self, clock: Callable[[], float]) -> None:
         self.loader_code: frozenset[CodeType] = frozenset()  # through which batches are made
         self._clock, self._training_thread = clock, threading.get_ident()
-        self._probes = self._hits = self._runnable = self._blind_probes = 0
+        self._probes = self._hits = self._runnable = self._blind_probes = self._at_work = 0
         self._rival: collections.deque[bool] = collections.deque(maxlen=20)  # the latest probes
         self._before: collections.deque[tuple[Step, Split]] = collections.deque(maxlen=256)
         self._trial: list[tuple[Step, Split]] = []
@@ -51,6 +51,11 @@ class LoaderGil:
     def share(self) -> float | None:
         """Of the time, how much the loader held the GIL."""
         return self._hits / self._probes if self._probes >= _LEAST_PROBES else None
+
+    @property
+    def at_work(self) -> float | None:
+        """Of the time, how much the loader's code was running or waiting, on any thread."""
+        return self._at_work / self._probes if self._probes >= _LEAST_PROBES else None
 
     @property
     def cores(self) -> float | None:
@@ -75,6 +80,7 @@ class LoaderGil:
             self._blind_probes += running is None
             self._runnable += running or 0
             self._probes += 1
+            self._at_work += bool(inside)
             self._hits += hit
             self._rival.append(hit and self._training_thread not in inside)
             ready = sum(self._rival) >= _LEAST_HITS and len(self._before) >= _LEAST_HITS

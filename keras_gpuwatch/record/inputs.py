@@ -17,6 +17,10 @@ class Stage:
     parallel_calls: int | None = None  # -1 is AUTOTUNE
     size: int | None = None  # of a shuffle buffer or a batch
 
+    @property
+    def calls_python(self) -> bool:
+        return self.kind == "Generator" or any("PyFunc" in op for op in self.ops)
+
 
 @dataclass(frozen=True)
 class Loader:
@@ -31,7 +35,7 @@ class Loader:
 
 @dataclass(frozen=True)
 class SlowStage:
-    """The tf.data stage that took most time in a capture."""
+    """The tf.data stage that took most time."""
 
     stage: Stage
     share: float  # of the time spent in all stages

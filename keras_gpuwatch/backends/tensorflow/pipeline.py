@@ -28,10 +28,7 @@ def describe_pipeline(dataset: Any) -> Loader:
 
 def python_op_code(loader: Loader) -> frozenset[CodeType]:
     """Return the function through which TensorFlow calls Python, if the pipeline does that."""
-    calls_python = any(
-        stage.kind == "Generator" or any("PyFunc" in op for op in stage.ops)
-        for stage in loader.stages
-    )
+    calls_python = any(stage.calls_python for stage in loader.stages)
     return frozenset([script_ops.FuncRegistry.__call__.__code__] if calls_python else [])
 
 
