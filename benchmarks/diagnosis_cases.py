@@ -75,12 +75,7 @@ class Loader(keras.utils.PyDataset):
 def workers(fix):
     if fix is None:
         return {}
-    count = fix["workers"]
-    return {
-        "workers": count,
-        "use_multiprocessing": fix["use_multiprocessing"],
-        "max_queue_size": max(count, 10),
-    }
+    return {name: fix[name] for name in ("workers", "use_multiprocessing", "max_queue_size")}
 
 
 def nap(seconds):

@@ -83,6 +83,21 @@ def test_serial_loader_says_how_many_workers():
     assert "`workers=5` to `fit`" in fit(30, keras2=True).findings[1].fix
 
 
+def test_many_workers_get_a_longer_queue():
+    assert "workers=8, max_queue_size=16)" in fit(50).findings[1].fix
+
+
+def test_on_jax_stopping_the_workers_is_hidden_only_by_the_lead_they_have_built():
+    def after_s(epochs):
+        report = fit(30, loader=replace(PYTHON, overlapped=False), backend="jax")
+        detail = replace(report.time_detail, epochs=epochs, fetch_ms=40, first_epoch_wait_s=0.0)
+        return 40 / diagnose(replace(report, time_detail=detail)).findings[1].speedup
+
+    # Five workers gain 2 ms a step on the device, 2 s in all. A first batch takes 40 ms.
+    assert after_s(10) == approx(10 + 10 * 0.04)
+    assert after_s(50) == approx(10 + 50 * 0.04 + (50 * 0.1 - 2))
+
+
 def test_workers_that_keep_up_are_not_told_to_multiply():
     loader = Loader("DataLoader", "Rows", workers=2, processes=True, overlapped=True)
     report = fit(5, loader=loader, detail={"fetch_ms": 9, "handover_ms": 8.8})
@@ -214,6 +229,30 @@ def test_slow_stage_chooses_a_fix_that_can_work(load, fix):
     assert "`map(load, name='decode')`" in finding.summary
     assert "DecodeJpeg" in finding.summary
     assert fix in finding.fix
+
+
+@pytest.mark.parametrize(
+    ("has", "seen", "calls"), [(2, 1.3, 10), (-1, 1.3, 10), (8, 1.9, 10), (3, 2.2, 15)]
+)
+def test_a_parallel_stage_is_not_told_to_do_what_it_does(has, seen, calls):
+    slow = SlowStage(replace(DECODE, parallel_calls=has), 1.0, concurrency=seen)
+    finding = fit(30, loader=PIPELINE, load=replace(IDLE, cores=2), slow=slow).findings[1]
+    assert f"num_parallel_calls={calls}`" in finding.fix
+    assert f"private_threadpool_size = {calls}`" in finding.fix
+
+
+def test_parallel_calls_do_not_speed_up_a_first_batch_that_is_one_call():
+    def after_s(stages):
+        report = fit(30, loader=replace(PIPELINE, stages=stages), slow=SlowStage(DECODE, 1.0))
+        return 40 / report.findings[1].speedup
+
+    assert after_s(PIPELINE.stages) == approx(10 + 10 * 0.04 / 5)
+    assert after_s(PIPELINE.stages[::-1]) == approx(10 + 10 * 0.04)
+
+
+def test_an_interleave_needs_a_cycle_as_long_as_its_calls():
+    slow = SlowStage(Stage("Interleave"), 1.0)
+    assert "cycle_length" in fit(30, loader=PIPELINE, slow=slow).findings[1].fix
 
 
 def test_prefetch_is_advised_only_where_there_is_none():

@@ -106,13 +106,16 @@ def python_loader(report: Report) -> Finding | None:
         threads = _torch_threads(supply, workers, work_ms)
     if workers <= loader.workers and not gil_bound:
         return None
+    # Batches leave the queue in order, so it needs room for the workers to pass a slow one.
+    queue = max(thresholds.QUEUE_BATCHES, thresholds.PREFETCH_FACTOR * workers)
+    batch_ms = work_ms / workers
     saved_s = supply.saved_s(
-        work_ms / workers,
+        batch_ms,
         first_batch_ms=work_ms * supply.batches_to_restart,
-        queue=thresholds.QUEUE_BATCHES,
+        queue=queue,
         cpu_ms=work_ms + threads * supply.busy_ms if threads else math.inf,
     )
-    saved_s -= _cost_of_workers_s(supply, keep_up=work_ms / workers <= supply.busy_ms)
+    saved_s -= _cost_of_workers_s(supply, batch_ms)
     if not supply.is_worth(saved_s):
         return None
     subject = f"The {loader.kind} `{loader.name}` takes {work_ms:.3g} ms per batch"
@@ -122,7 +125,7 @@ def python_loader(report: Report) -> Finding | None:
         summary = f"{subject}, and its {loader.workers} workers cannot keep up."
     else:
         summary = f"{subject} and makes them one at a time."
-    fix = _more_workers(supply, workers, gil_bound or loader.processes)
+    fix = _more_workers(supply, workers, queue, gil_bound or loader.processes)
     if threads:
         fix += f" Call `torch.set_num_threads({threads})` too, to leave the workers their cores."
     return costed(
@@ -132,6 +135,7 @@ def python_loader(report: Report) -> Finding | None:
         summary=summary,
         fix=fix,
         workers=workers,
+        max_queue_size=queue,
         torch_threads=threads,
         use_multiprocessing=gil_bound or loader.processes,
         batch_ms=work_ms,
@@ -141,24 +145,24 @@ def python_loader(report: Report) -> Finding | None:
 
 def _torch_threads(supply: Supply, workers: int, work_ms: float) -> int | None:
     """On a CPU torch has a thread per core, and all spin while one of them waits for its core."""
-    placement = supply.report.devices.placement
-    if supply.report.environment.settings.backend != "torch" or not placement or placement.on_gpu:
+    if supply.report.environment.settings.backend != "torch" or not supply.model_is_on_cpu:
         return None
     to_keep_up = math.ceil(supply.cores * supply.busy_ms / (work_ms / workers))
     threads = max(supply.cores - workers, to_keep_up)
     return threads if threads < supply.cores else None
 
 
-def _cost_of_workers_s(supply: Supply, keep_up: bool) -> float:
+def _cost_of_workers_s(supply: Supply, batch_ms: float) -> float:
     """What a loader that has no workers yet pays for having any."""
     report = supply.report
-    hidden = keep_up and supply.device_runs_behind  # the device then has steps queued
-    if supply.loader.workers or hidden:
+    if supply.loader.workers:
         return 0.0
     if supply.loader.kind == "DataLoader":
         on_training_thread = report.environment.settings.backend == "torch"
         return on_training_thread * thresholds.HANDOVER_MS * report.steps / 1000
-    return report.time_detail.epochs * thresholds.STOP_POOL_S
+    # While the pool stops, a device that runs behind works off the lead that the input has built.
+    lead_s = supply.device_runs_behind * max(supply.busy_ms - batch_ms, 0.0) * report.steps / 1000
+    return max(report.time_detail.epochs * thresholds.STOP_POOL_S - lead_s, 0.0)
 
 
 def _wait_mostly_grew(supply: Supply) -> bool:
@@ -168,7 +172,7 @@ def _wait_mostly_grew(supply: Supply) -> bool:
     return (decay.time_lost_s or 0.0) >= thresholds.GROWTH_OF_WAIT * supply.wait_s
 
 
-def _more_workers(supply: Supply, workers: int, processes: bool) -> str:
+def _more_workers(supply: Supply, workers: int, queue: int, processes: bool) -> str:
     environment = supply.report.environment
     if supply.loader.kind == "DataLoader":
         return f"Create it with `num_workers={workers}, persistent_workers=True`."
@@ -176,8 +180,8 @@ def _more_workers(supply: Supply, workers: int, processes: bool) -> str:
         pool = "processes" if processes else "threads"
         return f"Make batches ahead of the loop in {workers} {pool}, as tf.data or a DataLoader do."
     arguments = f"workers={workers}" + (", use_multiprocessing=True" if processes else "")
-    if workers > thresholds.QUEUE_BATCHES:
-        arguments += f", max_queue_size={workers}"
+    if queue > thresholds.QUEUE_BATCHES:
+        arguments += f", max_queue_size={queue}"
     keras2 = environment.settings.keras2
     where = f"pass `{arguments}` to `fit`" if keras2 else f"call `super().__init__({arguments})`"
     if supply.loader.kind == "generator":

@@ -11,6 +11,7 @@ from keras_gpuwatch.record.report import Finding, Report
 
 _CALLS = {"Generator": "from_generator", "FlatMap": "flat_map", "PaddedBatch": "padded_batch"}
 _PREFETCH = "`.prefetch(tf.data.AUTOTUNE)`"
+_AUTOTUNE = -1
 
 
 def no_prefetch(report: Report) -> Finding | None:
@@ -58,19 +59,24 @@ def slow_stage(report: Report) -> Finding | None:
 def _remedy(supply: Supply, slow: SlowStage) -> tuple[str, int | None, float, str]:
     """Prefer parallel calls, since a cache needs memory and repeats random augmentation."""
     stage_ms = supply.batch_ms * slow.share
-    work_ms = stage_ms * slow.concurrency
+    concurrency = _concurrency(supply, slow)
+    work_ms = stage_ms * concurrency
     calls = supply.workers_for(work_ms)
     # tf.data has one thread per core. Only a stage that already uses them all needs more.
-    needs_threads = slow.concurrency >= thresholds.CPU_SATURATED * supply.cores
+    needs_threads = concurrency >= thresholds.CPU_SATURATED * supply.cores
     if not needs_threads:
         calls = min(calls, supply.cores)
     parallel_s = 0.0
     if slow.stage.kind in ("Map", "Interleave") and not supply.is_gil_bound and supply.load:
         batch_ms = max(work_ms / calls, supply.batch_ms - stage_ms)
-        parallel_s = supply.saved_s(batch_ms, first_batch_ms=batch_ms)
+        # Calls can share an epoch's first batch only if it is put together after this stage.
+        shared = any("Batch" in stage.kind for stage in supply.stages_after(slow.stage))
+        parallel_s = supply.saved_s(batch_ms, first_batch_ms=batch_ms if shared else work_ms)
     cache_s = supply.cache_saves_s
     if supply.is_worth(parallel_s) and parallel_s >= cache_s / 2:
         fix = f"Pass it `num_parallel_calls={calls}`"
+        if slow.stage.kind == "Interleave":
+            fix += " with a `cycle_length` of at least that"
         if needs_threads:
             fix += f", and set `threading.private_threadpool_size = {calls}` in `tf.data.Options`"
         if not supply.loader.overlapped:
@@ -86,6 +92,16 @@ def _remedy(supply: Supply, slow: SlowStage) -> tuple[str, int | None, float, st
     rest_ms = max(supply.batch_ms - stage_ms - supply.busy_ms, 0.0)
     saved_s = supply.ceiling_s - rest_ms * supply.report.steps / 1000
     return "precompute", None, max(saved_s, 0.0), fix
+
+
+def _concurrency(supply: Supply, slow: SlowStage) -> float:
+    """A capture misses the calls that its ends cut. The slow stage makes as many as it may."""
+    allowed = slow.stage.parallel_calls or 1
+    if allowed == _AUTOTUNE:
+        allowed = supply.cores
+    elif slow.concurrency <= supply.cores:  # else the pipeline has a larger pool of its own
+        allowed = min(allowed, supply.cores)
+    return max(slow.concurrency, allowed)
 
 
 def _name(stage: Stage) -> str:

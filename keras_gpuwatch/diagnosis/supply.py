@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.common import working_s
-from keras_gpuwatch.record.inputs import Load, Loader
+from keras_gpuwatch.record.inputs import Load, Loader, Stage
 from keras_gpuwatch.record.report import Report
 
 
@@ -62,10 +62,14 @@ class Supply:
         return cores is not None and cores < thresholds.LOADER_SLEEPS * at_work
 
     @property
+    def model_is_on_cpu(self) -> bool:
+        placement = self.report.devices.placement
+        return placement is not None and not placement.on_gpu
+
+    @property
     def loader_crowds_model(self) -> bool:
         """Whether a model on the CPU shares the cores with a loader that wants many of them."""
-        placement = self.report.devices.placement
-        if self.load is None or placement is None or placement.on_gpu:
+        if self.load is None or not self.model_is_on_cpu:
             return False
         return (self.load.loader_cores or 0.0) > thresholds.LOADER_CROWDS * self.load.cores
 
@@ -138,10 +142,10 @@ class Supply:
     @property
     def waits_only_at_first(self) -> bool:
         """Whether the wait ends with the first epoch, as it does while a cache fills."""
-        detail, stages = self.report.time_detail, self.loader.stages
+        detail = self.report.time_detail
         if detail.epochs < 2:
             slow = self.report.inputs.slow_stage
-            later = stages[stages.index(slow.stage) :] if slow and slow.stage in stages else ()
+            later = (slow.stage, *self.stages_after(slow.stage)) if slow else ()
             return not self.report.complete and any(stage.kind == "Cache" for stage in later)
         per_epoch_s = self.later_epochs_wait_s / (detail.epochs - 1)
         return per_epoch_s < thresholds.LATER_EPOCHS_WAIT * (detail.first_epoch_wait_s or 0.0)
@@ -182,6 +186,10 @@ class Supply:
     def cache_saves_s(self) -> float:
         epochs = max(self.report.time_detail.epochs, 1)
         return self.later_epochs_wait_s + (self.crowding_s + self.drain_s) * (epochs - 1) / epochs
+
+    def stages_after(self, stage: Stage) -> tuple[Stage, ...]:
+        stages = self.loader.stages
+        return stages[stages.index(stage) + 1 :] if stage in stages else ()
 
     def workers_for(self, work_ms: float) -> int:
         """How many workers keep up with the model, if one needs `work_ms` for a batch."""
