@@ -130,7 +130,7 @@ class Recorder:
         with self._lock:
             self._ledger.gil.probe()
 
-    def report(self, devices: Devices, ended: float | None = None) -> Report:
+    def report(self, devices: Devices, ended: float | None, complete: bool) -> Report:
         with self._lock:
             total_s = (ended or self._stopwatch.clock()) - self._stopwatch.started
             report = self._ledger.fill(self.header, total_s)
@@ -138,6 +138,7 @@ class Recorder:
             load = self._load.load(self._ledger.gil.share, self._ledger.gil.cores)
             report = replace(
                 report,
+                complete=complete,
                 step_offset=self.step_offset or 0,
                 captures=tuple(self._captures),
                 inputs=Inputs(self.loader, load, self._slow_stage or self._slow_python_stage()),

@@ -188,8 +188,8 @@ class Run:
         return self._ending.is_set() or (fit is not None and fit.has_ended())
 
     def report(self) -> Report:
-        report = self._recorder.report(self._hardware.snapshot(), self._ended)
-        return replace(report, complete=self._complete, run_dir=self._writer.run_dir)
+        report = self._recorder.report(self._hardware.snapshot(), self._ended, self._complete)
+        return replace(report, run_dir=self._writer.run_dir)
 
     def finish(self, complete: bool) -> None:
         """End the run, and wait for the supervisor to close it."""

@@ -366,7 +366,7 @@ def test_stalls_are_named_once_they_repeat_and_cost_something():
     assert (finding.id, finding.severity, finding.speedup) == ("iterator_stall", "info", None)
     assert "3 of 10 epochs" in finding.summary
     assert "50% of the fit" in finding.summary
-    assert "steps_per_epoch=100" in finding.fix
+    assert "autotune.enabled = False" in finding.fix
     assert ids(stalling(0, 2, 10.0)) == ids(stalling(0, 3, 0.3)) == []
 
 

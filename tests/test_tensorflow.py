@@ -168,6 +168,13 @@ def test_a_python_stage_that_outlasts_the_capture_is_named_too():
     assert "`map(load)`" in finding.summary
 
 
+def test_a_cache_is_no_excuse_once_a_fit_of_one_epoch_has_ended():
+    report = watched(delayed(batches(30), 0.04).cache(), watch=GPUWatch())
+    severities = {finding.id: finding.severity for finding in report.findings}
+    assert severities["input_bound"] == "critical"
+    assert "slow_stage" in severities
+
+
 def test_a_stall_in_freeing_an_iterator_is_not_input_wait():
     def slow_to_close():
         try:

@@ -199,7 +199,6 @@ def iterator_stall(report: Report) -> Finding | None:
     stalls, lost_s = detail.iterator_stalls or 0, detail.iterator_stalls_s or 0.0
     if stalls < thresholds.LEAST_STALLS or lost_s < thresholds.MENTION_SHARE * working_s(report):
         return None
-    steps = round(report.steps / detail.epochs) if report.complete else "..."
     finding = costed(
         report,
         "iterator_stall",
@@ -210,8 +209,8 @@ def iterator_stall(report: Report) -> Finding | None:
             f"input's iterator, for {lost_s / working_s(report):.0%} of the fit."
         ),
         fix=(
-            "Keep one iterator for the whole fit: give `fit` endless data, such as "
-            f"`dataset.repeat()`, and `steps_per_epoch={steps}`."
+            "It waits for tf.data's autotuner. Give `fit` a `tf.data.Dataset` that ends with "
+            "`.prefetch(2)`, and set `autotune.enabled = False` in its `tf.data.Options`."
         ),
         stalls=stalls,
         seconds=lost_s,
