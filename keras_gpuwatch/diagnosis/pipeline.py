@@ -209,7 +209,7 @@ def iterator_stall(report: Report) -> Finding | None:
             f"input's iterator, for {lost_s / working_s(report):.0%} of the fit."
         ),
         fix=(
-            "It waits for tf.data's autotuner. Give `fit` a `tf.data.Dataset` that ends with "
+            "That is usually tf.data's autotuner. Give `fit` a `tf.data.Dataset` that ends with "
             "`.prefetch(2)`, and set `autotune.enabled = False` in its `tf.data.Options`."
         ),
         stalls=stalls,
