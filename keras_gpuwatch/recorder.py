@@ -128,7 +128,7 @@ class Recorder:
 
     def probe_loader(self) -> None:
         with self._lock:
-            self._ledger.gil.probe()
+            self._ledger.gil.probe(self._stopwatch.validating)
 
     def report(self, devices: Devices, ended: float | None, complete: bool) -> Report:
         with self._lock:

@@ -208,6 +208,11 @@ def test_a_loader_that_holds_the_gil_is_still_input_wait():
     assert sys.getswitchinterval() == interval_s
 
 
+def test_the_work_of_a_loader_is_sampled_without_that_for_validation():
+    report = watched(Batches(20, 0.1), validation_data=Batches(30, 0.1))
+    assert 0.8 < report.time_detail.loader_work_s < 3.2  # at most 2 s, or 5 s with validation
+
+
 @pytest.mark.skipif(KERAS2 or BACKEND == "tensorflow", reason="TensorFlow is always synchronous")
 def test_dispatch_stays_asynchronous():
     threads = set()

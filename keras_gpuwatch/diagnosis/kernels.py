@@ -5,6 +5,7 @@ from dataclasses import replace
 from keras_gpuwatch.diagnosis import gpu_thresholds as limits
 from keras_gpuwatch.diagnosis.common import costed
 from keras_gpuwatch.diagnosis.gpu_common import compute_s, reading, used_gpus
+from keras_gpuwatch.diagnosis.pace import behind_loader
 from keras_gpuwatch.record.devices import LayerNote, ModelTraits
 from keras_gpuwatch.record.report import Finding, Report
 
@@ -43,7 +44,7 @@ def rnn_not_cudnn(report: Report) -> Finding | None:
         layers={note.name: list(note.arguments) for note in traits.off_cudnn},
     )
     if report.environment.settings.backend != "jax":
-        return finding
+        return behind_loader(report, finding)
     fix = f"{finding.fix} Time both ways: on JAX, XLA's own loop can be the faster one."
     return replace(finding, severity="info", fix=fix, time_lost_s=None)
 
@@ -61,7 +62,7 @@ def xla_disabled(report: Report) -> Finding | None:
         return None
     # Without XLA, JAX runs op by op.
     loss = limits.LOSS_CPU_FOR_GPU if settings.backend == "jax" else limits.LOSS_NO_XLA
-    return costed(
+    finding = costed(
         report,
         "xla_disabled",
         lost_s=compute_s(report) * loss,
@@ -71,6 +72,7 @@ def xla_disabled(report: Report) -> Finding | None:
         predicts=False,
         layers=[note.name for note in traits.without_xla],
     )
+    return behind_loader(report, finding)
 
 
 def precision(report: Report) -> Finding | None:
@@ -105,7 +107,7 @@ def precision(report: Report) -> Finding | None:
     dtype = policy.removeprefix("mixed_")
     if not unsuited.get(dtype):
         return None
-    return costed(
+    finding = costed(
         report,
         "precision",
         lost_s=compute_s(report) * limits.LOSS_WRONG_PRECISION,
@@ -114,6 +116,7 @@ def precision(report: Report) -> Finding | None:
         predicts=False,
         **evidence,
     )
+    return behind_loader(report, finding)
 
 
 def _traits_on_gpu(report: Report) -> ModelTraits | None:

@@ -5,6 +5,7 @@ import math
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.common import costed, working_s
 from keras_gpuwatch.diagnosis.gpu_common import bulk_copy_ms, gpu_busy_ms
+from keras_gpuwatch.diagnosis.pace import behind_loader
 from keras_gpuwatch.record.report import Finding, Report, Settings
 from keras_gpuwatch.record.timing import CallbackTime
 
@@ -64,7 +65,7 @@ def eager_step(report: Report) -> Finding | None:
         if report.devices.model and report.devices.model.without_xla:
             layers = ", ".join(f"`{note.name}`" for note in report.devices.model.without_xla[:3])
             fix = f"Move {layers} out of the model: Keras compiles no model with such a layer."
-    return costed(
+    finding = costed(
         report,
         "eager_step",
         lost_s=lost_s,
@@ -73,6 +74,7 @@ def eager_step(report: Report) -> Finding | None:
         fix=fix,
         compute_ms=report.step_ms.compute,
     )
+    return behind_loader(report, finding)
 
 
 def small_steps(report: Report) -> Finding | None:
@@ -115,7 +117,7 @@ def recompiling(report: Report) -> Finding | None:
     padding_s = (recompiles.padding_ms or 0.0) * report.steps / 1000
     what = f" What varies is {recompiles.varying[0]}." if recompiles.varying else ""
     batch_axis = what.startswith(" What varies is axis 0 ")
-    return costed(
+    finding = costed(
         report,
         "recompiling",
         lost_s=max(lost_s - padding_s, 0.0),
@@ -129,6 +131,7 @@ def recompiling(report: Report) -> Finding | None:
         recompiles=recompiles.count,
         varying=list(recompiles.varying),
     )
+    return behind_loader(report, finding, between_steps_s=lost_s)
 
 
 def slow_callbacks(report: Report) -> list[Finding]:
@@ -160,7 +163,7 @@ def _slow_callback(report: Report, callback: CallbackTime) -> Finding | None:
             "every step and loading no longer overlaps compute."
         )
         fix = "Remove that hook, or set `async_safe = True` if it may run late on another thread."
-    return costed(
+    finding = costed(
         report,
         "slow_callback",
         lost_s=lost_s,
@@ -170,6 +173,8 @@ def _slow_callback(report: Report, callback: CallbackTime) -> Finding | None:
         hook=hook,
         seconds=callback.total_s,
     )
+    in_steps_s = sum(s for name, s in callback.hooks_s.items() if name.startswith("on_train_batch"))
+    return behind_loader(report, finding, between_steps_s=callback.total_s - in_steps_s)
 
 
 def validation_heavy(report: Report) -> Finding | None:

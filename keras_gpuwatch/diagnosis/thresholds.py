@@ -20,6 +20,7 @@ CPU_SATURATED = 0.85  # of the cores
 CPU_USABLE = 0.92  # of the cores: what parallel work can fill
 CPU_IDLE_CORES = 0.5
 LOADER_SLEEPS = 0.25  # of their time on a core, below which the loader's threads need none each
+LOADER_NEVER_RESTS = 0.8  # of its threads' time; below that, a wait is for a few slow batches
 LOADER_CROWDS = 0.6  # of the cores
 QUEUE_BATCHES = 10  # Keras's default `max_queue_size`
 BATCHES_IN_FLIGHT = QUEUE_BATCHES + 2  # with one on its way in and one on its way out

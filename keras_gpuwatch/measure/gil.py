@@ -22,6 +22,7 @@ LAG_S = 0.002
 # Long enough for a waiting thread to get a core. On Windows, any sleep may last 15 ms.
 _YIELD_S = 0.0 if sys.platform == "win32" else 0.0002
 _LEAST_PROBES, _ENOUGH_PROBES, _LEAST_HITS = 8, 100, 3
+_LONGEST_PROBE_GAP_S = 0.5  # the most time that one probe stands for
 _TRIAL_INTERVAL_S, _TRIAL_STEPS, _TRIAL_LIMIT_S = 0.0001, 5, 2.0
 
 
@@ -39,6 +40,7 @@ class LoaderGil:
         self.loader_code: frozenset[CodeType] = frozenset()  # through which batches are made
         self._clock, self._training_thread = clock, threading.get_ident()
         self._probes = self._hits = self._runnable = self._blind_probes = self._at_work = 0
+        self._work_s, self._probed = 0.0, clock()
         self._rival: collections.deque[bool] = collections.deque(maxlen=20)  # the latest probes
         self._before: collections.deque[tuple[Step, Split]] = collections.deque(maxlen=256)
         self._trial: list[tuple[Step, Split]] = []
@@ -58,6 +60,11 @@ class LoaderGil:
         return self._at_work / self._probes if self._probes >= _LEAST_PROBES else None
 
     @property
+    def work_s(self) -> float | None:
+        """The time inside the training loader's code, summed over threads."""
+        return self._work_s if self._probes >= _LEAST_PROBES else None
+
+    @property
     def cores(self) -> float | None:
         """How many cores the loader's threads asked for, on average."""
         seen = self._probes - self._blind_probes
@@ -69,7 +76,8 @@ class LoaderGil:
         """Whether the loader has held the GIL, and `share` is still too rough to judge it by."""
         return self._hits > 0 and self._probes < _ENOUGH_PROBES
 
-    def probe(self) -> None:
+    def probe(self, validating: bool = False) -> None:
+        before, self._probed = self._probed, self._clock()
         if self._usual_interval_s is not None:
             if self._clock() - (self._trial_began or 0.0) > _TRIAL_LIMIT_S:
                 self.restore()
@@ -81,6 +89,8 @@ class LoaderGil:
             self._runnable += running or 0
             self._probes += 1
             self._at_work += bool(inside)
+            if not validating:  # that data may well be made by the same code
+                self._work_s += len(inside) * min(self._probed - before, _LONGEST_PROBE_GAP_S)
             self._hits += hit
             self._rival.append(hit and self._training_thread not in inside)
             ready = sum(self._rival) >= _LEAST_HITS and len(self._before) >= _LEAST_HITS

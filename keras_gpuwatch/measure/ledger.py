@@ -191,6 +191,7 @@ class Ledger:
             steady_steps=self.steady.steps,
             iterator_stalls=watch.stalls or None,
             iterator_stalls_s=watch.stalls_s or None,
+            loader_work_s=self.gil.work_s,
         )
 
     def _callbacks(self) -> tuple[CallbackTime, ...]:

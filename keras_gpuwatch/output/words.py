@@ -134,6 +134,8 @@ def finding_gain(finding: Finding) -> str | None:
     """Such as "about 2.0x faster". The gain of `input_bound` is a ceiling, not a prediction."""
     if finding.speedup is None:
         return None
+    if finding.speedup < 1.025:
+        return "next to no gain by itself"
     return f"{'up to' if finding.id == 'input_bound' else 'about'} {gain(finding.speedup)}"
 
 

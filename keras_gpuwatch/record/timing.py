@@ -77,6 +77,8 @@ class TimeDetail:
     # Part of `between_epochs_s`: TensorFlow stalling as it frees an epoch's iterator.
     iterator_stalls: int | None = None
     iterator_stalls_s: float | None = None
+    # Summed over this process's threads, and sampled: in a loader's Python code, validation aside.
+    loader_work_s: float | None = None
 
 
 @dataclass(frozen=True)
