@@ -106,7 +106,7 @@ def with_stage(data, function, fix):
     remedy = fix and fix["remedy"]
     if remedy == "threads":
         options = tf.data.Options()
-        options.threading.private_threadpool_size = fix["num_parallel_calls"]
+        options.threading.private_threadpool_size = fix["private_threadpool_size"]
         data = data.with_options(options)
     return data.cache() if remedy == "cache" else data
 

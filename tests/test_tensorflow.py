@@ -162,6 +162,24 @@ def test_auto_capture_names_the_slow_stage(pipeline):
     assert "PyFunc" in finding.summary
 
 
+@pytest.mark.parametrize(("prefetched", "at_once"), [(False, 1.0), (True, 1.5)])
+def test_a_capture_tells_whether_two_slow_stages_work_at_once(prefetched, at_once):
+    data = delayed(batches(40), 0.03, name="first")
+    data = delayed(data.prefetch(2) if prefetched else data, 0.015)
+    slow = watched(data, watch=GPUWatch(profile_steps=(5, 30))).inputs.slow_stage
+    assert slow.stage.name == "first"
+    assert slow.later_share == pytest.approx(1 / 3, abs=0.15)
+    assert slow.stages_at_once == pytest.approx(at_once, abs=0.3)
+
+
+def test_a_pipelines_lengths_are_recorded():
+    data = batches(6).repeat().filter(lambda x, y: True)
+    loader = watched(data, steps_per_epoch=4).inputs.loader
+    assert [stage.count for stage in loader.stages[-3:]] == [6, -1, None]
+    assert loader.continues
+    assert not watched(batches(6)).inputs.loader.continues
+
+
 def test_a_python_stage_that_outlasts_the_capture_is_named_too():
     report = watched(delayed(batches(7), 0.4), watch=GPUWatch(profile_steps=4))
     finding = next(finding for finding in report.findings if finding.id == "slow_stage")

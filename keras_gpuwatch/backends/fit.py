@@ -9,7 +9,7 @@ from typing import Any
 
 from keras_gpuwatch.backends.callback_timer import is_empty_hook
 
-_ARGUMENTS = ("x", "validation_freq", "workers", "use_multiprocessing")
+_ARGUMENTS = ("x", "steps_per_epoch", "validation_freq", "workers", "use_multiprocessing")
 _ITERATORS = ("epoch_iterator", "data_handler")  # Keras 3's and Keras 2's
 _PROFILER_NAMES = frozenset(["profiler", "start_trace", "profiler_v2"])
 

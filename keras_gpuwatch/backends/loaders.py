@@ -22,7 +22,7 @@ def describe_loader(data: Any, arguments: dict[str, Any], backend: str | None) -
     if _is(data, "tensorflow", "DatasetV2"):
         from keras_gpuwatch.backends.tensorflow.pipeline import describe_pipeline
 
-        return describe_pipeline(data)
+        return describe_pipeline(data, continues=bool(arguments.get("steps_per_epoch")))
     if _is(data, "torch", "DataLoader"):
         workers = data.num_workers
         name = type(data.dataset).__name__

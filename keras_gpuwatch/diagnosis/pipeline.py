@@ -5,13 +5,12 @@ from dataclasses import replace
 
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.common import costed, working_s
+from keras_gpuwatch.diagnosis.remedies import PREFETCH, remedy_for
 from keras_gpuwatch.diagnosis.supply import Supply, supply_of
-from keras_gpuwatch.record.inputs import SlowStage, Stage
+from keras_gpuwatch.record.inputs import Stage
 from keras_gpuwatch.record.report import Finding, Report
 
 _CALLS = {"Generator": "from_generator", "FlatMap": "flat_map", "PaddedBatch": "padded_batch"}
-_PREFETCH = "`.prefetch(tf.data.AUTOTUNE)`"
-_AUTOTUNE = -1
 
 
 def no_prefetch(report: Report) -> Finding | None:
@@ -24,7 +23,7 @@ def no_prefetch(report: Report) -> Finding | None:
         "no_prefetch",
         lost_s=saved_s,
         summary="The tf.data pipeline makes each batch only when asked, so the model waits for it.",
-        fix=f"End the pipeline with {_PREFETCH}.",
+        fix=f"End the pipeline with {PREFETCH}.",
         batch_ms=supply.batch_ms,
     )
 
@@ -39,69 +38,25 @@ def slow_stage(report: Report) -> Finding | None:
     supply, slow = supply_of(report), report.inputs.slow_stage
     if supply is None or slow is None or not supply.is_starved:
         return None
-    remedy, calls, saved_s, fix = _remedy(supply, slow)
-    if not supply.is_worth(saved_s) or _prefetch_saves_s(supply) >= 2 / 3 * supply.wait_s:
+    remedy = remedy_for(supply, slow)
+    if not supply.is_worth(remedy.saved_s) or _prefetch_saves_s(supply) >= 2 / 3 * supply.wait_s:
         return None
     why = f", mostly in {_op(slow.op)}" if slow.op else ""
+    summary = f"The stage {_name(slow.stage)} takes {slow.share:.0%} of tf.data's time{why}."
+    if remedy.limit_ms:
+        summary += f" Other stages need {remedy.limit_ms:.3g} ms per batch, which limits the gain."
     return costed(
         report,
         "slow_stage",
-        lost_s=saved_s,
-        summary=f"The stage {_name(slow.stage)} takes {slow.share:.0%} of tf.data's time{why}.",
-        fix=fix,
+        lost_s=remedy.saved_s,
+        summary=summary,
+        fix=remedy.fix,
         stage=slow.stage.name or slow.stage.function or slow.stage.kind,
         op=slow.op,
-        remedy=remedy,
-        num_parallel_calls=calls,
+        remedy=remedy.name,
+        num_parallel_calls=remedy.calls,
+        private_threadpool_size=remedy.threads,
     )
-
-
-def _remedy(supply: Supply, slow: SlowStage) -> tuple[str, int | None, float, str]:
-    """Prefer parallel calls, since a cache needs memory and repeats random augmentation."""
-    stage_ms = supply.batch_ms * slow.share
-    concurrency = _concurrency(supply, slow)
-    work_ms = stage_ms * concurrency
-    calls = supply.workers_for(work_ms)
-    # tf.data has one thread per core. Only a stage that already uses them all needs more.
-    needs_threads = concurrency >= thresholds.CPU_SATURATED * supply.cores
-    if not needs_threads:
-        calls = min(calls, supply.cores)
-    parallel_s = 0.0
-    if slow.stage.kind in ("Map", "Interleave") and not supply.is_gil_bound and supply.load:
-        batch_ms = max(work_ms / calls, supply.batch_ms - stage_ms)
-        # Calls can share an epoch's first batch only if it is put together after this stage.
-        shared = any("Batch" in stage.kind for stage in supply.stages_after(slow.stage))
-        parallel_s = supply.saved_s(batch_ms, first_batch_ms=batch_ms if shared else work_ms)
-    cache_s = supply.cache_saves_s
-    if supply.is_worth(parallel_s) and parallel_s >= cache_s / 2:
-        fix = f"Pass it `num_parallel_calls={calls}`"
-        if slow.stage.kind == "Interleave":
-            fix += " with a `cycle_length` of at least that"
-        if needs_threads:
-            fix += f", and set `threading.private_threadpool_size = {calls}` in `tf.data.Options`"
-        if not supply.loader.overlapped:
-            fix += f", and end the pipeline with {_PREFETCH}"
-        return "threads" if needs_threads else "parallel", calls, parallel_s, f"{fix}."
-    if supply.is_worth(cache_s):
-        fix = (
-            "Add `.cache()` after it, or `.cache(filename)` if the data does not fit in memory, "
-            "so that only the first epoch pays. Keep random augmentation after the cache."
-        )
-        return "cache", None, cache_s, fix
-    fix = "Do its work once, before training, and read the result (`Dataset.save` and `load`)."
-    rest_ms = max(supply.batch_ms - stage_ms - supply.busy_ms, 0.0)
-    saved_s = supply.ceiling_s - rest_ms * supply.report.steps / 1000
-    return "precompute", None, max(saved_s, 0.0), fix
-
-
-def _concurrency(supply: Supply, slow: SlowStage) -> float:
-    """A capture misses the calls that its ends cut. The slow stage makes as many as it may."""
-    allowed = slow.stage.parallel_calls or 1
-    if allowed == _AUTOTUNE:
-        allowed = supply.cores
-    elif slow.concurrency <= supply.cores:  # else the pipeline has a larger pool of its own
-        allowed = min(allowed, supply.cores)
-    return max(slow.concurrency, allowed)
 
 
 def _name(stage: Stage) -> str:

@@ -31,6 +31,7 @@ GROWTH_OF_WAIT = 0.67  # from here, a wait that grows is a slowdown and no lack 
 GIL_BOUND = 0.4  # of the time
 WORKER_HEADROOM = 1.25
 MAX_WORKERS = 16
+OTHER_STAGES = 0.2  # of tf.data's time, from which they need a thread beside the slow stage's
 HEAVY_READ_MIB_PER_S = 2.0
 REFILL_STEPS = 4  # an epoch's first wait, in ordinary steps
 REFILL_OF_WAIT = 0.5

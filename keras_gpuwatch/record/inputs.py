@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 LoaderKind = Literal["tf.data", "arrays", "PyDataset", "generator", "DataLoader", "grain", "other"]
+ENDLESS = -1
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class Stage:
     ops: tuple[str, ...] = ()  # the op types inside its function
     parallel_calls: int | None = None  # -1 is AUTOTUNE
     size: int | None = None  # of a shuffle buffer or a batch
+    count: int | None = None  # the elements that it yields; -1 is endless
 
     @property
     def calls_python(self) -> bool:
@@ -31,6 +33,7 @@ class Loader:
     overlapped: bool = False  # whether batches are made in the background, during compute
     stages: tuple[Stage, ...] = ()  # from the source onwards
     persistent: bool = False  # whether a DataLoader keeps its workers between epochs
+    continues: bool = False  # whether `steps_per_epoch` has a tf.data pipeline run across epochs
 
 
 @dataclass(frozen=True)
@@ -41,6 +44,8 @@ class SlowStage:
     share: float  # of the time spent in all stages
     op: str | None = None
     concurrency: float = 1.0  # calls in progress at once, on average
+    later_share: float | None = None  # of the time in all stages: those that do not feed this one
+    stages_at_once: float = 1.0  # the time in all stages over the pipeline's; a prefetch raises it
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ _WRAPPERS = ("Options", "Named", "V1Adapter", "Variant", "Restructured", "Normal
 _ASYNC_KINDS = ("Prefetch", "MapAndBatch")
 
 
-def describe_pipeline(dataset: Any) -> Loader:
+def describe_pipeline(dataset: Any, continues: bool = False) -> Loader:
     stages: list[Stage] = []
     pending = [dataset]
     while pending and len(stages) < _MAX_STAGES:
@@ -23,7 +23,8 @@ def describe_pipeline(dataset: Any) -> Loader:
             stages.append(stage)
         pending += getattr(node, "_inputs", list)()
     stages.reverse()
-    return Loader("tf.data", stages=tuple(stages), overlapped=_is_overlapped(dataset, stages))
+    overlapped = _is_overlapped(dataset, stages)
+    return Loader("tf.data", stages=tuple(stages), overlapped=overlapped, continues=continues)
 
 
 def python_op_code(loader: Loader) -> frozenset[CodeType]:
@@ -50,7 +51,16 @@ def _stage(node: Any) -> Stage:
         ops=ops,
         parallel_calls=_integer(getattr(node, "_num_parallel_calls", None)),
         size=_integer(getattr(node, sizes.get(kind, ""), None)),
+        count=_count(node),
     )
+
+
+def _count(node: Any) -> int | None:
+    """This reads no data. Inside a graph it would add an op, so there it is left unknown."""
+    if not tf.executing_eagerly():
+        return None
+    count = int(node.cardinality())
+    return None if count == tf.data.UNKNOWN_CARDINALITY else count
 
 
 def _function_name(function: Any) -> str | None:

@@ -20,6 +20,7 @@ _LEAST_BUSY_SHARE = 0.1  # of the capture, for a stage to be worth naming
 _ONLY_WAITING = ("Root", "Prefetch", "Model", "MaxIntraOpParallelism", "PrivateThreadPool")
 # What runs inside an interleave or flat_map is that stage's work, and a cache's is in "...Impl".
 _NESTED = re.compile(r"(Interleave|FlatMap)\w*\[|(Memory|File)Cache$")
+_WORKS_AHEAD = re.compile(r"Prefetch|Parallel|MapAndBatch")
 _REPEAT_INDEX = re.compile(r"(?<=Repeat)\[\d+\]")
 _BRANCH = re.compile(r"\[(\d+)\]$")  # as in "Zip[1]::Map", the map on its second input
 _OP_EVENT = re.compile(r"[^:\s]+:([A-Za-z_]\w*)")  # "node/name:OpType"
@@ -126,12 +127,36 @@ def _slow_stage(events: _Events, stages: Sequence[Stage]) -> SlowStage | None:
     op = max(ops, key=lambda op: ops[op], default=None)
     if op is not None and ops[op] < costs[path] / 10:
         op = None
+    total_s = sum(costs.values())
     return SlowStage(
         stage=stage,
-        share=costs[path] / sum(costs.values()),
+        share=costs[path] / total_s,
         op=op,
         concurrency=max(sum(ops.values()) / events.span_s, 1.0) if parallel else 1.0,
+        later_share=sum(s for other, s in costs.items() if not _feeds(other, path)) / total_s,
+        stages_at_once=total_s / _longest_leg_s(costs),
     )
+
+
+def _longest_leg_s(costs: dict[tuple[str, ...], float]) -> float:
+    """The cost of the slowest run of stages that work in turn, which sets the pipeline's pace.
+
+    A stage that works ahead ends such a run, unless it has a cost: that already leaves out its
+    inputs' time.
+    """
+    legs: dict[tuple[str, ...], float] = collections.defaultdict(float)
+    for path, seconds in costs.items():
+        consumers = (path[:length] for length in range(len(path) - 1, 0, -1))
+        ends = (c for c in consumers if _WORKS_AHEAD.match(c[-1]) and c not in costs)
+        legs[next(ends, ())] += seconds
+    return max(legs.values())
+
+
+def _feeds(source: tuple[str, ...], path: tuple[str, ...]) -> bool:
+    """Whether `source` is the stage at `path`, or lies before it."""
+    if len(source) < len(path):
+        return False
+    return (*source[: len(path) - 1], _BRANCH.sub("", source[len(path) - 1])) == path
 
 
 def _family(iterator: str) -> str:

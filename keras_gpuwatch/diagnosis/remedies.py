@@ -1,0 +1,139 @@
+"""What to do about a slow tf.data stage, and what that would save."""
+
+import math
+from typing import NamedTuple
+
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.supply import Supply
+from keras_gpuwatch.record.inputs import ENDLESS, SlowStage, Stage
+
+PREFETCH = "`.prefetch(tf.data.AUTOTUNE)`"
+
+_AUTOTUNE = -1
+_KEEP_COUNT = ("Map", "Shuffle", "Prefetch", "Cache", "Take", "Skip", "Repeat", "AssertCardinality")
+
+
+class Remedy(NamedTuple):
+    name: str
+    saved_s: float
+    fix: str
+    calls: int | None = None
+    threads: int | None = None
+    limit_ms: float | None = None  # the other stages' time per batch, where that caps the gain
+
+
+def remedy_for(supply: Supply, slow: SlowStage) -> Remedy:
+    """Prefer parallel calls, since a cache needs memory and repeats random augmentation."""
+    parallel, cache = _parallel(supply, slow), _cache(supply, slow)
+    if parallel and supply.is_worth(parallel.saved_s) and parallel.saved_s >= cache.saved_s / 2:
+        return parallel
+    if supply.is_worth(cache.saved_s):
+        return cache
+    fix = "Do its work once, before training, and read the result (`Dataset.save` and `load`)."
+    return _without_stage(supply, slow, Remedy("precompute", supply.ceiling_s, fix))
+
+
+def _parallel(supply: Supply, slow: SlowStage) -> Remedy | None:
+    if slow.stage.kind not in ("Map", "Interleave") or supply.is_gil_bound or not supply.load:
+        return None
+    concurrency = _concurrency(supply, slow)
+    work_ms = _stage_ms(supply, slow, slow.share) * concurrency
+    rest_ms = _stage_ms(supply, slow, 1 - slow.share)
+    calls = supply.workers_for(work_ms)
+    # tf.data has one thread per core. Only a stage that already uses them all needs more calls.
+    if concurrency < thresholds.CPU_SATURATED * supply.cores:
+        calls = min(calls, supply.cores)
+    # Calls that fill the pool would hold up another slow stage, and could slow the fit down.
+    wanted = calls + (1 - slow.share >= thresholds.OTHER_STAGES)
+    threads = wanted if wanted > supply.cores else None
+    batch_ms = max(work_ms / calls, rest_ms, (work_ms + rest_ms) / (threads or supply.cores))
+    # Calls can share an epoch's first batch only if it is put together after this stage.
+    shared = any("Batch" in stage.kind for stage in supply.stages_after(slow.stage))
+    saved_s = supply.saved_s(batch_ms, first_batch_ms=batch_ms if shared else work_ms + rest_ms)
+    fix = f"Pass it `num_parallel_calls={calls}`"
+    if slow.stage.kind == "Interleave":
+        fix += " with a `cycle_length` of at least that"
+    if threads:
+        fix += f", and set `threading.private_threadpool_size = {threads}` in `tf.data.Options`"
+    if not supply.loader.overlapped:
+        fix += f", and end the pipeline with {PREFETCH}"
+    limit_ms = rest_ms if rest_ms > supply.busy_ms else None
+    return Remedy(
+        "threads" if threads else "parallel", saved_s, f"{fix}.", calls, threads, limit_ms
+    )
+
+
+def _concurrency(supply: Supply, slow: SlowStage) -> float:
+    """A capture misses the calls that its ends cut. The slow stage makes as many as it may."""
+    allowed = slow.stage.parallel_calls or 1
+    if allowed == _AUTOTUNE:
+        allowed = supply.cores
+    elif slow.concurrency <= supply.cores:  # else the pipeline has a larger pool of its own
+        allowed = min(allowed, supply.cores)
+    return max(slow.concurrency, allowed)
+
+
+def _cache(supply: Supply, slow: SlowStage) -> Remedy:
+    """A cache serves nothing until it has seen its input end."""
+    later = supply.stages_after(slow.stage)
+    repeat = _repeat_of(supply, slow.stage)
+    kinds = [stage.kind for stage in later]
+    is_cut = "Take" in kinds[: later.index(repeat) if repeat in later else None]
+    if repeat and repeat not in later:
+        where = "Move `repeat` after it, and put `.cache()` between the two"
+    elif is_cut:
+        where = "Add `.cache()` after the `take` that follows it"
+    else:
+        where = "Add `.cache()` after it"
+    fix = (
+        f"{where}, or `.cache(filename)` if the data does not fit in memory, so that only the "
+        "first pass over the data pays. Keep random augmentation after the cache."
+    )
+    saved_s, batches = supply.cache_saves_s, _batches_per_pass(supply, repeat)
+    if batches is not None:
+        saved_s = supply.ceiling_s * max(1 - batches / supply.report.steps, 0.0)
+    return _without_stage(supply, slow, Remedy("cache", saved_s, fix))
+
+
+def _repeat_of(supply: Supply, stage: Stage) -> Stage | None:
+    """The `repeat` that makes a stage's input endless, or else the first one after it."""
+    later = supply.stages_after(stage)
+    ends = stage.count not in (None, ENDLESS)
+    for other in supply.loader.stages:
+        if other.kind == "Repeat" and (other in later or (other.count == ENDLESS and not ends)):
+            return other
+    return None
+
+
+def _batches_per_pass(supply: Supply, repeat: Stage | None) -> float | None:
+    """How many batches it takes for the data to come round again. None stands for an epoch."""
+    stages = supply.loader.stages
+    if repeat is None:
+        if not supply.loader.continues:
+            return None
+        count = stages[-1].count if stages else None
+        return math.inf if count is None or count == ENDLESS else count
+    batches: float | None = stages[stages.index(repeat) - 1].count
+    if batches is None or batches == ENDLESS:
+        return None
+    for stage in supply.stages_after(repeat):
+        if stage.kind in ("Batch", "PaddedBatch") and stage.size:
+            batches /= stage.size
+        elif stage.kind not in _KEEP_COUNT:
+            return None
+    return batches
+
+
+def _without_stage(supply: Supply, slow: SlowStage, remedy: Remedy) -> Remedy:
+    """Cut a remedy's gain by the wait that the stages after the slow one still cause."""
+    share = 1 - slow.share if slow.later_share is None else slow.later_share
+    later_ms = _stage_ms(supply, slow, share)
+    if later_ms <= supply.busy_ms:
+        return remedy
+    left = (later_ms - supply.busy_ms) / supply.wait_ms
+    return remedy._replace(saved_s=remedy.saved_s * max(1 - left, 0.0), limit_ms=later_ms)
+
+
+def _stage_ms(supply: Supply, slow: SlowStage, share: float) -> float:
+    """The time per batch of the stages that have this share of the pipeline's."""
+    return supply.batch_ms * min(share * slow.stages_at_once, 1.0)
