@@ -84,6 +84,8 @@ class LoaderGil:
         elif self.loader_code and (self._before or self._probes):
             inside = threads_inside(self.loader_code)
             hit = bool(inside) and is_contended()  # first: reading files would yield the GIL
+            # On busy cores a late wake-up looks the same, but seldom comes twice in a row.
+            is_rival = hit and self._training_thread not in inside and is_contended()
             running = runnable(inside) if inside and not hit else int(hit)
             self._blind_probes += running is None
             self._runnable += running or 0
@@ -92,7 +94,7 @@ class LoaderGil:
             if not validating:  # that data may well be made by the same code
                 self._work_s += len(inside) * min(self._probed - before, _LONGEST_PROBE_GAP_S)
             self._hits += hit
-            self._rival.append(hit and self._training_thread not in inside)
+            self._rival.append(is_rival)
             ready = sum(self._rival) >= _LEAST_HITS and len(self._before) >= _LEAST_HITS
             if ready and self._trial_began is None:
                 self._trial_began, self._usual_interval_s = self._clock(), sys.getswitchinterval()
