@@ -299,6 +299,26 @@ def test_dispatch_findings():
     assert ids(fit(compute=900, eager=True, weight_tensors=6)) == []  # compiling would gain nothing
 
 
+@pytest.mark.parametrize(
+    ("compute", "loop_ns", "expected"),
+    [
+        (1.2, None, []),
+        (1.2, 90.0, ["small_steps"]),
+        (0.6, None, ["small_steps"]),
+        (0.6, 25.0, []),
+        (3.0, 5000.0, []),  # under a debugger
+    ],
+)
+def test_the_estimate_of_dispatch_follows_the_speed_of_the_host(compute, loop_ns, expected):
+    load = replace(IDLE, python_loop_ns=loop_ns)
+    assert ids(fit(compute=compute, load=load, backend="jax")) == expected
+
+
+def test_a_deep_torch_model_that_mostly_computes_is_not_small_steps():
+    assert ids(fit(compute=16, backend="torch", weight_tensors=26)) == []
+    assert ids(fit(compute=5, backend="torch", weight_tensors=26)) == ["small_steps"]
+
+
 def on_a_gpu(report, busy_pct, **devices):
     readings = {"utilization_pct": Stat(busy_pct, busy_pct, busy_pct, 10)}
     gpus = (Gpu(0, "Card", "GPU-0", True, readings=readings),)

@@ -25,10 +25,8 @@ def dispatch_s(report: Report) -> float:
     share = _measured_dispatch_share(report)
     least = thresholds.GPU_IDLE_IN_COMPUTE
     if share is None:
-        share, least = (
-            min(_typical_dispatch_ms(settings) / compute_ms, 0.9),
-            thresholds.DISPATCH_DOMINATES,
-        )
+        dispatch_ms = _typical_dispatch_ms(settings) * _host_slowness(report)
+        share, least = min(dispatch_ms / compute_ms, 0.9), thresholds.DISPATCH_DOMINATES
     if share < least and not settings.eager:
         return 0.0
     return share * (report.time_s.compute or 0.0)
@@ -41,6 +39,13 @@ def _typical_dispatch_ms(settings: Settings) -> float:
     return per_call_ms / settings.steps_per_execution + per_weight_ms * (
         settings.weight_tensors or 0
     )
+
+
+def _host_slowness(report: Report) -> float:
+    """Starting a step is mostly Python's work, so its cost follows Python's speed."""
+    loop_ns = report.inputs.load.python_loop_ns if report.inputs.load else None
+    least, most = thresholds.HOST_SLOWNESS
+    return min(max(loop_ns / thresholds.USUAL_LOOP_NS, least), most) if loop_ns else 1.0
 
 
 def _measured_dispatch_share(report: Report) -> float | None:

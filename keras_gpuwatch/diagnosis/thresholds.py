@@ -41,8 +41,10 @@ LEAST_STALLS = 3  # fewer are bad luck
 LATER_EPOCHS_WAIT = 0.2  # of the first epoch's, below which the wait has passed
 
 # What starting one step costs, in ms, whatever its size: per call and per weight tensor.
-DISPATCH_MS = {"tensorflow": (0.9, 0.0), "jax": (0.4, 0.0), "torch": (0.5, 0.35)}
+DISPATCH_MS = {"tensorflow": (0.9, 0.015), "jax": (0.35, 0.004), "torch": (1.5, 0.15)}
 EAGER_MS = (2.0, 1.5)
+USUAL_LOOP_NS = 45.0  # the `python_loop_ns` at which those hold
+HOST_SLOWNESS = (0.5, 2.5)  # bounds on scaling them: a debugger slows the loop far more than a step
 DISPATCH_DOMINATES = 0.5  # of a step
 GPU_IDLE_IN_COMPUTE = 0.75  # in place of those estimates, where NVML gives the utilization
 

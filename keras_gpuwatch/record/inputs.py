@@ -59,6 +59,7 @@ class Load:
     file_read_mib_per_s: float | None = None  # also counts the page cache and network mounts
     loader_gil_share: float | None = None  # of the time, the loader's code held Python's GIL
     loader_cores: float | None = None  # that a Python loader's threads ran on or queued for
+    python_loop_ns: float | None = None  # one turn of a fixed loop: how fast Python ran here
 
 
 @dataclass(frozen=True)

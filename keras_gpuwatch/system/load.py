@@ -3,6 +3,7 @@
 import contextlib
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from keras_gpuwatch.record.inputs import Load
 
 _FIRST_CHECKPOINTS_S, _LATER_CHECKPOINTS_S = 0.25, 1.0
 _LEAST_S = 0.2  # the kernel counts CPU time in ticks, so a shorter reading is noise
+_LOOP_TURNS, _LOOP_TRIES = 500, 3  # some 70 µs in all
 
 
 class _Counters(NamedTuple):
@@ -20,6 +22,7 @@ class _Counters(NamedTuple):
     busy_s: float = 0.0
     disk_bytes: float = 0.0
     file_bytes: float = 0.0
+    loop_ns_s: float = 0.0  # `python_loop_ns`, integrated over time
 
 
 class LoadMeter:
@@ -43,6 +46,7 @@ class LoadMeter:
         if mark is None or time.perf_counter() - mark.wall_s >= every_s:
             self._mark = now = self._read()
             if mark is not None:
+                now = now._replace(loop_ns_s=python_loop_ns() * (now.wall_s - mark.wall_s))
                 sums = zip(self._sums, now, mark, strict=True)
                 self._sums = _Counters(*(total + new - old for total, new, old in sums))
 
@@ -62,6 +66,7 @@ class LoadMeter:
             file_read_mib_per_s=sums.file_bytes * per_mib_s if self._has_io else None,
             loader_gil_share=loader_gil_share,
             loader_cores=loader_cores,
+            python_loop_ns=sums.loop_ns_s / sums.wall_s,
         )
 
     def _read(self) -> _Counters:
@@ -73,6 +78,16 @@ class LoadMeter:
             disk, file = io.read_bytes, getattr(io, "read_chars", io.read_bytes)
             self._has_io = True
         return _Counters(time.perf_counter(), time.process_time(), busy_s, disk, file)
+
+
+def python_loop_ns(clock: Callable[[], float] = time.perf_counter) -> float:
+    """Time a fixed loop. The best try counts, since any one may lose the GIL or its core."""
+    tries_s = []
+    for _ in range(_LOOP_TRIES):
+        start = clock()
+        sum(i * i for i in range(_LOOP_TURNS))
+        tries_s.append(clock() - start)
+    return 1e9 * min(tries_s) / _LOOP_TURNS
 
 
 def _allowed_cpus(process: psutil.Process) -> frozenset[int]:
