@@ -126,16 +126,16 @@ class Recorder:
                 self._points.flush()
         return reason
 
-    def probe_loader(self) -> None:
+    def probe_loader(self, kept_waiting: bool) -> None:
         with self._lock:
-            self._ledger.gil.probe(self._stopwatch.validating)
+            self._ledger.gil.probe(self._stopwatch.validating, kept_waiting)
 
     def report(self, devices: Devices, ended: float | None, complete: bool) -> Report:
         with self._lock:
             total_s = (ended or self._stopwatch.clock()) - self._stopwatch.started
             report = self._ledger.fill(self.header, total_s)
             settings = replace(report.environment.settings, batch_size=self._ledger.batch_size)
-            load = self._load.load(self._ledger.gil.share, self._ledger.gil.cores)
+            load = self._load.load(self._gil_share(report), self._ledger.gil.cores)
             report = replace(
                 report,
                 complete=complete,
@@ -146,6 +146,11 @@ class Recorder:
                 environment=replace(report.environment, settings=settings),
             )
         return diagnose(report)
+
+    def _gil_share(self, report: Report) -> float | None:
+        """A Python loader works while the fit waits. In tf.data, another stage may be at work."""
+        waited = None if self.loader.kind == "tf.data" else report.input_wait_share
+        return self._ledger.gil.share(least_at_work=waited or 0.0)
 
     def _slow_python_stage(self) -> SlowStage | None:
         """A capture misses a call that outlasts it. But the threads' stacks show when Python is at

@@ -18,6 +18,7 @@ from keras_gpuwatch.hardware import HardwareWatch
 from keras_gpuwatch.measure.completion import Completions
 from keras_gpuwatch.measure.step import Step
 from keras_gpuwatch.measure.stopwatch import Stopwatch
+from keras_gpuwatch.measure.ticks import ticks
 from keras_gpuwatch.output import terminal
 from keras_gpuwatch.output.folder import ModelHistory, history_of
 from keras_gpuwatch.output.writer import Writer
@@ -236,8 +237,10 @@ class Run:
 
     def _supervise(self) -> None:
         with self.console.guard("Watching"):
-            while not self._ending.wait(self._tick_s()) and not self.has_ended():
-                self._recorder.probe_loader()
+            for kept_waiting in ticks(self._tick_s, self._ending.wait):
+                if self.has_ended():
+                    break
+                self._recorder.probe_loader(kept_waiting)
                 self._capturing.tick(self._recorder.take_steps())
         self._ending.set()
         self._close()

@@ -1,26 +1,71 @@
-"""When the GIL probe starts the trial that moves stalls into input wait."""
+"""What the GIL probe makes of its readings."""
 
 import itertools
 import sys
 from types import SimpleNamespace
 
 import pytest
+from pytest import approx
 
 from keras_gpuwatch.measure import gil
 
+# A probe: whether a call is under way, the wait for the GIL, whether the call then goes on, and
+# whether the probe's own wake was held up.
+FORCED = (True, 0.005, True, True)
+ENDS = (True, 0.002, False, True)
+TAIL = (True, 0.0003, True, True)
+FREE = (True, 0.0003, True, False)
+LATE = (True, 0.002, True, False)
+ABSENT = (False, 0.0, False, False)
 
-@pytest.mark.parametrize(("readings", "tries"), [([True], True), ([True, False, False], False)])
-def test_late_wake_ups_are_not_taken_for_a_loader_that_holds_the_gil(monkeypatch, readings, tries):
-    monkeypatch.setattr(gil, "is_contended", itertools.cycle(readings).__next__)
-    monkeypatch.setattr(gil, "threads_inside", lambda code: [-1])
+
+@pytest.fixture
+def probed(monkeypatch):
+    """Run 20 probes of a background loader, cycling through `pattern`."""
     loader = gil.LoaderGil(clock=lambda: 0.0)
     loader.loader_code = frozenset([(lambda: None).__code__])
     for _ in range(5):
         loader.learn(SimpleNamespace(), SimpleNamespace(wait=0.0))
+
+    def run(pattern, second_reading=False):
+        monkeypatch.setattr(gil, "is_contended", lambda: second_reading)
+        for inside, wait_s, goes_on, kept in itertools.islice(itertools.cycle(pattern), 20):
+            looks = iter([[-1] * inside, [-1] * goes_on])
+            monkeypatch.setattr(gil, "threads_inside", lambda code, looks=looks: next(looks))
+            monkeypatch.setattr(gil, "gil_wait_s", lambda wait_s=wait_s: wait_s)
+            loader.probe(kept_waiting=kept)
+        return loader
+
+    yield run
+    loader.restore()
+
+
+@pytest.mark.parametrize(
+    ("pattern", "second_reading", "tries"),
+    [
+        ([FORCED], True, True),
+        ([ENDS, TAIL, ABSENT], False, True),  # a short call is over before a second reading
+        ([FORCED, FREE, FREE], True, True),  # a call that is partly Python
+        ([FORCED, FREE, FREE], False, False),  # late wake-ups on busy cores
+        ([LATE], False, False),
+        ([TAIL], False, False),
+    ],
+)
+def test_only_a_sure_sighting_starts_the_trial(probed, pattern, second_reading, tries):
     usual_s = sys.getswitchinterval()
-    try:
-        for _ in range(20):
-            loader.probe()
-        assert (sys.getswitchinterval() < usual_s) == tries
-    finally:
-        loader.restore()
+    probed(pattern, second_reading)
+    assert (sys.getswitchinterval() < usual_s) == tries
+
+
+@pytest.mark.parametrize(
+    ("pattern", "share"),
+    [
+        ([TAIL, ABSENT], 0.6),
+        ([TAIL, TAIL, TAIL, FREE], 0.45),
+        ([TAIL, FREE], 0.0),
+        ([FORCED, FREE, FREE, FREE], 0.25),
+        ([ABSENT], 0.0),
+    ],
+)
+def test_short_calls_are_made_up_for_only_if_they_seldom_let_go(probed, pattern, share):
+    assert probed(pattern).share(least_at_work=0.6) == approx(share)

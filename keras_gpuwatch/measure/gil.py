@@ -15,6 +15,7 @@ from collections.abc import Callable
 from types import CodeType
 
 from keras_gpuwatch.measure.step import Split, Step
+from keras_gpuwatch.measure.ticks import PROMPT_S
 from keras_gpuwatch.system.stacks import threads_inside
 from keras_gpuwatch.system.threads import runnable
 
@@ -26,11 +27,20 @@ _LONGEST_PROBE_GAP_S = 0.5  # the most time that one probe stands for
 _TRIAL_INTERVAL_S, _TRIAL_STEPS, _TRIAL_LIMIT_S = 0.0001, 5, 2.0
 
 
-def is_contended() -> bool:
-    """Let go of the GIL, and see whether another thread keeps it until forced to give it back."""
+def gil_wait_s() -> float:
+    """Let go of the GIL, and time how long it takes to come back."""
     start = time.perf_counter()
     time.sleep(_YIELD_S)
-    return time.perf_counter() - start > max(0.8 * sys.getswitchinterval(), LAG_S)
+    return time.perf_counter() - start
+
+
+def is_contended() -> bool:
+    """Whether another thread keeps the GIL until forced to give it back."""
+    return _was_forced(gil_wait_s())
+
+
+def _was_forced(wait_s: float) -> bool:
+    return wait_s > max(0.8 * sys.getswitchinterval(), LAG_S)
 
 
 class LoaderGil:
@@ -40,6 +50,7 @@ class LoaderGil:
         self.loader_code: frozenset[CodeType] = frozenset()  # through which batches are made
         self._clock, self._training_thread = clock, threading.get_ident()
         self._probes = self._hits = self._runnable = self._blind_probes = self._at_work = 0
+        self._free = self._tails = 0  # probes that saw a call without the GIL, or just letting go
         self._work_s, self._probed = 0.0, clock()
         self._rival: collections.deque[bool] = collections.deque(maxlen=20)  # the latest probes
         self._before: collections.deque[tuple[Step, Split]] = collections.deque(maxlen=256)
@@ -49,10 +60,17 @@ class LoaderGil:
         # Per batch, for compute and for other: the time without stalls, and the most to move.
         self._limits: list[tuple[float, float]] | None = None
 
-    @property
-    def share(self) -> float | None:
-        """Of the time, how much the loader held the GIL."""
-        return self._hits / self._probes if self._probes >= _LEAST_PROBES else None
+    def share(self, least_at_work: float = 0.0) -> float | None:
+        """Of the time, how much the loader held the GIL.
+
+        Probes miss the last 5 ms of each hold, which is much of a short call. For a loader that
+        seldom lets go, `least_at_work` makes up for that: the share of time it is known to work.
+        """
+        if self._probes < _LEAST_PROBES:
+            return None
+        held = self._hits + self._tails
+        while_at_work = held / (held + self._free) if self._outnumber_free(held) else 0.0
+        return max(self._hits / self._probes, while_at_work * least_at_work)
 
     @property
     def at_work(self) -> float | None:
@@ -76,16 +94,16 @@ class LoaderGil:
         """Whether the loader has held the GIL, and `share` is still too rough to judge it by."""
         return self._hits > 0 and self._probes < _ENOUGH_PROBES
 
-    def probe(self, validating: bool = False) -> None:
+    def probe(self, validating: bool = False, kept_waiting: bool = False) -> None:
+        """Look at the loader once. `kept_waiting` is whether this thread waited for the GIL."""
         before, self._probed = self._probed, self._clock()
         if self._usual_interval_s is not None:
             if self._clock() - (self._trial_began or 0.0) > _TRIAL_LIMIT_S:
                 self.restore()
         elif self.loader_code and (self._before or self._probes):
             inside = threads_inside(self.loader_code)
-            hit = bool(inside) and is_contended()  # first: reading files would yield the GIL
-            # On busy cores a late wake-up looks the same, but seldom comes twice in a row.
-            is_rival = hit and self._training_thread not in inside and is_contended()
+            # Before any file is read, which would yield the GIL.
+            hit, is_rival = self._read_call(inside, kept_waiting) if inside else (False, False)
             running = runnable(inside) if inside and not hit else int(hit)
             self._blind_probes += running is None
             self._runnable += running or 0
@@ -99,6 +117,23 @@ class LoaderGil:
             if ready and self._trial_began is None:
                 self._trial_began, self._usual_interval_s = self._clock(), sys.getswitchinterval()
                 sys.setswitchinterval(_TRIAL_INTERVAL_S)
+
+    def _read_call(self, inside: list[int], kept_waiting: bool) -> tuple[bool, bool]:
+        """Whether a call that is under way holds the GIL, and whether it surely stalls training."""
+        wait_s = gil_wait_s()
+        still_inside = [] if _was_forced(wait_s) else threads_inside(self.loader_code)
+        goes_on = any(thread in still_inside for thread in inside)
+        hit = not goes_on and wait_s > PROMPT_S  # it held on until forced, or to its end
+        # A probe that was kept waiting arrives just as the call lets go, however seldom that is.
+        self._tails += kept_waiting and not hit
+        self._free += goes_on and not kept_waiting
+        if not hit or self._training_thread in inside:
+            return hit, False
+        # Busy cores make a thread late too, but not in most probes, and seldom twice in a row.
+        return True, self._outnumber_free(self._hits) or (_was_forced(wait_s) and is_contended())
+
+    def _outnumber_free(self, held: int) -> bool:
+        return held >= _LEAST_HITS and held > 2 * self._free
 
     def restore(self) -> None:
         usual_s, self._usual_interval_s = self._usual_interval_s, None
