@@ -67,7 +67,8 @@ def _train(name: str, photos: Any, log_dir: str) -> Report:
     model = keras.Sequential(
         [
             keras.Input((_INPUT_SIZE, _INPUT_SIZE, 3)),
-            keras.layers.Conv2D(16, 3, activation="relu"),
+            # Light enough for the loader to starve it on a slow CPU too.
+            keras.layers.Conv2D(16, 3, strides=2, activation="relu"),
             keras.layers.MaxPooling2D(),
             keras.layers.Conv2D(48, 3, activation="relu"),
             keras.layers.GlobalAveragePooling2D(),
