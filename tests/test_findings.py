@@ -106,6 +106,18 @@ def test_workers_that_keep_up_are_not_told_to_multiply():
     assert "serial_loader" in ids(fit(5, loader=loader, detail={"fetch_ms": 7, "handover_ms": 2}))
 
 
+def test_a_pydatasets_workers_that_keep_up_are_blamed_only_for_holding_the_gil():
+    def report(**load):
+        detail = {"fetch_ms": 12, "handover_ms": 11.9}
+        return fit(10, loader=replace(PYTHON, workers=4), load=replace(IDLE, **load), detail=detail)
+
+    reading = report(file_read_mib_per_s=50.0)
+    assert ids(reading) == ["input_bound"]
+    assert "uint8" in reading.findings[0].fix
+    cause = report(loader_gil_share=0.6).findings[1]
+    assert (cause.id, cause.evidence["batch_ms"]) == ("gil_bound_loader", approx(12))
+
+
 def test_gil_bound_loader_needs_processes_and_is_limited_by_the_cores():
     finding = fit(90, load=Load(4, 1.1, 1.1, loader_gil_share=0.9)).findings[1]
     assert finding.id == "gil_bound_loader"

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from keras_gpuwatch.backends.callback_timer import TimedCallback
 from keras_gpuwatch.backends.copies import Copies
 from keras_gpuwatch.backends.fit import FitCall, is_keras2
+from keras_gpuwatch.backends.pool import Pool
 from keras_gpuwatch.measure.step import Step
 
 if TYPE_CHECKING:
@@ -36,12 +37,11 @@ class ListHooks:
         if self._data_adapter is None:  # Keras 2
             self._data_adapter = getattr(fit.arguments.get("data_handler"), "_adapter", None)
         self._shadowed: list[tuple[Any, str, Any]] = []  # owner, name, and what it held before
-        self._copies = Copies(self._clock)
+        self._copies, self._pool = Copies(self._clock), Pool(self._clock)
         self._step: Step | None = None
         self._first_batch = 0
         self._hooks_mark = 0.0
         self._returned = 0.0
-        self._stopping_pool_s = 0.0
         self._epoch_ended: float | None = None
         self._validated: float | None = None
         self._is_stock = fit.is_stock
@@ -77,7 +77,9 @@ class ListHooks:
             if hasattr(self._data_adapter, name):
                 self._shadow(self._data_adapter, name, hook)
         if hasattr(pool := getattr(self._data_adapter, "enqueuer", None), "stop"):
-            self._shadow(pool, "stop", self._stop_pool)
+            self._shadow(pool, "stop", self._pool.stop)
+            if self._adapter.name == "tensorflow" and hasattr(pool, "get"):
+                self._shadow(pool, "get", self._pool.get)
         # Keras 3 runs each epoch's steps inside this context, except on torch.
         around_steps = hasattr(self._epoch_iterator, "catch_stop_iteration")
         if around_steps and not self._adapter.fetches_before_hooks:
@@ -113,16 +115,9 @@ class ListHooks:
         self._stopwatch.input_ran_out()
 
     def _loader_hook(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        began = self._clock() - self._stopping_pool_s
+        began = self._clock() - self._pool.stopping_s
         result = original(*args, **kwargs)
-        self._stopwatch.loader_hooks_s += max(self._clock() - self._stopping_pool_s - began, 0.0)
-        return result
-
-    def _stop_pool(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """Keras waits here for the batches still being made, before it calls the loader's hook."""
-        began = self._clock()
-        result = original(*args, **kwargs)
-        self._stopping_pool_s += self._clock() - began
+        self._stopwatch.loader_hooks_s += max(self._clock() - self._pool.stopping_s - began, 0.0)
         return result
 
     def _loader_end(self, original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -200,6 +195,7 @@ class ListHooks:
         finally:
             try:
                 self._adapter.after_call(step)
+                self._pool.note(step)
             except Exception as error:  # noqa: BLE001
                 self._lose_sight_of_fetch(error)
             self._returned = self._clock()

@@ -18,6 +18,12 @@ _RECEIVE_FASTER = (
     "The workers keep up, but receiving their batches is slow. Put fewer or smaller tensors in a "
     "batch, or on a GPU pass `pin_memory=True`, which receives them in the background."
 )
+_PASS_FASTER = (
+    "The workers keep up, so more would not help: the time goes on passing their batches to "
+    "TensorFlow. If the batches are large, return fewer bytes, such as uint8 images that a "
+    "`Rescaling` layer converts. If they are small, use a larger batch size, and move any loops "
+    "in pure Python to processes (`use_multiprocessing=True`)."
+)
 
 
 def input_bound(report: Report) -> Finding | None:
@@ -28,6 +34,8 @@ def input_bound(report: Report) -> Finding | None:
     fix = _FIRST_AID.get(
         supply.loader.kind, "Make batches faster, or prepare the data once beforehand."
     )
+    if supply.workers_keep_up:
+        fix = _PASS_FASTER if supply.loader.kind == "PyDataset" else _RECEIVE_FASTER
     finding = costed(
         report,
         "input_bound",
@@ -36,7 +44,7 @@ def input_bound(report: Report) -> Finding | None:
             f"The model waits for input {supply.share:.0%} of each step "
             f"({supply.wait_ms:.3g} of {supply.step_ms:.3g} ms).{crowds}"
         ),
-        fix=_RECEIVE_FASTER if supply.workers_keep_up else fix,
+        fix=fix,
         input_wait_share=supply.share,
         input_wait_ms=supply.wait_ms,
     )
@@ -92,11 +100,13 @@ def python_loader(report: Report) -> Finding | None:
     loader = supply.loader
     if loader.workers is None or loader.kind not in ("PyDataset", "generator", "DataLoader"):
         return None
-    if supply.workers_keep_up or _wait_mostly_grew(supply):
-        return None
     gil_bound = supply.is_gil_bound
+    if (supply.workers_keep_up and not gil_bound) or _wait_mostly_grew(supply):
+        return None
     work_ms = supply.batch_ms
-    if loader.workers:  # Keras's pool makes some of an epoch's batches while the last one stops
+    if supply.workers_keep_up:  # they rest between batches, yet stall the training thread
+        work_ms *= supply.load.loader_gil_share or 1.0
+    elif loader.workers:  # Keras's pool makes some of an epoch's batches while the last one stops
         work_ms += 1000 * supply.drain_s / report.steps
         work_ms *= 1 if gil_bound else loader.workers
     workers = supply.workers_for(work_ms)
@@ -198,7 +208,7 @@ def slow_storage(report: Report) -> Finding | None:
     # Results from loader processes arrive through pipes, which count as file reads too.
     from_files = 0.0 if supply.loader.processes else load.file_read_mib_per_s or 0.0
     rate = max(load.disk_read_mib_per_s or 0.0, from_files)
-    if rate < thresholds.HEAVY_READ_MIB_PER_S or not supply.is_idle:
+    if rate < thresholds.HEAVY_READ_MIB_PER_S or not supply.is_idle or supply.workers_keep_up:
         return None
     return costed(
         report,

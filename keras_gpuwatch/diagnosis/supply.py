@@ -86,7 +86,7 @@ class Supply:
 
     @property
     def workers_keep_up(self) -> bool:
-        """Whether the wait is for receiving batches from loader processes, not for making them."""
+        """Whether the wait is for receiving batches from workers, not for making them."""
         detail = self.report.time_detail
         if detail.handover_ms is None or detail.fetch_ms is None:
             return False

@@ -20,7 +20,8 @@ class Step:
     shapes: Shapes | None = None  # of the last batch's tensors
     fetch_s: float | None = None  # None where the fetch could not be seen
     wait_s: float = 0.0  # the part of the fetch that overlapped no compute of this call
-    handover_s: float = 0.0  # the part spent receiving a finished batch from another process
+    handover_s: float = 0.0  # the part spent receiving a finished batch from a worker
+    from_pool: bool = False  # whether that is a PyDataset's worker, and no DataLoader's
     copy_s: float = 0.0  # after the fetch, handing the batch to the device
     busy_s: float = 0.0  # fetching, in the train function, or waiting for its logs
     sync_s: float = 0.0  # the last of those three
@@ -64,8 +65,9 @@ class Splitter:
     # Handing over a batch that is ready takes time too, and is not wait. The fastest fetch so
     # far stands for that cost, up to this much.
     MAX_HANDOVER_S = 0.0002
-    # From another process it takes longer, and is measured. Beyond these it is wait all the same.
+    # From a worker it takes longer, and is measured. Beyond these it is wait all the same.
     MAX_RECEIVING_S, MAX_RECEIVING_SHARE = 0.004, 0.2
+    MAX_FROM_POOL_S = 0.002  # lower, because worker threads that hold the GIL lengthen it
 
     def __init__(self) -> None:
         self.end = float("-inf")
@@ -99,8 +101,8 @@ class Splitter:
             callbacks = min(step.hooks_s - step.end_hooks_s, before) + after
         handover = self._handover_s * step.batches
         if step.handover_s:
-            most = min(self.MAX_RECEIVING_S * step.batches, self.MAX_RECEIVING_SHARE * total)
-            handover = min(step.handover_s, most)
+            each = self.MAX_FROM_POOL_S if step.from_pool else self.MAX_RECEIVING_S
+            handover = min(step.handover_s, each * step.batches, self.MAX_RECEIVING_SHARE * total)
         wait = min(max(wait - handover, 0.0), total)
         other = min(max(other, 0.0), total - wait)
         return Split(end, total, wait, total - wait - other, other, min(callbacks, other), copy)

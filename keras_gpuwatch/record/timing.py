@@ -64,7 +64,7 @@ class TimeDetail:
     recompiles: Recompiles | None = None
     steady_steps: int = 0
     fetch_ms: float | None = None  # per batch; above input wait where it overlaps compute
-    handover_ms: float | None = None  # of that, receiving it from a DataLoader's worker
+    handover_ms: float | None = None  # of that, receiving it from a worker that has made it
     epoch_end_compute_ms: float | None = None  # in an epoch's last step, when the loader rests
     device_sync_s: float | None = None  # part of `compute`: Keras waiting for a step's logs
     # Parts of `input_wait`:
