@@ -136,12 +136,13 @@ class Recorder:
             report = self._ledger.fill(self.header, total_s)
             settings = replace(report.environment.settings, batch_size=self._ledger.batch_size)
             load = self._load.load(self._gil_share(report), self._ledger.gil.cores)
+            slow_stage = self._slow_stage or self._slow_python_stage()
             report = replace(
                 report,
                 complete=complete,
                 step_offset=self.step_offset or 0,
                 captures=tuple(self._captures),
-                inputs=Inputs(self.loader, load, self._slow_stage or self._slow_python_stage()),
+                inputs=Inputs(self.loader, load, slow_stage, self._ledger.batch_mib),
                 devices=replace(devices, host_ops=self._host_ops),
                 environment=replace(report.environment, settings=settings),
             )

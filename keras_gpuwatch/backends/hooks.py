@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 from keras_gpuwatch.backends.callback_timer import TimedCallback
 from keras_gpuwatch.backends.copies import Copies
 from keras_gpuwatch.backends.fit import FitCall, is_keras2
+from keras_gpuwatch.backends.passing import SOURCES, Passing
 from keras_gpuwatch.backends.pool import Pool
 from keras_gpuwatch.measure.step import Step
 
@@ -38,6 +39,9 @@ class ListHooks:
             self._data_adapter = getattr(fit.arguments.get("data_handler"), "_adapter", None)
         self._shadowed: list[tuple[Any, str, Any]] = []  # owner, name, and what it held before
         self._copies, self._pool = Copies(self._clock), Pool(self._clock)
+        self._enqueuer: Any = getattr(self._data_adapter, "enqueuer", None)
+        on_tensorflow = run.adapter.name == "tensorflow"
+        self._passing = Passing(self._clock, on_tensorflow and self._enqueuer is None)
         self._step: Step | None = None
         self._first_batch = 0
         self._hooks_mark = 0.0
@@ -73,10 +77,12 @@ class ListHooks:
             "get_jax_iterator": self._copies.jax_iterator,
             "get_torch_dataloader": self._copies.torch_dataloader,
         }
+        if not is_keras2(self._list):
+            loader_hooks |= dict.fromkeys(SOURCES, self._passing.source)
         for name, hook in loader_hooks.items():
-            if hasattr(self._data_adapter, name):
+            if callable(getattr(self._data_adapter, name, None)):
                 self._shadow(self._data_adapter, name, hook)
-        if hasattr(pool := getattr(self._data_adapter, "enqueuer", None), "stop"):
+        if hasattr(pool := self._enqueuer, "stop"):
             self._shadow(pool, "stop", self._pool.stop)
             if self._adapter.name == "tensorflow" and hasattr(pool, "get"):
                 self._shadow(pool, "get", self._pool.get)
@@ -92,7 +98,7 @@ class ListHooks:
             if earlier is not None:
                 setattr(owner, name, earlier)
         self._shadowed = []
-        self._wrapper = self._epoch_iterator = self._data_adapter = None
+        self._wrapper = self._epoch_iterator = self._data_adapter = self._enqueuer = None
         self._list.callbacks[:] = [
             callback.release() if type(callback) is TimedCallback else callback
             for callback in self._list.callbacks
@@ -196,6 +202,7 @@ class ListHooks:
             try:
                 self._adapter.after_call(step)
                 self._pool.note(step)
+                self._passing.note(step)
             except Exception as error:  # noqa: BLE001
                 self._lose_sight_of_fetch(error)
             self._returned = self._clock()

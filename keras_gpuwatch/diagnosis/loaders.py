@@ -18,12 +18,7 @@ _RECEIVE_FASTER = (
     "The workers keep up, but receiving their batches is slow. Put fewer or smaller tensors in a "
     "batch, or on a GPU pass `pin_memory=True`, which receives them in the background."
 )
-_PASS_FASTER = (
-    "The workers keep up, so more would not help: the time goes on passing their batches to "
-    "TensorFlow. If the batches are large, return fewer bytes, such as uint8 images that a "
-    "`Rescaling` layer converts. If they are small, use a larger batch size, and move any loops "
-    "in pure Python to processes (`use_multiprocessing=True`)."
-)
+_FEWER_BYTES = "return fewer bytes, such as uint8 images that a `Rescaling` layer converts"
 
 
 def input_bound(report: Report) -> Finding | None:
@@ -35,7 +30,7 @@ def input_bound(report: Report) -> Finding | None:
         supply.loader.kind, "Make batches faster, or prepare the data once beforehand."
     )
     if supply.workers_keep_up:
-        fix = _PASS_FASTER if supply.loader.kind == "PyDataset" else _RECEIVE_FASTER
+        fix = _pass_faster(supply) if supply.loader.kind == "PyDataset" else _RECEIVE_FASTER
     finding = costed(
         report,
         "input_bound",
@@ -53,6 +48,17 @@ def input_bound(report: Report) -> Finding | None:
         return replace(finding, severity="info", summary=summary, fix="None needed.", speedup=None)
     critical = supply.share >= thresholds.INPUT_CRITICAL
     return replace(finding, severity="critical" if critical else "warning")
+
+
+def _pass_faster(supply: Supply) -> str:
+    mib = supply.report.inputs.batch_mib or 0.0
+    cause = "The workers keep up, but passing their batches to TensorFlow is slow"
+    if mib >= thresholds.LARGE_BATCH_MIB:
+        return f"{cause} at {mib:.3g} MiB each, so {_FEWER_BYTES}."
+    fix = f"{cause}. Use a larger batch size, or fewer arrays in a batch."
+    if not supply.loader.processes:
+        fix += " If `__getitem__` loops in pure Python, try `use_multiprocessing=True`."
+    return fix
 
 
 def cpu_saturated(report: Report) -> Finding | None:
@@ -103,13 +109,12 @@ def python_loader(report: Report) -> Finding | None:
     gil_bound = supply.is_gil_bound
     if (supply.workers_keep_up and not gil_bound) or _wait_mostly_grew(supply):
         return None
-    work_ms = supply.batch_ms
-    if supply.workers_keep_up:  # they rest between batches, yet stall the training thread
-        work_ms *= supply.load.loader_gil_share or 1.0
-    elif loader.workers:  # Keras's pool makes some of an epoch's batches while the last one stops
-        work_ms += 1000 * supply.drain_s / report.steps
-        work_ms *= 1 if gil_bound else loader.workers
-    workers = supply.workers_for(work_ms)
+    work_ms, gil_share = _work_ms(supply), supply.load.loader_gil_share
+    # Worker threads that hold the GIL lengthen the handover, and processes would not.
+    passing_ms = 0.0 if gil_bound and loader.workers else supply.passing_ms
+    pickling_ms = thresholds.PICKLING_MS_PER_MIB * (report.inputs.batch_mib or 0.0) * gil_bound
+    supply = supply.with_costs(passing_ms, 2 * pickling_ms)
+    workers = supply.workers_for(work_ms + pickling_ms)
     threads = None
     if gil_bound or not supply.is_idle:
         workers = min(workers, max(supply.cores, 2))  # the work needs a core each
@@ -118,10 +123,10 @@ def python_loader(report: Report) -> Finding | None:
         return None
     # Batches leave the queue in order, so it needs room for the workers to pass a slow one.
     queue = max(thresholds.QUEUE_BATCHES, thresholds.PREFETCH_FACTOR * workers)
-    batch_ms = work_ms / workers
+    batch_ms = max((work_ms + pickling_ms) / workers, pickling_ms)  # one thread unpickles them all
     saved_s = supply.saved_s(
         batch_ms,
-        first_batch_ms=work_ms * supply.batches_to_restart,
+        first_batch_ms=work_ms * supply.batches_to_restart + 2 * pickling_ms,
         queue=queue,
         cpu_ms=work_ms + threads * supply.busy_ms if threads else math.inf,
     )
@@ -138,6 +143,12 @@ def python_loader(report: Report) -> Finding | None:
     fix = _more_workers(supply, workers, queue, gil_bound or loader.processes)
     if threads:
         fix += f" Call `torch.set_num_threads({threads})` too, to leave the workers their cores."
+    mib = report.inputs.batch_mib or 0.0
+    if (
+        mib >= thresholds.LARGE_BATCH_MIB
+        and passing_ms + pickling_ms >= thresholds.MOVING_LIMITS_GAIN * supply.busy_ms
+    ):
+        fix += f" Moving batches of {mib:.3g} MiB limits the gain, so also {_FEWER_BYTES}."
     return costed(
         report,
         "gil_bound_loader" if gil_bound else "serial_loader",
@@ -149,8 +160,20 @@ def python_loader(report: Report) -> Finding | None:
         torch_threads=threads,
         use_multiprocessing=gil_bound or loader.processes,
         batch_ms=work_ms,
-        gil_share=supply.load.loader_gil_share,
+        gil_share=gil_share,
     )
+
+
+def _work_ms(supply: Supply) -> float:
+    """What making one batch takes."""
+    report, workers = supply.report, supply.loader.workers
+    if not workers:
+        return supply.batch_ms - supply.passing_ms
+    if supply.workers_keep_up and supply.load:  # they rest, yet stall the fit on the GIL
+        return supply.batch_ms * (supply.load.loader_gil_share or 1.0)
+    # Keras's pool makes some of an epoch's batches while the last one stops.
+    between_ms = supply.batch_ms + 1000 * supply.drain_s / report.steps
+    return between_ms * (1 if supply.is_gil_bound else workers)
 
 
 def _torch_threads(supply: Supply, workers: int, work_ms: float) -> int | None:

@@ -1,7 +1,7 @@
 """A small model of a fit's input: what a batch costs, and what a faster supply would save."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.common import working_s
@@ -20,6 +20,7 @@ class Supply:
     step_ms: float
     wait_ms: float
     wait_s: float  # in steps
+    added_cpu_ms: float = 0.0  # by the fix that is being weighed
 
     @property
     def busy_ms(self) -> float:
@@ -91,6 +92,19 @@ class Supply:
         if detail.handover_ms is None or detail.fetch_ms is None:
             return False
         return detail.fetch_ms - detail.handover_ms < self.wait_ms / 2
+
+    @property
+    def passing_ms(self) -> float:
+        """What receiving a batch would add to `busy_ms` with any number of workers."""
+        detail = self.report.time_detail
+        if detail.handover_ms is None or detail.fetch_ms is None:
+            return detail.passing_ms or 0.0
+        return max(self.wait_ms - (detail.fetch_ms - detail.handover_ms), 0.0)
+
+    def with_costs(self, step_ms: float, cpu_ms: float) -> "Supply":
+        """The supply for a fix that leaves `step_ms` of the wait, and adds `cpu_ms` of work."""
+        wait_s = self.wait_s - step_ms * self.report.steps / 1000
+        return replace(self, wait_ms=self.wait_ms - step_ms, wait_s=wait_s, added_cpu_ms=cpu_ms)
 
     @property
     def buffered_batches(self) -> float | None:
@@ -226,7 +240,7 @@ class Supply:
         free = max(load.cores * thresholds.CPU_USABLE - (busy - ours) - cores_taken, ours, 0.01)
         if self.loader_sleeps:  # the busy cores are the model's, or its thread pool spinning
             ours = load.loader_cores or 0.0
-        return min(self.step_ms * ours, cpu_ms) / free
+        return (min(self.step_ms * ours, cpu_ms) + self.added_cpu_ms) / free
 
     def is_worth(self, saved_s: float) -> bool:
         return saved_s >= thresholds.MENTION_SHARE * working_s(self.report)

@@ -2,6 +2,7 @@
 
 import collections
 import statistics
+from collections.abc import Collection
 from dataclasses import replace
 
 from keras_gpuwatch.measure.compiles import Compiles
@@ -32,11 +33,12 @@ class Ledger:
         self._validation_compiles = Compiles(compiles_per_shape)
         self._hooks_s = self._costly_hooks_s = self._sync_s = self._fetch_s = 0.0
         self._epoch_start_wait_s = self._first_epoch_wait_s = self._handover_s = self._copy_s = 0.0
-        self._epochs = 0
+        self._epochs = self._bytes = 0
         self._last_restart_s = self._backlog_s = 0.0
         self._restart_s, self._least_restart_s = 0.0, float("inf")
         self._last_computes_s: collections.deque[float] = collections.deque(maxlen=16)
         self._last_compute_s: float | None = None
+        self._passings_s: collections.deque[float] = collections.deque(maxlen=64)
 
     def add(self, step: Step) -> tuple[Split, bool]:
         """Return the step's split, and whether it counts towards the steady state."""
@@ -80,11 +82,18 @@ class Ledger:
         self._fetch_s += step.fetch_s or 0.0
         self._handover_s += step.handover_s
         self._copy_s += split.copy
+        self._bytes += step.batch_bytes * step.batches
+        if step.passing_s is not None:
+            self._passings_s.append(step.passing_s)
         if step.samples == (self.batch_size or 0) * step.batches:
             self._last_compute_s = compute_s / step.batches
         start_s = split.end - split.total - self._stopwatch.started
         self.timeline.add(self.all.steps, step, split, start_s)
         return split, True
+
+    @property
+    def batch_mib(self) -> float | None:
+        return self._bytes / self.steady.steps / 2**20 if self._bytes else None
 
     def add_stop(self, stop: InputStop) -> None:
         """It counts only from when the device had finished the steps queued before it."""
@@ -98,10 +107,11 @@ class Ledger:
                 detail,
                 fetch_ms=1000 * self._fetch_s / self.steady.steps,
                 handover_ms=1000 * self._handover_s / self.steady.steps or None,
+                passing_ms=_median_ms(self._passings_s),
                 copy_ms=1000 * self._copy_s / self.steady.steps or None,
                 input_restart_s=self._restart_s,
                 loader_hooks_s=self._stopwatch.loader_hooks_s or None,
-                epoch_end_compute_ms=self._epoch_end_compute_ms(),
+                epoch_end_compute_ms=_median_ms(self._last_computes_s),
                 device_sync_s=self._sync_s,
                 epoch_start_wait_s=self._epoch_start_wait_s,
                 first_epoch_wait_s=self._first_epoch_wait_s,
@@ -116,10 +126,6 @@ class Ledger:
             time_detail=detail,
             timeline=self.timeline.windows(),
         )
-
-    def _epoch_end_compute_ms(self) -> float | None:
-        computes_s = self._last_computes_s
-        return 1000 * statistics.median(computes_s) if len(computes_s) > 1 else None
 
     def _with_restart(self, step: Step, split: Split) -> Split:
         """Making an iterator has a fixed cost, which is no step's. But a slow pipeline is also
@@ -204,3 +210,7 @@ class Ledger:
                 by_name.setdefault(name, {})[hook] = seconds * scale
         times = [CallbackTime(name, sum(hooks.values()), hooks) for name, hooks in by_name.items()]
         return tuple(sorted(times, key=lambda callback: -callback.total_s))
+
+
+def _median_ms(seconds: Collection[float]) -> float | None:
+    return 1000 * statistics.median(seconds) if len(seconds) > 1 else None

@@ -18,10 +18,12 @@ class Step:
     batches: int = 0
     samples: int | None = None
     shapes: Shapes | None = None  # of the last batch's tensors
+    batch_bytes: int = 0  # of the NumPy arrays in a Python loader's latest batch
     fetch_s: float | None = None  # None where the fetch could not be seen
     wait_s: float = 0.0  # the part of the fetch that overlapped no compute of this call
     handover_s: float = 0.0  # the part spent receiving a finished batch from a worker
     from_pool: bool = False  # whether that is a PyDataset's worker, and no DataLoader's
+    passing_s: float | None = None  # in the background, one batch's way into TensorFlow
     copy_s: float = 0.0  # after the fetch, handing the batch to the device
     busy_s: float = 0.0  # fetching, in the train function, or waiting for its logs
     sync_s: float = 0.0  # the last of those three

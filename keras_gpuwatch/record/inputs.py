@@ -67,3 +67,4 @@ class Inputs:
     loader: Loader = Loader()
     load: Load | None = None
     slow_stage: SlowStage | None = None
+    batch_mib: float | None = None  # the NumPy arrays in a PyDataset's or generator's mean batch

@@ -79,6 +79,8 @@ class TimeDetail:
     iterator_stalls_s: float | None = None
     # Summed over this process's threads, and sampled: in a loader's Python code, validation aside.
     loader_work_s: float | None = None
+    # Per batch, in steps that waited: from a loader without workers into TensorFlow.
+    passing_ms: float | None = None
 
 
 @dataclass(frozen=True)
