@@ -136,10 +136,30 @@ def too_few_workers(fix):
     return model(), {"x": Loader(nap(0.1), 80, **(workers(fix) or {"workers": 2}))}
 
 
+@case("serial_loader", TF)
+def large_images(fix):
+    class Images(Loader):
+        def __getitem__(self, index):
+            self.work()
+            return np.ones((32, 224, 224, 3), "float32"), np.ones((32, 1), "float32")
+
+    layers = [keras.layers.Cropping2D(88), keras.layers.Conv2D(24, 3, activation="relu")]
+    layers += [keras.layers.GlobalAveragePooling2D(), keras.layers.Dense(1)]
+    net = keras.Sequential([keras.Input((224, 224, 3)), *layers])
+    net.compile(keras.optimizers.SGD(1e-4), "mse")
+    return net, {"x": Images(nap(0.1), **workers(fix))}
+
+
 @case("gil_bound_loader")
 def pure_python_loader(fix):
     work = functools.partial(python_work, 1_000_000)
     return mlp(64), {"x": Loader(work, 100, **workers(fix))}
+
+
+@case("gil_bound_loader")
+def pure_python_on_threads(fix):
+    work = functools.partial(python_work, 500_000)
+    return mlp(256), {"x": Loader(work, 120, **(workers(fix) or {"workers": 4}))}
 
 
 @case("cpu_saturated", TF, JAX)

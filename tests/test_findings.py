@@ -54,6 +54,10 @@ def ids(report):
     return [finding.id for finding in report.findings]
 
 
+def with_batches(report, mib):
+    return diagnose(replace(report, inputs=replace(report.inputs, batch_mib=mib)))
+
+
 def test_a_healthy_fit_gets_nothing():
     report = fit(wait=0.5, time={"compile": 30.0, "validation": 1.5, "callbacks": 0.2})
     assert (report.verdict, report.findings) == ("compute_bound", ())
@@ -113,9 +117,35 @@ def test_a_pydatasets_workers_that_keep_up_are_blamed_only_for_holding_the_gil()
 
     reading = report(file_read_mib_per_s=50.0)
     assert ids(reading) == ["input_bound"]
-    assert "uint8" in reading.findings[0].fix
+    assert "larger batch size" in reading.findings[0].fix
+    assert "uint8" in with_batches(reading, mib=18.0).findings[0].fix
     cause = report(loader_gil_share=0.6).findings[1]
     assert (cause.id, cause.evidence["batch_ms"]) == ("gil_bound_loader", approx(12))
+
+
+def test_workers_leave_the_time_that_passing_a_batch_takes():
+    finding = with_batches(fit(90, detail={"passing_ms": 20}), mib=18.0).findings[1]
+    assert finding.evidence["batch_ms"] == approx(80)
+    assert finding.speedup == approx(100 / (30 + 0.8 + 1))  # a first batch, and stopping the pool
+    assert "uint8" in finding.fix
+    assert ids(fit(10, detail={"passing_ms": 15})) == ["input_bound"]  # they would slow it down
+
+
+def test_processes_pay_for_pickling_large_batches():
+    report = fit(90, load=Load(16, 1.1, 1.1, loader_gil_share=0.9))
+    assert report.findings[1].speedup > 7
+    assert with_batches(report, mib=10.0).findings[1].speedup == approx(100 / 42, rel=0.05)
+    assert ids(with_batches(report, mib=30.0)) == ["input_bound"]
+
+
+def test_threads_that_hold_the_gil_are_named_on_torch_even_where_no_wait_shows():
+    def report(backend):
+        load = Load(4, 1.2, 1.2, loader_gil_share=0.8)
+        return fit(0.1, 100, replace(PYTHON, workers=4), load, backend=backend)
+
+    (finding,) = report("torch").findings
+    assert (finding.id, finding.severity, finding.speedup) == ("gil_bound_loader", "warning", None)
+    assert not report("jax").findings
 
 
 def test_gil_bound_loader_needs_processes_and_is_limited_by_the_cores():

@@ -3,7 +3,15 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from keras_gpuwatch.diagnosis import hardware, loaders, overhead, pipeline, slowdown, thresholds
+from keras_gpuwatch.diagnosis import (
+    hardware,
+    loaders,
+    overhead,
+    parallel,
+    pipeline,
+    slowdown,
+    thresholds,
+)
 from keras_gpuwatch.diagnosis.common import ranked
 from keras_gpuwatch.record.report import Finding, Report, Verdict
 
@@ -12,7 +20,8 @@ RULES: tuple[Callable[[Report], Finding | list[Finding] | None], ...] = (
     loaders.input_bound,
     loaders.cpu_saturated,
     loaders.slow_storage,
-    loaders.python_loader,
+    parallel.python_loader,
+    parallel.stalled_by_threads,
     pipeline.shuffle_refill,
     pipeline.no_prefetch,
     pipeline.slow_stage,

@@ -24,7 +24,9 @@ _READINGS = {
 
 def slowdown(report: Report) -> Finding | None:
     """Goes by samples per second, so that a growing batch is no slowdown."""
-    windows = [window for window in report.timeline if window.samples_per_s]
+    # Workers have two queues' worth ready for a fit's start.
+    ready = 2 * thresholds.BATCHES_IN_FLIGHT if report.inputs.loader.workers else 0
+    windows = [w for w in report.timeline if w.samples_per_s and w.last_step > ready]
     seconds = [window.steps * (window.mean_ms.total or 0.0) / 1000 for window in windows]
     if (
         len(windows) < thresholds.SLOWDOWN_LEAST_WINDOWS

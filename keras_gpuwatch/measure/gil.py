@@ -7,13 +7,14 @@ for a few steps, once per fit and only under such a loader.
 """
 
 import collections
-import statistics
+import itertools
 import sys
 import threading
 import time
 from collections.abc import Callable
 from types import CodeType
 
+from keras_gpuwatch.measure.stalls import RUN, Stalls, Steps, sized
 from keras_gpuwatch.measure.step import Split, Step
 from keras_gpuwatch.measure.ticks import PROMPT_S
 from keras_gpuwatch.system.stacks import threads_inside
@@ -24,7 +25,7 @@ LAG_S = 0.002
 _YIELD_S = 0.0 if sys.platform == "win32" else 0.0002
 _LEAST_PROBES, _ENOUGH_PROBES, _LEAST_HITS = 8, 100, 3
 _LONGEST_PROBE_GAP_S = 0.5  # the most time that one probe stands for
-_TRIAL_INTERVAL_S, _TRIAL_STEPS, _TRIAL_LIMIT_S = 0.0001, 5, 2.0
+_TRIAL_INTERVAL_S, _TRIAL_LIMIT_S = 0.0001, 2.0
 
 
 def gil_wait_s() -> float:
@@ -54,11 +55,10 @@ class LoaderGil:
         self._work_s, self._probed = 0.0, clock()
         self._rival: collections.deque[bool] = collections.deque(maxlen=20)  # the latest probes
         self._before: collections.deque[tuple[Step, Split]] = collections.deque(maxlen=256)
-        self._trial: list[tuple[Step, Split]] = []
+        self._trial: Steps = []
         self._trial_began: float | None = None
         self._usual_interval_s: float | None = None  # set while the trial runs
-        # Per batch, for compute and for other: the time without stalls, and the most to move.
-        self._limits: list[tuple[float, float]] | None = None
+        self._stalls: Stalls | None = None
 
     def share(self, least_at_work: float = 0.0) -> float | None:
         """Of the time, how much the loader held the GIL.
@@ -142,45 +142,33 @@ class LoaderGil:
 
     def corrected(self, step: Step, split: Split) -> Split:
         """Move a step's stalls into its input wait."""
-        if self._limits is None or not any(self._rival):
-            return split
-        if split.wait is None or split.compute is None or split.other is None:
-            return split
-        compute, other = (
-            seconds - min(max(seconds - free_s * step.batches, 0.0), most_s * step.batches)
-            for seconds, (free_s, most_s) in zip(
-                (split.compute, split.other), self._limits, strict=True
-            )
-        )
-        wait = split.total - compute - other
-        callbacks, copy = min(split.callbacks, other), min(split.copy, compute)
-        return Split(split.end, split.total, wait, compute, other, callbacks, copy)
+        return self._stalls.moved(step, split) if self._stalls and any(self._rival) else split
 
-    def learn(self, step: Step, split: Split) -> list[tuple[Step, Split]]:
-        """Note a step after warm-up. When the trial ends, return the earlier steps to correct."""
-        if not self.loader_code or self._limits is not None or split.wait is None:
+    def learn(self, step: Step, split: Split) -> list[tuple[Step, Split, Split]]:
+        """Note a step after warm-up. On a new estimate, return recent steps' old and new splits."""
+        if not self.loader_code or split.wait is None:
             return []
+        if self._stalls is not None:
+            self._before.append((step, split))
+            run = list(itertools.islice(reversed(self._before), RUN))
+            stalls = self._stalls.after_rest(run, self._trial) if len(run) == RUN else self._stalls
+            return [] if stalls is self._stalls else self._correct_with(stalls)
         if self._trial_began is None or step.start < self._trial_began:
             self._before.append((step, split))
             return []
         if step.end <= self._trial_began + _TRIAL_LIMIT_S:
             self._trial.append((step, split))
-            if len(self._trial) < _TRIAL_STEPS:
+            if len(self._trial) < RUN:
                 return []
         self.restore()
-        self._limits = [(0.0, 0.0)] * 2  # steps this long lose little to stalls
-        if self._trial:
-            stalled = list(self._before)[-_TRIAL_STEPS:]
-            self._limits = [
-                (free_s, 3 * max(stalled_s - free_s, 0.0))
-                for free_s, stalled_s in zip(_typical(self._trial), _typical(stalled), strict=True)
-            ]
-        return list(self._before)
+        # Steps too long for the trial lose little to stalls.
+        stalls = sized(list(self._before), self._trial) if self._trial else Stalls()
+        self._before += self._trial
+        return self._correct_with(stalls)
 
-
-def _typical(steps: list[tuple[Step, Split]]) -> tuple[float, float]:
-    """Compute and other per batch. Stalls in other are few and large, so that takes a mean."""
-    return (
-        statistics.median((split.compute or 0.0) / step.batches for step, split in steps),
-        statistics.fmean((split.other or 0.0) / step.batches for step, split in steps),
-    )
+    def _correct_with(self, stalls: Stalls) -> list[tuple[Step, Split, Split]]:
+        self._stalls = stalls
+        changes = [(step, old, self.corrected(step, old)) for step, old in self._before]
+        self._before.clear()
+        self._before += [(step, new) for step, _, new in changes]
+        return changes

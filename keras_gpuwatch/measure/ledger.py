@@ -72,8 +72,8 @@ class Ledger:
             self.batch_size = step.samples // step.batches
         if self.compiles.is_warm_up(step, compute_s):
             return split, False
-        for earlier, as_added in self.gil.learn(step, split):
-            self._correct(earlier, as_added, self.gil.corrected(earlier, as_added))
+        for earlier, old, new in self.gil.learn(step, split):
+            self._correct(earlier, old, new)
         if step.profiled:
             return split, False
 

@@ -1,4 +1,4 @@
-"""Telling a wait for a PyDataset's workers from the handover of their batches."""
+"""Telling the making of a Python loader's batches from their way into the framework."""
 
 import numpy as np
 import pytest
@@ -80,5 +80,15 @@ def test_large_batches_that_are_ready_get_no_more_workers():
     model = keras.Sequential([keras.Input(images.shape[1:]), *layers])
     model.compile("sgd", "mse")
     findings = {f.id: f for f in watched(Ready(20, workers=2), model).findings}
-    assert "The workers keep up" in findings["input_bound"].fix
+    assert "uint8" in findings["input_bound"].fix
     assert "serial_loader" not in findings
+
+
+@has_pool
+@pytest.mark.fit
+@pytest.mark.parametrize("as_generator", [False, True])
+def test_passing_a_batch_is_told_from_making_it(as_generator):
+    data = Batches(15, 0.05)
+    report = watched((data[i] for i in range(15)) if as_generator else data, small_model())
+    assert 0 < report.time_detail.passing_ms < 10
+    assert report.inputs.batch_mib == approx(sum(array.nbytes for array in data[0]) / 2**20)
