@@ -135,7 +135,11 @@ class Recorder:
             total_s = (ended or self._stopwatch.clock()) - self._stopwatch.started
             report = self._ledger.fill(self.header, total_s)
             settings = replace(report.environment.settings, batch_size=self._ledger.batch_size)
-            load = self._load.load(self._gil_share(report), self._ledger.gil.cores)
+            load = self._load.load(
+                loader_gil_share=self._gil_share(report),
+                loader_cores=self._ledger.gil.cores,
+                loader_blocked=self._ledger.gil.blocked,
+            )
             slow_stage = self._slow_stage or self._slow_python_stage()
             report = replace(
                 report,

@@ -155,6 +155,30 @@ def test_gil_bound_loader_needs_processes_and_is_limited_by_the_cores():
     assert 3 < finding.speedup < 4
 
 
+def test_threads_that_queue_for_the_gil_are_not_taken_to_sleep():
+    load = Load(2, 1.2, 1.2, loader_gil_share=0.9, loader_cores=0.9, file_read_mib_per_s=9.0)
+    report = fit(40, loader=replace(PYTHON, workers=4), load=load)
+    assert ids(report) == ["input_bound", "gil_bound_loader"]
+    assert report.findings[1].speedup < 2 / 1.2  # the model keeps its share of the cores
+
+
+def test_threads_that_also_wait_for_files_get_enough_processes_to_hide_that():
+    def advice(blocked):
+        load = Load(2, 1.0, 1.0, loader_gil_share=0.9, loader_blocked=blocked)
+        report = fit(28, 2, replace(PYTHON, workers=4), load, steps_per_execution=32)
+        report = diagnose(replace(report, devices=Devices(placement=Placement(on_gpu=False))))
+        return report.findings[1].evidence["workers"], report.findings[1].evidence["batch_ms"]
+
+    assert advice(1.8) == (6, approx(81))
+    assert advice(0.0) == advice(None) == (4, approx(27))  # never fewer than it has
+
+
+@pytest.mark.parametrize(("compile_s", "work_ms"), [(0.2, 80.4), (30.0, 80.8)])
+def test_batches_that_workers_made_during_compilation_took_time_too(compile_s, work_ms):
+    report = fit(30, loader=replace(PYTHON, workers=2), time={"compile": compile_s})
+    assert report.findings[1].evidence["batch_ms"] == approx(work_ms)  # at most a queue's worth
+
+
 def test_torch_on_a_cpu_is_told_to_leave_the_workers_their_cores():
     def fix(backend, on_gpu):
         report = fit(90, load=Load(4, 1.1, 1.1, loader_gil_share=0.9), backend=backend)
@@ -396,9 +420,9 @@ def test_findings_rank_by_time_lost():
     assert report.findings[1].speedup == approx(38 / 28.4)
 
 
-def with_growing_wait(report, batch_grows=False):
+def with_growing_wait(report, batch_grows=False, first_ms=0.0):
     def window(index):
-        step = StepMs(10.0 + index, float(index), 10.0, 0.0)
+        step = StepMs(10.0 + first_ms + index, first_ms + index, 10.0, 0.0)
         rate = 1000.0 if batch_grows else 10_000 / step.total
         return Window(1, 1, 25, 0.0, step, step, 1, rate, {"host/rss_mib": 100.0 + 10 * index})
 
@@ -418,9 +442,21 @@ def test_a_wait_that_grows_is_a_slowdown_and_no_lack_of_workers():
     assert ids(with_growing_wait(fit(19.5))) == ["input_bound", "slowdown"]
 
 
-def stalling(wait, stalls, seconds):
+def test_a_growing_wait_is_a_slowdown_even_if_the_early_steps_computed_slowly():
+    report = with_growing_wait(fit(19.5))
+    early = [replace(window, samples_per_s=400.0) for window in report.timeline[:10]]
+    report = diagnose(replace(report, timeline=(*early, *report.timeline[10:])))
+    assert ids(report) == ["input_bound", "slowdown"]
+
+
+def test_a_wait_that_was_long_from_the_start_needs_workers_even_if_it_grows():
+    report = with_growing_wait(fit(39.5), first_ms=20)
+    assert ids(report) == ["input_bound", "serial_loader", "slowdown"]
+
+
+def stalling(wait, stalls, seconds, **more):
     detail = {"iterator_stalls": stalls, "iterator_stalls_s": seconds}
-    return fit(wait, time={"other": seconds}, detail=detail)
+    return fit(wait, time={"other": seconds}, detail=detail, **more)
 
 
 def test_stalls_are_named_once_they_repeat_and_cost_something():
@@ -432,9 +468,14 @@ def test_stalls_are_named_once_they_repeat_and_cost_something():
     assert ids(stalling(0, 2, 10.0)) == ids(stalling(0, 3, 0.3)) == []
 
 
-def test_a_stall_changes_no_prediction():
-    gains = [[f.speedup for f in report.findings] for report in (stalling(30, 1, 20.0), fit(30))]
-    assert gains[0] == approx(gains[1])
+@pytest.mark.parametrize(
+    ("more", "factor"),
+    [({}, 1.5), ({"keras2": True}, 1), ({"loader": PIPELINE, "slow": SlowStage(DECODE, 1.0)}, 1)],
+)
+def test_stalls_add_to_a_gain_only_where_the_fix_turns_the_autotuner_off(more, factor):
+    ceiling, cause = stalling(30, 1, 20.0, **more).findings
+    expected = [factor * finding.speedup for finding in fit(30, **more).findings]
+    assert [ceiling.speedup, cause.speedup] == approx(expected)
 
 
 def test_on_tensorflow_a_slow_restart_is_the_loaders_only_if_spent_in_its_hooks():

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 from pytest import approx
-from stack import BACKEND, KERAS2, Batches, keras, small_model
+from stack import BACKEND, KERAS2, Batches, keras
+from test_fit import watched
 
-from keras_gpuwatch import GPUWatch
 from keras_gpuwatch.backends.pool import Pool
 from keras_gpuwatch.measure.step import Splitter, Step
 
@@ -53,16 +53,10 @@ def test_a_slow_handover_is_wait(handover, wait):
     assert Splitter().split(step).wait == approx(wait / 1000)
 
 
-def watched(data, model):
-    watch = GPUWatch(verbose=0)
-    model.fit(data, callbacks=[watch], verbose=0)
-    return watch.report
-
-
 @has_pool
 @pytest.mark.fit
 def test_workers_that_cannot_keep_up_are_waited_for():
-    report = watched(Batches(40, 0.1, workers=2, max_queue_size=2), small_model())
+    report = watched(Batches(40, 0.1, workers=2, max_queue_size=2))
     assert 0 < report.time_detail.handover_ms < report.step_ms.input_wait / 2
     assert "serial_loader" in [finding.id for finding in report.findings]
 
@@ -89,6 +83,6 @@ def test_large_batches_that_are_ready_get_no_more_workers():
 @pytest.mark.parametrize("as_generator", [False, True])
 def test_passing_a_batch_is_told_from_making_it(as_generator):
     data = Batches(15, 0.05)
-    report = watched((data[i] for i in range(15)) if as_generator else data, small_model())
+    report = watched((data[i] for i in range(15)) if as_generator else data)
     assert 0 < report.time_detail.passing_ms < 10
     assert report.inputs.batch_mib == approx(sum(array.nbytes for array in data[0]) / 2**20)

@@ -21,4 +21,4 @@ def test_speed_is_averaged_over_the_time_that_each_reading_stands_for(monkeypatc
     for now in (10.0, 11.0, 14.0):
         clock.perf_counter = lambda now=now: now
         meter.checkpoint()
-    assert meter.load(None, None).python_loop_ns == approx(60)
+    assert meter.load().python_loop_ns == approx(60)

@@ -13,10 +13,11 @@ def working_s(report: Report) -> float:
     return max(time.total - (time.compile or 0.0) - (time.watcher or 0.0), 1e-9)
 
 
-def speedup(report: Report, saved_s: float) -> float:
-    """TensorFlow's stalls are left out: they come by chance, and shrink with the epochs."""
-    whole_s = max(working_s(report) - (report.time_detail.iterator_stalls_s or 0.0), 1e-9)
-    return whole_s / max(whole_s - saved_s, whole_s / 1000)
+def speedup(report: Report, saved_s: float, ends_stalls: bool) -> float:
+    """TensorFlow's stalls shrink in step with the epochs, unless the fix ends them."""
+    whole_s = working_s(report)
+    rest_s = max(whole_s - (report.time_detail.iterator_stalls_s or 0.0), 1e-9)
+    return (whole_s if ends_stalls else rest_s) / max(rest_s - saved_s, rest_s / 1000)
 
 
 def costed(
@@ -27,6 +28,7 @@ def costed(
     summary: str,
     fix: str,
     predicts: bool = True,
+    ends_stalls: bool = False,
     **evidence: Any,
 ) -> Finding:
     """Build a finding whose fix saves `lost_s`. Without `predicts`, that figure only ranks it."""
@@ -34,7 +36,7 @@ def costed(
     severity: Severity = "info"
     if share >= thresholds.WARNING_SHARE:
         severity = "critical" if predicts and share >= thresholds.CRITICAL_SHARE else "warning"
-    gain = speedup(report, lost_s) if predicts else None
+    gain = speedup(report, lost_s, ends_stalls) if predicts else None
     return Finding(id, severity, summary, fix, evidence, gain, lost_s)
 
 

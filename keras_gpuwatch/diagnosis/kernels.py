@@ -1,6 +1,7 @@
 """Findings about a model that is on a GPU but cannot use its fast kernels."""
 
 from dataclasses import replace
+from typing import Any
 
 from keras_gpuwatch.diagnosis import gpu_thresholds as limits
 from keras_gpuwatch.diagnosis.common import costed
@@ -88,7 +89,7 @@ def precision(report: Report) -> Finding | None:
     if tensor_cores:
         best = "mixed_bfloat16" if capability >= 8 else "mixed_float16"
     fix = f'Call `keras.mixed_precision.set_global_policy("{best}")` before building the model.'
-    evidence = {"dtype_policy": policy, "compute_capability": capability}
+    evidence: dict[str, Any] = {"dtype_policy": policy, "compute_capability": capability}
 
     if policy == "float32":
         busy = reading(gpu, "utilization_pct")

@@ -33,6 +33,7 @@ def input_bound(report: Report) -> Finding | None:
         report,
         "input_bound",
         lost_s=supply.ceiling_s,
+        ends_stalls=supply.workers_end_stalls,
         summary=(
             f"The model waits for input {supply.share:.0%} of each step "
             f"({supply.wait_ms:.3g} of {supply.step_ms:.3g} ms).{crowds}"
@@ -49,7 +50,7 @@ def input_bound(report: Report) -> Finding | None:
 
 
 def _pass_faster(supply: Supply) -> str:
-    mib = supply.report.inputs.batch_mib or 0.0
+    mib = supply.batch_mib
     cause = "The workers keep up, but passing their batches to TensorFlow is slow"
     if mib >= thresholds.LARGE_BATCH_MIB:
         return f"{cause} at {mib:.3g} MiB each, so {FEWER_BYTES}."

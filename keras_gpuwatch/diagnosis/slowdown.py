@@ -54,11 +54,9 @@ def slowdown(report: Report) -> Finding | None:
     ):
         return None
     label, fix = _PARTS[part]
+    early_ms, late_ms = _median_ms(early, part), _median_ms(late, part)
     if growth[part] > 0:
-        summary += (
-            f" What grew is {label}, from {_median_ms(early, part):.3g} to "
-            f"{_median_ms(late, part):.3g} ms per step."
-        )
+        summary += f" What grew is {label}, from {early_ms:.3g} to {late_ms:.3g} ms per step."
     moved = _moved(windows)
     if moved:
         summary += " Meanwhile " + " and ".join(list(moved.values())[:2]) + "."
@@ -72,6 +70,8 @@ def slowdown(report: Report) -> Finding | None:
         early_samples_per_s=early_rate,
         late_samples_per_s=late_rate,
         part=part if growth[part] > 0 else None,
+        early_ms=early_ms,
+        late_ms=late_ms,
         moved_with_it=list(moved),
     )
 

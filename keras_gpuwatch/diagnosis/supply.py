@@ -58,6 +58,8 @@ class Supply:
     @property
     def loader_sleeps(self) -> bool:
         """Whether the loader's threads were seen to wait far more than they compute."""
+        if self.is_gil_bound:  # what they wait for is each other
+            return False
         cores = self.load.loader_cores if self.load else None
         at_work = self.loader.workers or self.share  # a starved fit's workers never rest
         return cores is not None and cores < thresholds.LOADER_SLEEPS * at_work
@@ -75,9 +77,22 @@ class Supply:
         return (self.load.loader_cores or 0.0) > thresholds.LOADER_CROWDS * self.load.cores
 
     @property
+    def gil_share(self) -> float:
+        return (self.load.loader_gil_share if self.load else None) or 0.0
+
+    @property
     def is_gil_bound(self) -> bool:
-        share = self.load.loader_gil_share if self.load else None
-        return (share or 0.0) >= thresholds.GIL_BOUND
+        return self.gil_share >= thresholds.GIL_BOUND
+
+    @property
+    def batch_mib(self) -> float:
+        return self.report.inputs.batch_mib or 0.0
+
+    @property
+    def workers_end_stalls(self) -> bool:
+        """Keras 3 turns tf.data's autotuner off for a PyDataset with workers."""
+        keras2 = self.report.environment.settings.keras2
+        return self.loader.kind in ("PyDataset", "generator") and not keras2
 
     @property
     def device_runs_behind(self) -> bool:

@@ -8,6 +8,7 @@ for a few steps, once per fit and only under such a loader.
 
 import collections
 import itertools
+import statistics
 import sys
 import threading
 import time
@@ -18,7 +19,7 @@ from keras_gpuwatch.measure.stalls import RUN, Stalls, Steps, sized
 from keras_gpuwatch.measure.step import Split, Step
 from keras_gpuwatch.measure.ticks import PROMPT_S
 from keras_gpuwatch.system.stacks import threads_inside
-from keras_gpuwatch.system.threads import runnable
+from keras_gpuwatch.system.threads import blocked, runnable
 
 LAG_S = 0.002
 # Long enough for a waiting thread to get a core. On Windows, any sleep may last 15 ms.
@@ -52,9 +53,10 @@ class LoaderGil:
         self._clock, self._training_thread = clock, threading.get_ident()
         self._probes = self._hits = self._runnable = self._blind_probes = self._at_work = 0
         self._free = self._tails = 0  # probes that saw a call without the GIL, or just letting go
+        self._blocked: list[int] = []  # per probe, from the first hit on
         self._work_s, self._probed = 0.0, clock()
         self._rival: collections.deque[bool] = collections.deque(maxlen=20)  # the latest probes
-        self._before: collections.deque[tuple[Step, Split]] = collections.deque(maxlen=256)
+        self._recent: collections.deque[tuple[Step, Split]] = collections.deque(maxlen=256)
         self._trial: Steps = []
         self._trial_began: float | None = None
         self._usual_interval_s: float | None = None  # set while the trial runs
@@ -90,6 +92,11 @@ class LoaderGil:
         return self._runnable / seen if known else None
 
     @property
+    def blocked(self) -> float | None:
+        """How many threads of a loader that holds the GIL slept or waited for I/O, on average."""
+        return statistics.fmean(self._blocked) if len(self._blocked) >= _LEAST_PROBES else None
+
+    @property
     def wants_probes(self) -> bool:
         """Whether the loader has held the GIL, and `share` is still too rough to judge it by."""
         return self._hits > 0 and self._probes < _ENOUGH_PROBES
@@ -100,9 +107,11 @@ class LoaderGil:
         if self._usual_interval_s is not None:
             if self._clock() - (self._trial_began or 0.0) > _TRIAL_LIMIT_S:
                 self.restore()
-        elif self.loader_code and (self._before or self._probes):
+        elif self.loader_code and (self._recent or self._probes):
             inside = threads_inside(self.loader_code)
-            # Before any file is read, which would yield the GIL.
+            if self.wants_probes and (count := blocked(inside)) is not None:
+                self._blocked.append(count)
+            # Before any file is read that would yield the GIL.
             hit, is_rival = self._read_call(inside, kept_waiting) if inside else (False, False)
             running = runnable(inside) if inside and not hit else int(hit)
             self._blind_probes += running is None
@@ -113,7 +122,7 @@ class LoaderGil:
                 self._work_s += len(inside) * min(self._probed - before, _LONGEST_PROBE_GAP_S)
             self._hits += hit
             self._rival.append(is_rival)
-            ready = sum(self._rival) >= _LEAST_HITS and len(self._before) >= _LEAST_HITS
+            ready = sum(self._rival) >= _LEAST_HITS and len(self._recent) >= _LEAST_HITS
             if ready and self._trial_began is None:
                 self._trial_began, self._usual_interval_s = self._clock(), sys.getswitchinterval()
                 sys.setswitchinterval(_TRIAL_INTERVAL_S)
@@ -149,12 +158,12 @@ class LoaderGil:
         if not self.loader_code or split.wait is None:
             return []
         if self._stalls is not None:
-            self._before.append((step, split))
-            run = list(itertools.islice(reversed(self._before), RUN))
+            self._recent.append((step, split))
+            run = list(itertools.islice(reversed(self._recent), RUN))
             stalls = self._stalls.after_rest(run, self._trial) if len(run) == RUN else self._stalls
             return [] if stalls is self._stalls else self._correct_with(stalls)
         if self._trial_began is None or step.start < self._trial_began:
-            self._before.append((step, split))
+            self._recent.append((step, split))
             return []
         if step.end <= self._trial_began + _TRIAL_LIMIT_S:
             self._trial.append((step, split))
@@ -162,13 +171,13 @@ class LoaderGil:
                 return []
         self.restore()
         # Steps too long for the trial lose little to stalls.
-        stalls = sized(list(self._before), self._trial) if self._trial else Stalls()
-        self._before += self._trial
+        stalls = sized(list(self._recent), self._trial) if self._trial else Stalls()
+        self._recent += self._trial
         return self._correct_with(stalls)
 
     def _correct_with(self, stalls: Stalls) -> list[tuple[Step, Split, Split]]:
         self._stalls = stalls
-        changes = [(step, old, self.corrected(step, old)) for step, old in self._before]
-        self._before.clear()
-        self._before += [(step, new) for step, _, new in changes]
+        changes = [(step, old, self.corrected(step, old)) for step, old in self._recent]
+        self._recent.clear()
+        self._recent += [(step, new) for step, _, new in changes]
         return changes

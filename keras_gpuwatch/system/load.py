@@ -50,7 +50,8 @@ class LoadMeter:
                 sums = zip(self._sums, now, mark, strict=True)
                 self._sums = _Counters(*(total + new - old for total, new, old in sums))
 
-    def load(self, loader_gil_share: float | None, loader_cores: float | None) -> Load | None:
+    def load(self, **of_loader: float | None) -> Load | None:
+        """`of_loader` are the fields that the probes of the loader supply."""
         sums = self._sums
         if sums.wall_s < _LEAST_S:
             return None
@@ -64,9 +65,8 @@ class LoadMeter:
             busy_cores=None if limited else sums.busy_s / sums.wall_s,
             disk_read_mib_per_s=sums.disk_bytes * per_mib_s if self._has_io else None,
             file_read_mib_per_s=sums.file_bytes * per_mib_s if self._has_io else None,
-            loader_gil_share=loader_gil_share,
-            loader_cores=loader_cores,
             python_loop_ns=sums.loop_ns_s / sums.wall_s,
+            **of_loader,
         )
 
     def _read(self) -> _Counters:

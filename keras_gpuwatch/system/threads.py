@@ -1,5 +1,8 @@
 """What the kernel knows of our threads."""
 
+import ctypes
+import functools
+import os
 import sys
 import threading
 from collections.abc import Sequence
@@ -19,9 +22,41 @@ def times_blocked() -> int:
 def runnable(idents: Sequence[int]) -> int | None:
     """Count those that want a core: not asleep, nor waiting for I/O. None off Linux, or for a
     thread that Python did not start."""
-    native_ids = {thread.ident: thread.native_id for thread in threading.enumerate()}
     try:
-        stats = [Path(f"/proc/self/task/{native_ids[i]}/stat").read_bytes() for i in idents]
+        stats = [Path(folder, "stat").read_bytes() for folder in _folders(idents)]
     except (KeyError, OSError):
         return None
     return sum(stat.rpartition(b") ")[2].startswith(b"R") for stat in stats)
+
+
+def blocked(idents: Sequence[int]) -> int | None:
+    """Count those that sleep or wait for I/O. A wait for a lock, such as the GIL, does not count.
+    None where `runnable` is."""
+    if sys.platform != "linux":
+        return None
+    try:
+        places = [_read_with_gil(f"{folder}/wchan") for folder in _folders(idents)]
+    except (KeyError, OSError):
+        return None
+    return sum(place not in (b"", b"0") and b"futex" not in place for place in places)
+
+
+def _folders(idents: Sequence[int]) -> list[str]:
+    native_ids = {thread.ident: thread.native_id for thread in threading.enumerate()}
+    return [f"/proc/self/task/{native_ids[ident]}" for ident in idents]
+
+
+def _read_with_gil(path: str) -> bytes:
+    """`open` lets go of the GIL, which among busy threads takes tens of ms to come back."""
+    libc, buffer = _libc(), ctypes.create_string_buffer(128)
+    descriptor = libc.open(path.encode(), os.O_RDONLY | os.O_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(path)
+    size = libc.read(descriptor, buffer, ctypes.c_size_t(len(buffer)))
+    libc.close(descriptor)
+    return buffer.raw[: max(size, 0)]
+
+
+@functools.cache
+def _libc() -> ctypes.PyDLL:
+    return ctypes.PyDLL(None)

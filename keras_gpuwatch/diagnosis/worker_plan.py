@@ -1,0 +1,103 @@
+"""How many workers a loader written in Python needs, and what they would save."""
+
+import math
+from typing import NamedTuple
+
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.supply import Supply
+
+
+class WorkerPlan(NamedTuple):
+    workers: int
+    queue: int
+    torch_threads: int | None
+    work_ms: float  # making one batch
+    moving_ms: float  # getting it from a worker to the model
+    saved_s: float
+
+
+def plan_workers(supply: Supply) -> WorkerPlan:
+    """The workers are processes if the loader holds the GIL."""
+    gil_bound = supply.is_gil_bound
+    work_ms, cpu_ms = _work_and_cpu_ms(supply)
+    # Worker threads that hold the GIL lengthen the handover, and processes would not.
+    passing_ms = 0.0 if gil_bound and supply.loader.workers else supply.passing_ms
+    pickling_ms = thresholds.PICKLING_MS_PER_MIB * supply.batch_mib * gil_bound
+    supply = supply.with_costs(passing_ms, 2 * pickling_ms)
+    workers, threads = supply.workers_for(work_ms + pickling_ms), None
+    if gil_bound or not supply.is_idle:
+        workers = min(workers, max(round(supply.cores * work_ms / cpu_ms), 2))  # to fill the cores
+        threads = _torch_threads(supply, max(round(workers * cpu_ms / work_ms), 1), cpu_ms)
+    if gil_bound:
+        workers = max(workers, processes_for_threads(supply))
+    # Batches leave the queue in order, so it needs room for the workers to pass a slow one.
+    queue = max(thresholds.QUEUE_BATCHES, thresholds.PREFETCH_FACTOR * workers)
+    batch_ms = max((work_ms + pickling_ms) / workers, pickling_ms)  # one thread unpickles them all
+    saved_s = supply.saved_s(
+        batch_ms,
+        first_batch_ms=work_ms * supply.batches_to_restart + 2 * pickling_ms,
+        queue=queue,
+        cpu_ms=cpu_ms + threads * supply.busy_ms if threads else math.inf,
+    )
+    saved_s -= _cost_of_workers_s(supply, batch_ms)
+    return WorkerPlan(workers, queue, threads, work_ms, passing_ms + pickling_ms, saved_s)
+
+
+def processes_for_threads(supply: Supply) -> int:
+    """No fewer than the threads, which may be hiding waits that cannot be told from the GIL's."""
+    return min(max(supply.loader.workers or 0, 2), thresholds.MAX_WORKERS)
+
+
+def _work_and_cpu_ms(supply: Supply) -> tuple[float, float]:
+    """What one worker needs for a batch, and at most how much of that on a core."""
+    workers, load = supply.loader.workers, supply.load
+    blocked = (load.loader_blocked or 0.0) if load and supply.is_gil_bound else 0.0
+    if not workers:
+        work_ms = max(supply.batch_ms - supply.passing_ms, 0.01)
+        return work_ms, max(work_ms - blocked * supply.step_ms, supply.gil_share * work_ms)
+    # Workers make some batches before the first step ends, and some while the pool stops.
+    between_ms = supply.batch_ms + 1000 * (_lead_s(supply) + supply.drain_s) / supply.report.steps
+    if not supply.is_gil_bound:
+        return between_ms * workers, between_ms * workers
+    # The other threads are queuing for the GIL, which is no work.
+    running = _running_threads(supply)
+    return between_ms * min(running + blocked, workers), between_ms * min(running, workers)
+
+
+def _running_threads(supply: Supply) -> float:
+    """Probes count a loader that holds the GIL as one thread, whatever native code runs beside."""
+    load = supply.load
+    if load is None:
+        return supply.gil_share
+    beyond_model = 0.0 if supply.model_is_on_cpu else load.process_cores - (1 - supply.share)
+    return max(supply.gil_share, load.loader_cores or 0.0, beyond_model)
+
+
+def _lead_s(supply: Supply) -> float:
+    """How long the workers were busy while the first step compiled."""
+    queued = thresholds.QUEUE_BATCHES
+    if supply.loader.kind == "DataLoader":
+        queued = thresholds.PREFETCH_FACTOR * (supply.loader.workers or 0)
+    return min(supply.report.time_s.compile or 0.0, queued * supply.batch_ms / 1000)
+
+
+def _torch_threads(supply: Supply, busy_workers: int, cpu_ms: float) -> int | None:
+    """On a CPU torch has a thread per core, and all spin while one of them waits for its core."""
+    if supply.report.environment.settings.backend != "torch" or not supply.model_is_on_cpu:
+        return None
+    to_keep_up = math.ceil(supply.cores * supply.busy_ms / (cpu_ms / busy_workers))
+    threads = max(supply.cores - busy_workers, to_keep_up)
+    return threads if threads < supply.cores else None
+
+
+def _cost_of_workers_s(supply: Supply, batch_ms: float) -> float:
+    """What a loader that has no workers yet pays for having any."""
+    report = supply.report
+    if supply.loader.workers:
+        return 0.0
+    if supply.loader.kind == "DataLoader":
+        on_training_thread = report.environment.settings.backend == "torch"
+        return on_training_thread * thresholds.HANDOVER_MS * report.steps / 1000
+    # While the pool stops, a device that runs behind works off the lead that the input has built.
+    lead_s = supply.device_runs_behind * max(supply.busy_ms - batch_ms, 0.0) * report.steps / 1000
+    return max(report.time_detail.epochs * thresholds.STOP_POOL_S - lead_s, 0.0)
