@@ -63,7 +63,7 @@ class Recorder:
 
     @property
     def wants_probes(self) -> bool:
-        return self._ledger.gil.wants_probes
+        return self._ledger.gil.wants_probes(self._ledger.is_starved)
 
     @property
     def input_keeps_up(self) -> bool:
@@ -139,6 +139,7 @@ class Recorder:
                 loader_gil_share=self._gil_share(report),
                 loader_cores=self._ledger.gil.cores,
                 loader_blocked=self._ledger.gil.blocked,
+                gil_taken_share=self._ledger.gil.taken,
             )
             slow_stage = self._slow_stage or self._slow_python_stage()
             report = replace(

@@ -173,6 +173,25 @@ def test_threads_that_also_wait_for_files_get_enough_processes_to_hide_that():
     assert advice(0.0) == advice(None) == (4, approx(27))  # never fewer than it has
 
 
+def test_python_in_a_batch_limits_threads_but_not_processes():
+    load = replace(IDLE, loader_gil_share=0.1, gil_taken_share=0.2)
+    threads = fit(90, load=load).findings[1]
+    assert (threads.id, threads.speedup) == ("serial_loader", approx(100 / (20 + 5 + 1 + 1)))
+    assert "`use_multiprocessing=True` may gain more" in threads.fix
+    assert "use_multiprocessing" not in fit(90).findings[1].fix
+    assert fit(90, loader=replace(PYTHON, kind="DataLoader"), load=load).findings[1].speedup > 8
+
+
+def test_python_in_a_stage_limits_parallel_calls():
+    def gain(ops):
+        stage = replace(DECODE, ops=ops)
+        loader = replace(PIPELINE, stages=(stage, *PIPELINE.stages[1:]))
+        report = fit(90, 10, loader, replace(IDLE, gil_taken_share=0.2), SlowStage(stage, 1.0))
+        return report.findings[1].speedup
+
+    assert gain(("PyFunc",)) < 5 < gain(())
+
+
 @pytest.mark.parametrize(("compile_s", "work_ms"), [(0.2, 80.4), (30.0, 80.8)])
 def test_batches_that_workers_made_during_compilation_took_time_too(compile_s, work_ms):
     report = fit(30, loader=replace(PYTHON, workers=2), time={"compile": compile_s})

@@ -69,3 +69,13 @@ def test_only_a_sure_sighting_starts_the_trial(probed, pattern, second_reading, 
 )
 def test_short_calls_are_made_up_for_only_if_they_seldom_let_go(probed, pattern, share):
     assert probed(pattern).share(least_at_work=0.6) == approx(share)
+
+
+def test_the_gil_counts_as_taken_where_a_call_ended_before_the_probe_could_look(probed):
+    loader = probed([FREE, FREE, FREE, (False, 0.0, False, True)])
+    assert (loader.share(), loader.taken) == (0.0, approx(1 / 3))
+    assert (loader.wants_probes(), loader.wants_probes(starved=True)) == (False, True)
+
+
+def test_python_that_runs_while_the_loader_rests_does_not_count(probed):
+    assert probed([FREE] * 10 + [ABSENT] + [(False, 0.0, False, True)] * 9).taken == 0

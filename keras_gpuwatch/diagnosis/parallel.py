@@ -88,6 +88,11 @@ def _also(supply: Supply, plan: WorkerPlan) -> str:
     text, mib = "", supply.batch_mib
     if threads := plan.torch_threads:
         text += f" Call `torch.set_num_threads({threads})` too, to leave the workers their cores."
+    if plan.gil_limits:
+        text += (
+            " Part of each batch is Python that holds the GIL, which limits threads, so "
+            "`use_multiprocessing=True` may gain more."
+        )
     limits_gain = plan.moving_ms >= thresholds.MOVING_LIMITS_GAIN * supply.busy_ms
     if limits_gain and mib >= thresholds.LARGE_BATCH_MIB:
         text += f" Moving batches of {mib:.3g} MiB limits the gain, so also {FEWER_BYTES}."

@@ -47,6 +47,8 @@ def _parallel(supply: Supply, slow: SlowStage) -> Remedy | None:
     wanted = calls + (1 - slow.share >= thresholds.OTHER_STAGES)
     threads = wanted if wanted > supply.cores else None
     batch_ms = max(work_ms / calls, rest_ms, (work_ms + rest_ms) / (threads or supply.cores))
+    if slow.stage.calls_python:
+        batch_ms = max(batch_ms, supply.gil_ms)
     # Calls can share an epoch's first batch only if it is put together after this stage.
     shared = any("Batch" in stage.kind for stage in supply.stages_after(slow.stage))
     saved_s = supply.saved_s(batch_ms, first_batch_ms=batch_ms if shared else work_ms + rest_ms)

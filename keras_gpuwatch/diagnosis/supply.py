@@ -85,6 +85,12 @@ class Supply:
         return self.gil_share >= thresholds.GIL_BOUND
 
     @property
+    def gil_ms(self) -> float:
+        """The part of a batch that threads cannot share, since it holds the GIL."""
+        taken = (self.load.gil_taken_share if self.load else None) or 0.0
+        return max(taken, self.gil_share) * self.step_ms
+
+    @property
     def batch_mib(self) -> float:
         return self.report.inputs.batch_mib or 0.0
 

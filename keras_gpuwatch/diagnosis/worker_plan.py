@@ -13,6 +13,7 @@ class WorkerPlan(NamedTuple):
     torch_threads: int | None
     work_ms: float  # making one batch
     moving_ms: float  # getting it from a worker to the model
+    gil_limits: bool  # whether worker threads would mostly queue for the GIL
     saved_s: float
 
 
@@ -33,6 +34,9 @@ def plan_workers(supply: Supply) -> WorkerPlan:
     # Batches leave the queue in order, so it needs room for the workers to pass a slow one.
     queue = max(thresholds.QUEUE_BATCHES, thresholds.PREFETCH_FACTOR * workers)
     batch_ms = max((work_ms + pickling_ms) / workers, pickling_ms)  # one thread unpickles them all
+    gil_floor_ms = _gil_floor_ms(supply)
+    gil_limits = gil_floor_ms > thresholds.GIL_LIMITS_GAIN * max(batch_ms, supply.busy_ms)
+    batch_ms = max(batch_ms, gil_floor_ms)
     saved_s = supply.saved_s(
         batch_ms,
         first_batch_ms=work_ms * supply.batches_to_restart + 2 * pickling_ms,
@@ -40,7 +44,8 @@ def plan_workers(supply: Supply) -> WorkerPlan:
         cpu_ms=cpu_ms + threads * supply.busy_ms if threads else math.inf,
     )
     saved_s -= _cost_of_workers_s(supply, batch_ms)
-    return WorkerPlan(workers, queue, threads, work_ms, passing_ms + pickling_ms, saved_s)
+    moving_ms = passing_ms + pickling_ms
+    return WorkerPlan(workers, queue, threads, work_ms, moving_ms, gil_limits, saved_s)
 
 
 def processes_for_threads(supply: Supply) -> int:
@@ -71,6 +76,13 @@ def _running_threads(supply: Supply) -> float:
         return supply.gil_share
     beyond_model = 0.0 if supply.model_is_on_cpu else load.process_cores - (1 - supply.share)
     return max(supply.gil_share, load.loader_cores or 0.0, beyond_model)
+
+
+def _gil_floor_ms(supply: Supply) -> float:
+    """Worker threads take turns at the GIL, with each other and with the training thread."""
+    if supply.is_gil_bound or supply.loader.processes or supply.loader.kind == "DataLoader":
+        return 0.0
+    return supply.gil_ms + min(supply.busy_ms, thresholds.GIL_TURN_MS)
 
 
 def _lead_s(supply: Supply) -> float:

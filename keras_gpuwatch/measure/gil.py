@@ -53,6 +53,8 @@ class LoaderGil:
         self._clock, self._training_thread = clock, threading.get_ident()
         self._probes = self._hits = self._runnable = self._blind_probes = self._at_work = 0
         self._free = self._tails = 0  # probes that saw a call without the GIL, or just letting go
+        self._was_at_work = False  # on training data, at the probe before
+        self._beside_work = self._taken = 0  # probes after such a one, and those kept waiting
         self._blocked: list[int] = []  # per probe, from the first hit on
         self._work_s, self._probed = 0.0, clock()
         self._rival: collections.deque[bool] = collections.deque(maxlen=20)  # the latest probes
@@ -73,6 +75,14 @@ class LoaderGil:
         held = self._hits + self._tails
         while_at_work = held / (held + self._free) if self._outnumber_free(held) else 0.0
         return max(self._hits / self._probes, while_at_work * least_at_work)
+
+    @property
+    def taken(self) -> float | None:
+        """Of the training time, how much any thread held the GIL with 1 ms or more to go.
+
+        A short call is over before the probe that it kept waiting can see it, so `share` misses it.
+        """
+        return self._taken / self._beside_work if self._beside_work >= _LEAST_PROBES else None
 
     @property
     def at_work(self) -> float | None:
@@ -96,10 +106,10 @@ class LoaderGil:
         """How many threads of a loader that holds the GIL slept or waited for I/O, on average."""
         return statistics.fmean(self._blocked) if len(self._blocked) >= _LEAST_PROBES else None
 
-    @property
-    def wants_probes(self) -> bool:
-        """Whether the loader has held the GIL, and `share` is still too rough to judge it by."""
-        return self._hits > 0 and self._probes < _ENOUGH_PROBES
+    def wants_probes(self, starved: bool = False) -> bool:
+        """Whether the GIL has been seen held, and the shares are still too rough to judge by."""
+        seen = self._hits > 0 or (starved and self._taken > 0)
+        return seen and self._probes < _ENOUGH_PROBES
 
     def probe(self, validating: bool = False, kept_waiting: bool = False) -> None:
         """Look at the loader once. `kept_waiting` is whether this thread waited for the GIL."""
@@ -109,7 +119,7 @@ class LoaderGil:
                 self.restore()
         elif self.loader_code and (self._recent or self._probes):
             inside = threads_inside(self.loader_code)
-            if self.wants_probes and (count := blocked(inside)) is not None:
+            if self.wants_probes() and (count := blocked(inside)) is not None:
                 self._blocked.append(count)
             # Before any file is read that would yield the GIL.
             hit, is_rival = self._read_call(inside, kept_waiting) if inside else (False, False)
@@ -117,6 +127,9 @@ class LoaderGil:
             self._blind_probes += running is None
             self._runnable += running or 0
             self._probes += 1
+            self._beside_work += self._was_at_work
+            self._taken += self._was_at_work and kept_waiting
+            self._was_at_work = bool(inside) and not validating
             self._at_work += bool(inside)
             if not validating:  # that data may well be made by the same code
                 self._work_s += len(inside) * min(self._probed - before, _LONGEST_PROBE_GAP_S)

@@ -92,6 +92,10 @@ class Ledger:
         return split, True
 
     @property
+    def is_starved(self) -> bool:
+        return (self.steady.wait_share or 0.0) >= _STARVED_SHARE
+
+    @property
     def batch_mib(self) -> float | None:
         return self._bytes / self.steady.steps / 2**20 if self._bytes else None
 

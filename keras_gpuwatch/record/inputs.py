@@ -61,6 +61,7 @@ class Load:
     loader_cores: float | None = None  # that a Python loader's threads ran on or queued for
     python_loop_ns: float | None = None  # one turn of a fixed loop: how fast Python ran here
     loader_blocked: float | None = None  # threads asleep or in I/O, if the loader holds the GIL
+    gil_taken_share: float | None = None  # of the training time, by any thread
 
 
 @dataclass(frozen=True)
