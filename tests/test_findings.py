@@ -457,6 +457,21 @@ def test_slowdown_goes_by_samples(batch_grows):
         assert "host memory" in report.findings[0].summary
 
 
+@pytest.mark.parametrize(
+    ("steps", "late_ms", "severity"), [(5, 17.0, "info"), (5, 25.0, "warning"), (99, 17.0, "warning")]
+)
+def test_compute_that_slows_a_little_in_a_short_fit_may_be_the_machine(steps, late_ms, severity):
+    def window(ms):
+        step = StepMs(ms, 0.0, ms, 0.0)
+        return Window(1, 1, steps, 0.0, step, step, 1, 10_000 / ms)
+
+    report = fit(compute=steps * 20 * (10 + late_ms) / 1000)
+    timeline = (window(10.0),) * 20 + (window(late_ms),) * 20
+    finding = diagnose(replace(report, timeline=timeline)).findings[0]
+    assert (finding.id, finding.severity) == ("slowdown", severity)
+    assert ("machine's own speed" in finding.summary) == (severity == "info")
+
+
 def test_a_wait_that_grows_is_a_slowdown_and_no_lack_of_workers():
     assert ids(with_growing_wait(fit(19.5))) == ["input_bound", "slowdown"]
 

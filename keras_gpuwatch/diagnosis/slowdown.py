@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Sequence
+from dataclasses import replace
 
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.common import costed
@@ -60,7 +61,7 @@ def slowdown(report: Report) -> Finding | None:
     moved = _moved(windows)
     if moved:
         summary += " Meanwhile " + " and ".join(list(moved.values())[:2]) + "."
-    return costed(
+    finding = costed(
         report,
         "slowdown",
         lost_s=sum(s * (1 - rate / early_rate) for s, rate in zip(seconds, rates, strict=True)),
@@ -74,6 +75,11 @@ def slowdown(report: Report) -> Finding | None:
         late_ms=late_ms,
         moved_with_it=list(moved),
     )
+    slight = part == "compute" and late_ms < thresholds.MACHINE_DRIFT * early_ms
+    if slight and sum(seconds) < thresholds.MACHINE_DRIFT_S:
+        summary += " In so short a fit, that can be the machine's own speed changing."
+        return replace(finding, severity="info", summary=summary)
+    return finding
 
 
 def _median_ms(windows: Sequence[Window], part: str) -> float:

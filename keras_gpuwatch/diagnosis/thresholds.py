@@ -60,5 +60,6 @@ VALIDATION_GOAL = 0.10
 SLOWDOWN_FACTOR = 1.3  # the last quarter against the first
 SLOWDOWN_LEAST_WINDOWS = 24
 SLOWDOWN_LEAST_S = 1.5
+MACHINE_DRIFT, MACHINE_DRIFT_S = 2.0, 30.0  # in so short a fit, compute can drift by this factor
 QUEUE_STEPS = 200  # the most that a prefetch queue is taken to hold
 MOVED_WITH_IT = 0.10  # relative change of a reading
