@@ -87,6 +87,11 @@ def test_serial_loader_says_how_many_workers():
     assert "`workers=5` to `fit`" in fit(30, keras2=True).findings[1].fix
 
 
+def test_workers_do_not_save_what_the_loader_spends_before_its_first_batch():
+    report = fit(30, time={"input_wait": 40.0}, detail={"first_step_wait_s": 10.04})
+    assert report.findings[1].speedup == approx(50 / 21.4)
+
+
 def test_many_workers_get_a_longer_queue():
     assert "workers=8, max_queue_size=16)" in fit(50).findings[1].fix
 
@@ -458,7 +463,8 @@ def test_slowdown_goes_by_samples(batch_grows):
 
 
 @pytest.mark.parametrize(
-    ("steps", "late_ms", "severity"), [(5, 17.0, "info"), (5, 25.0, "warning"), (99, 17.0, "warning")]
+    ("steps", "late_ms", "severity"),
+    [(5, 17.0, "info"), (5, 25.0, "warning"), (99, 17.0, "warning")],
 )
 def test_compute_that_slows_a_little_in_a_short_fit_may_be_the_machine(steps, late_ms, severity):
     def window(ms):

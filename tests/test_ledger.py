@@ -51,6 +51,16 @@ def test_steady_state_leaves_out_compilation_and_profiling_but_the_whole_fit_doe
     assert sum(filter(None, vars(time).values())) == approx(2 * time.total)
 
 
+def test_the_first_steps_wait_is_kept_apart_from_later_epochs_first_waits():
+    fit = Fit()
+    for wait in (7, 2):
+        fit.step(wait=wait)
+        fit.step(wait=1)
+        fit.stopwatch.begin_epoch()
+    detail = fit.report().time_detail
+    assert (detail.first_step_wait_s, detail.epoch_start_wait_s) == approx((7, 2), abs=0.001)
+
+
 def test_recompiling_is_what_a_new_shape_costs_beyond_its_repeats():
     fit = Fit()
     for epoch in range(2):

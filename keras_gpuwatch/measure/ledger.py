@@ -34,7 +34,7 @@ class Ledger:
         self._hooks_s = self._costly_hooks_s = self._sync_s = self._fetch_s = 0.0
         self._epoch_start_wait_s = self._first_epoch_wait_s = self._handover_s = self._copy_s = 0.0
         self._epochs = self._bytes = 0
-        self._last_restart_s = self._backlog_s = 0.0
+        self._last_restart_s = self._backlog_s = self._first_step_wait_s = 0.0
         self._restart_s, self._least_restart_s = 0.0, float("inf")
         self._last_computes_s: collections.deque[float] = collections.deque(maxlen=16)
         self._last_compute_s: float | None = None
@@ -66,6 +66,8 @@ class Ledger:
                 self._last_computes_s.append(self._last_compute_s)
             if self._epochs > 1:
                 self._epoch_start_wait_s += split.wait or 0.0
+            else:
+                self._first_step_wait_s = split.wait or 0.0
         if self._epochs == 1:
             self._first_epoch_wait_s += split.wait or 0.0
         if self.batch_size is None and step.samples is not None:
@@ -119,6 +121,7 @@ class Ledger:
                 device_sync_s=self._sync_s,
                 epoch_start_wait_s=self._epoch_start_wait_s,
                 first_epoch_wait_s=self._first_epoch_wait_s,
+                first_step_wait_s=self._first_step_wait_s,
             )
         return replace(
             report,

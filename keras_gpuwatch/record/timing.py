@@ -81,6 +81,8 @@ class TimeDetail:
     loader_work_s: float | None = None
     # Per batch, in steps that waited: from a loader without workers into TensorFlow.
     passing_ms: float | None = None
+    # Part of `first_epoch_wait_s`, with anything that the loader sets up for its first batch.
+    first_step_wait_s: float | None = None
 
 
 @dataclass(frozen=True)
