@@ -31,8 +31,9 @@ class ListHooks:
         self._stopwatch, self._adapter, self._clock = run.stopwatch, run.adapter, run.adapter.clock
         self._train_slot: _Slot = (vars(run.adapter.model), "train_function")
         self._slot = self._train_slot
+        self._on_tensorflow = run.adapter.name == "tensorflow"
         # TensorFlow's iterators are fetched inside the train function whoever wrote the loop.
-        self._sees_fetch = fit.is_stock or run.adapter.name == "tensorflow"
+        self._sees_fetch = fit.is_stock or self._on_tensorflow
         self._epoch_iterator: Any = fit.arguments.get("epoch_iterator")
         self._data_adapter: Any = getattr(self._epoch_iterator, "data_adapter", None)
         if self._data_adapter is None:  # Keras 2
@@ -40,8 +41,7 @@ class ListHooks:
         self._shadowed: list[tuple[Any, str, Any]] = []  # owner, name, and what it held before
         self._copies, self._pool = Copies(self._clock), Pool(self._clock)
         self._enqueuer: Any = getattr(self._data_adapter, "enqueuer", None)
-        on_tensorflow = run.adapter.name == "tensorflow"
-        self._passing = Passing(self._clock, on_tensorflow and self._enqueuer is None)
+        self._passing = Passing(self._clock, self._on_tensorflow and self._enqueuer is None)
         self._step: Step | None = None
         self._first_batch = 0
         self._hooks_mark = 0.0
@@ -84,7 +84,7 @@ class ListHooks:
                 self._shadow(self._data_adapter, name, hook)
         if hasattr(pool := self._enqueuer, "stop"):
             self._shadow(pool, "stop", self._pool.stop)
-            if self._adapter.name == "tensorflow" and hasattr(pool, "get"):
+            if self._on_tensorflow and hasattr(pool, "get"):
                 self._shadow(pool, "get", self._pool.get)
         # Keras 3 runs each epoch's steps inside this context, except on torch.
         around_steps = hasattr(self._epoch_iterator, "catch_stop_iteration")
