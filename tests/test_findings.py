@@ -92,6 +92,35 @@ def test_workers_do_not_save_what_the_loader_spends_before_its_first_batch():
     assert report.findings[1].speedup == approx(50 / 21.4)
 
 
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        {},
+        {"loader": PIPELINE, "slow": SlowStage(DECODE, 1.0)},
+        {"loader": replace(PIPELINE, overlapped=False), "compute": 30},
+    ],
+    ids=["serial_loader", "slow_stage", "no_prefetch"],
+)
+def test_a_second_of_set_up_in_each_epoch_stays_after_the_fix(arguments):
+    def after_s(report):
+        return report.time_s.total / report.findings[1].speedup
+
+    starts = {"first_step_wait_s": 1.04, "epoch_start_wait_s": 9 * 1.04}
+    with_starts = fit(39, time={"input_wait": 40.0}, detail=starts, **arguments)
+    assert after_s(with_starts) == approx(after_s(fit(30, **arguments)) + 10, rel=0.02)
+
+
+def test_parallel_calls_shorten_a_slow_start_that_fills_a_later_shuffle():
+    def after_s(*stages):
+        loader, slow = replace(PIPELINE, stages=stages), SlowStage(DECODE, 1.0)
+        start = {"time": {"input_wait": 40.0}, "detail": {"first_step_wait_s": 10.04}}
+        return 50 / fit(30, loader=loader, slow=slow, **start).findings[1].speedup
+
+    shuffle, batch = Stage("Shuffle", size=10), PIPELINE.stages[1]
+    assert after_s(shuffle, DECODE, batch) == approx(10 + 10, rel=0.02)
+    assert after_s(DECODE, shuffle, batch) == approx(10 + 10 / 5, rel=0.02)  # five calls
+
+
 def test_many_workers_get_a_longer_queue():
     assert "workers=8, max_queue_size=16)" in fit(50).findings[1].fix
 

@@ -31,6 +31,7 @@ def no_prefetch(report: Report) -> Finding | None:
 def _prefetch_saves_s(supply: Supply) -> float:
     if supply.loader.kind != "tf.data" or supply.loader.overlapped or supply.device_runs_behind:
         return 0.0
+    supply = supply.without_slow_starts()
     return supply.saved_s(supply.batch_ms, first_batch_ms=supply.batch_ms)
 
 

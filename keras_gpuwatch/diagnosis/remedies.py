@@ -37,6 +37,12 @@ def _parallel(supply: Supply, slow: SlowStage) -> Remedy | None:
     if slow.stage.kind not in ("Map", "Interleave") or supply.is_gil_bound or not supply.load:
         return None
     concurrency = _concurrency(supply, slow)
+    later = [stage.kind for stage in supply.stages_after(slow.stage)]
+    steady, filling_s = supply.without_slow_starts(concurrency), 0.0
+    if any(kind in ("Shuffle", "Skip") or "Window" in kind for kind in later):
+        filling_s = supply.wait_s - steady.wait_s  # a slow start is then this stage's own work
+    else:
+        supply = steady
     work_ms = _stage_ms(supply, slow, slow.share) * concurrency
     rest_ms = _stage_ms(supply, slow, 1 - slow.share)
     calls = supply.workers_for(work_ms)
@@ -50,8 +56,10 @@ def _parallel(supply: Supply, slow: SlowStage) -> Remedy | None:
     if slow.stage.calls_python:
         batch_ms = max(batch_ms, supply.gil_ms)
     # Calls can share an epoch's first batch only if it is put together after this stage.
-    shared = any("Batch" in stage.kind for stage in supply.stages_after(slow.stage))
+    shared = any("Batch" in kind for kind in later)
     saved_s = supply.saved_s(batch_ms, first_batch_ms=batch_ms if shared else work_ms + rest_ms)
+    # The model idles while a buffer fills, so it hides none of that work.
+    saved_s -= filling_s * min(batch_ms, supply.busy_ms) / supply.batch_ms
     fix = f"Pass it `num_parallel_calls={calls}`"
     if slow.stage.kind == "Interleave":
         fix += " with a `cycle_length` of at least that"

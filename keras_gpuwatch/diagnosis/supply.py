@@ -21,6 +21,7 @@ class Supply:
     wait_ms: float
     wait_s: float  # in steps
     added_cpu_ms: float = 0.0  # by the fix that is being weighed
+    starts_ms: float = 0.0  # of `wait_ms`: slow starts, which that fix leaves
 
     @property
     def busy_ms(self) -> float:
@@ -31,7 +32,7 @@ class Supply:
     def batch_ms(self) -> float:
         """The time between batches. A loader in the background of a starved fit never rests."""
         fetch_ms = self.report.time_detail.fetch_ms or self.wait_ms
-        return self.step_ms if self.loader.overlapped else fetch_ms
+        return max((self.step_ms if self.loader.overlapped else fetch_ms) - self.starts_ms, 0.01)
 
     @property
     def busy_cores(self) -> float | None:
@@ -126,6 +127,24 @@ class Supply:
         """The supply for a fix that leaves `step_ms` of the wait, and adds `cpu_ms` of work."""
         wait_s = self.wait_s - step_ms * self.report.steps / 1000
         return replace(self, wait_ms=self.wait_ms - step_ms, wait_s=wait_s, added_cpu_ms=cpu_ms)
+
+    def without_slow_starts(self, at_once: float = 1) -> "Supply":
+        """The supply for a fix that leaves an epoch's set-up, such as opening files, as it is.
+
+        The loader now makes `at_once` batches at a time, so each takes that much longer.
+        """
+        detail, later = self.report.time_detail, self.report.time_detail.epochs - 1
+        batches = self.report.environment.settings.steps_per_execution * self.batches_to_restart
+        usual_s = batches * at_once * self.batch_ms / 1000
+        first_s = (detail.first_step_wait_s or 0.0) - usual_s
+        later_s = (detail.epoch_start_wait_s or 0.0) - later * usual_s
+        if first_s < thresholds.SLOW_START_S:
+            first_s = 0.0
+        # Workers finish their queue between epochs, and that cannot be told from set-up.
+        if self.loader.workers or later_s < later * thresholds.SLOW_START_S:
+            later_s = 0.0
+        wait_s = max(self.wait_s - first_s - later_s, 0.0)
+        return replace(self, wait_s=wait_s, starts_ms=1000 * later_s / self.report.steps)
 
     @property
     def buffered_batches(self) -> float | None:

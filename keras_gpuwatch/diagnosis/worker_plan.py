@@ -19,6 +19,7 @@ class WorkerPlan(NamedTuple):
 
 def plan_workers(supply: Supply) -> WorkerPlan:
     """The workers are processes if the loader holds the GIL."""
+    supply = supply.without_slow_starts(supply.loader.workers or 1)
     gil_bound = supply.is_gil_bound
     work_ms, cpu_ms = _work_and_cpu_ms(supply)
     # Worker threads that hold the GIL lengthen the handover, and processes would not.
@@ -43,7 +44,7 @@ def plan_workers(supply: Supply) -> WorkerPlan:
         queue=queue,
         cpu_ms=cpu_ms + threads * supply.busy_ms if threads else math.inf,
     )
-    saved_s -= _cost_of_workers_s(supply, batch_ms) + _setup_s(supply, work_ms)
+    saved_s -= _cost_of_workers_s(supply, batch_ms)
     moving_ms = passing_ms + pickling_ms
     return WorkerPlan(workers, queue, threads, work_ms, moving_ms, gil_limits, saved_s)
 
@@ -91,14 +92,6 @@ def _lead_s(supply: Supply) -> float:
     if supply.loader.kind == "DataLoader":
         queued = thresholds.PREFETCH_FACTOR * (supply.loader.workers or 0)
     return min(supply.report.time_s.compile or 0.0, queued * supply.batch_ms / 1000)
-
-
-def _setup_s(supply: Supply, work_ms: float) -> float:
-    """A long wait for the fit's first batch, as for opening files, stays with any workers."""
-    report = supply.report
-    batches = report.environment.settings.steps_per_execution * supply.batches_to_restart
-    excess_s = (report.time_detail.first_step_wait_s or 0.0) - batches * work_ms / 1000
-    return excess_s if excess_s >= thresholds.SLOW_START_S else 0.0
 
 
 def _torch_threads(supply: Supply, busy_workers: int, cpu_ms: float) -> int | None:
