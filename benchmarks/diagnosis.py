@@ -8,6 +8,7 @@ fixed 15 ms that leaves the cores free, as on a GPU.
 """
 
 import contextlib
+import gc
 import itertools
 import math
 import statistics
@@ -65,6 +66,7 @@ def torch_threads(count):
 def train(case, fix, callback):
     model, arguments = case.build(fix)
     arguments["callbacks"] = [*arguments.get("callbacks", []), callback]
+    gc.collect()  # or this fit pays for collecting the models before it
     with torch_threads(fix and fix.get("torch_threads")):
         model.fit(**arguments, verbose=0)
     return callback
