@@ -131,9 +131,19 @@ def test_on_jax_stopping_the_workers_is_hidden_only_by_the_lead_they_have_built(
         detail = replace(report.time_detail, epochs=epochs, fetch_ms=40, first_epoch_wait_s=0.0)
         return 40 / diagnose(replace(report, time_detail=detail)).findings[1].speedup
 
-    # Five workers gain 2 ms a step on the device, 2 s in all. A first batch takes 40 ms.
-    assert after_s(10) == approx(10 + 10 * 0.04)
-    assert after_s(50) == approx(10 + 50 * 0.04 + (50 * 0.1 - 2))
+    # Five workers gain 2 ms a step on the device, 2 s in all. A last batch costs 30 ms.
+    assert after_s(10) == approx(10)
+    assert after_s(50) == approx(10 + 50 * (0.03 + 0.1) - 2)
+
+
+@pytest.mark.parametrize(
+    ("loop", "epochs", "wait_s"), [("fit", 10, 0.02), ("fit", 100, 0), ("custom", 10, 0.03)]
+)
+def test_on_torch_an_epoch_longer_than_the_queue_waits_for_its_last_batch(loop, epochs, wait_s):
+    report = fit(30, loader=replace(PYTHON, overlapped=False), backend="torch", loop=loop)
+    detail = replace(report.time_detail, epochs=epochs, first_epoch_wait_s=0.0)
+    finding = diagnose(replace(report, time_detail=detail)).findings[1]
+    assert 40 / finding.speedup == approx(10 + epochs * (wait_s + 0.1))
 
 
 def test_workers_that_keep_up_are_not_told_to_multiply():
@@ -291,7 +301,7 @@ def test_a_slow_pool_that_is_slow_to_stop_needs_workers_and_no_change_to_its_hoo
     draining = found(0)
     assert list(draining) == ["input_bound", "serial_loader"]
     assert draining["serial_loader"].evidence["batch_ms"] == approx(100)
-    assert draining["serial_loader"].speedup == approx(51 / 12)
+    assert draining["serial_loader"].speedup == approx(51 / 11.9)
     assert found(20)["shuffle_refill"].time_lost_s == approx(20)
 
 

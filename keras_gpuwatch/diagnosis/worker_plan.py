@@ -38,13 +38,14 @@ def plan_workers(supply: Supply) -> WorkerPlan:
     gil_floor_ms = _gil_floor_ms(supply)
     gil_limits = gil_floor_ms > thresholds.GIL_LIMITS_GAIN * max(batch_ms, supply.busy_ms)
     batch_ms = max(batch_ms, gil_floor_ms)
+    first_batch_ms, last_batch_ms = _epoch_waits_ms(supply, work_ms, pickling_ms, queue)
     saved_s = supply.saved_s(
         batch_ms,
-        first_batch_ms=work_ms * supply.batches_to_restart + 2 * pickling_ms,
+        first_batch_ms=first_batch_ms,
         queue=queue,
         cpu_ms=cpu_ms + threads * supply.busy_ms if threads else math.inf,
     )
-    saved_s -= _cost_of_workers_s(supply, batch_ms)
+    saved_s -= _cost_of_workers_s(supply, batch_ms, last_batch_ms)
     moving_ms = passing_ms + pickling_ms
     return WorkerPlan(workers, queue, threads, work_ms, moving_ms, gil_limits, saved_s)
 
@@ -103,14 +104,28 @@ def _torch_threads(supply: Supply, busy_workers: int, cpu_ms: float) -> int | No
     return threads if threads < supply.cores else None
 
 
-def _cost_of_workers_s(supply: Supply, batch_ms: float) -> float:
-    """What a loader that has no workers yet pays for having any."""
-    report = supply.report
-    if supply.loader.workers:
-        return 0.0
+def _epoch_waits_ms(
+    supply: Supply, work_ms: float, pickling_ms: float, queue: int
+) -> tuple[float, float]:
+    """What each epoch would wait for the workers' first batch, and for their last."""
+    report, settings = supply.report, supply.report.environment.settings
+    one_ms = work_ms * supply.batches_to_restart + 2 * pickling_ms
+    in_keras_pool = supply.loader.kind != "DataLoader" and settings.loop == "fit"
+    if not in_keras_pool or settings.backend not in ("jax", "torch"):
+        return one_ms, 0.0
+    # There Keras reads a batch to build the model, and keeps the queue that the workers have
+    # filled. Each epoch starts on that surplus, and its last step orders the last of the next.
+    all_ordered_at_once = report.steps <= queue * report.time_detail.epochs
+    return 0.0, 0.0 if all_ordered_at_once else max(one_ms - supply.busy_ms, 0.0)
+
+
+def _cost_of_workers_s(supply: Supply, batch_ms: float, last_batch_ms: float) -> float:
+    """What stopping the workers, or receiving from them, would add to the fit."""
+    report, are_new = supply.report, not supply.loader.workers
     if supply.loader.kind == "DataLoader":
         on_training_thread = report.environment.settings.backend == "torch"
-        return on_training_thread * thresholds.HANDOVER_MS * report.steps / 1000
+        return are_new * on_training_thread * thresholds.HANDOVER_MS * report.steps / 1000
+    stop_s = are_new * thresholds.STOP_POOL_S + last_batch_ms / 1000
     # While the pool stops, a device that runs behind works off the lead that the input has built.
     lead_s = supply.device_runs_behind * max(supply.busy_ms - batch_ms, 0.0) * report.steps / 1000
-    return max(report.time_detail.epochs * thresholds.STOP_POOL_S - lead_s, 0.0)
+    return max(report.time_detail.epochs * stop_s - lead_s, 0.0)
