@@ -9,7 +9,7 @@ from types import CodeType
 from keras_gpuwatch.diagnosis.rules import diagnose
 from keras_gpuwatch.measure.ledger import Ledger
 from keras_gpuwatch.measure.points import Points
-from keras_gpuwatch.measure.step import InputStop
+from keras_gpuwatch.measure.step import InputStop, Split, Step
 from keras_gpuwatch.measure.stopwatch import Stopwatch
 from keras_gpuwatch.measure.triggers import Triggers
 from keras_gpuwatch.options import UpdateFreq
@@ -20,6 +20,7 @@ from keras_gpuwatch.system.load import LoadMeter
 
 _SOME_WAIT = 0.02  # of a step
 _NEVER_RESTS = 0.8  # of the time
+_BREAK_S = 0.05  # between two steps
 
 
 class Recorder:
@@ -51,6 +52,7 @@ class Recorder:
         self._points = Points(update_freq, self._write_point) if update_freq else None
         self._triggers = Triggers()
         self._load = LoadMeter()
+        self._last_end, self._last_was_profiled = stopwatch.started, False
         self._early_readings: list[tuple[float, dict[str, float]]] = []
         self._captures: list[Capture] = []
         self._slow_stage: SlowStage | None = None
@@ -114,13 +116,15 @@ class Recorder:
                     ledger.add_stop(step)
                     continue
                 split, ends_steady = ledger.add(step)
-                if self._points and not step.validation:
-                    self._points.add(ledger.all.steps, step, split)
+                if not step.validation:
+                    self._note_break(step, split)
+                    if self._points:
+                        self._points.add(ledger.all.steps, step, split)
                 if not ends_steady:
                     self._load.pause()
                 elif not ledger.compiles.last_was_new:
                     reason = self._triggers.reason(step, split, ledger.steady) or reason
-            if ends_steady:
+            if ends_steady and not self._may_be_in_break():
                 self._load.checkpoint()
             if last and self._points:
                 self._points.flush()
@@ -152,6 +156,19 @@ class Recorder:
                 environment=replace(report.environment, settings=settings),
             )
         return diagnose(report)
+
+    def _note_break(self, step: Step, split: Split) -> None:
+        """What the host does in a break between training steps says nothing about the steps."""
+        if step.start - self._last_end > _BREAK_S:
+            self._load.pause()
+            if self._last_was_profiled and step.first_of_epoch and self.loader.stages:
+                self._triggers.look_again()
+        self._last_end, self._last_was_profiled = split.end, step.profiled
+
+    def _may_be_in_break(self) -> bool:
+        steady, batches = self._ledger.steady, self.header.environment.settings.steps_per_execution
+        usual_s = batches * steady.total_s / steady.steps
+        return self._stopwatch.clock() - self._last_end > usual_s + _BREAK_S
 
     def _gil_share(self, report: Report) -> float | None:
         """A Python loader works while the fit waits. In tf.data, another stage may be at work."""

@@ -16,7 +16,7 @@ _SLOWER_BY, _SLOWER_FOR_S, _SLOWER_BLOCKS = 2.0, 1.0, 2
 
 class Triggers:
     def __init__(self) -> None:
-        self._saw_input_bound = False
+        self._saw_input_bound = self._looked_again = False
         self._block = Totals()
         self._usual: collections.deque[float] = collections.deque(maxlen=64)
         self._slow: list[float] = []
@@ -32,6 +32,11 @@ class Triggers:
             self._saw_input_bound = True
             return "input_bound"
         return "slowdown" if slowed else None
+
+    def look_again(self) -> None:
+        """Allow one more capture of the input: a break between epochs can hide its slow stage."""
+        if self._saw_input_bound and not self._looked_again:
+            self._saw_input_bound, self._looked_again = False, True
 
     def _slowed(self, block: Totals) -> bool:
         rate = block.samples_per_s or block.steps / block.total_s

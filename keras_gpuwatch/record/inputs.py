@@ -50,7 +50,7 @@ class SlowStage:
 
 @dataclass(frozen=True)
 class Load:
-    """The host while steps were running, first compilation left out."""
+    """The host while steps were running, without compilation and breaks between epochs."""
 
     cores: float  # that this process may use
     process_cores: float  # kept busy by this process

@@ -11,7 +11,7 @@ import psutil
 
 from keras_gpuwatch.record.inputs import Load
 
-_FIRST_CHECKPOINTS_S, _LATER_CHECKPOINTS_S = 0.25, 1.0
+_FIRST_CHECKPOINTS_S, _LATER_CHECKPOINTS_S = 0.05, 1.0
 _LEAST_S = 0.2  # the kernel counts CPU time in ticks, so a shorter reading is noise
 _LOOP_TURNS, _LOOP_TRIES = 500, 3  # some 70 µs in all
 
@@ -36,7 +36,7 @@ class LoadMeter:
         self._has_io = False
 
     def pause(self) -> None:
-        """Drop the time since the last checkpoint: it held compilation, or the profiler."""
+        """Drop the time since the last checkpoint: it held compilation, the profiler or a break."""
         self._mark = None
 
     def checkpoint(self) -> None:
