@@ -61,6 +61,14 @@ def test_the_first_steps_wait_is_kept_apart_from_later_epochs_first_waits():
     assert (detail.first_step_wait_s, detail.epoch_start_wait_s) == approx((7, 2), abs=0.001)
 
 
+def test_steps_in_which_the_model_stood_idle_are_counted():
+    fit = Fit()
+    fit.step(wait=5, compute=9)  # not steady
+    for idle in ({}, {"wait": 0.01}, {"other": 0.01}, {"wait": 0.0005}):
+        fit.step(**idle)
+    assert fit.report().time_detail.paused_steps == 2
+
+
 def test_recompiling_is_what_a_new_shape_costs_beyond_its_repeats():
     fit = Fit()
     for epoch in range(2):

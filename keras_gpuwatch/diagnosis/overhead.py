@@ -3,6 +3,7 @@
 import math
 
 from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.cold import cold_ms
 from keras_gpuwatch.diagnosis.common import costed, working_s
 from keras_gpuwatch.diagnosis.gpu_common import bulk_copy_ms, gpu_busy_ms
 from keras_gpuwatch.diagnosis.pace import behind_loader
@@ -168,17 +169,19 @@ def _slow_callback(report: Report, callback: CallbackTime) -> Finding | None:
             "every step and loading no longer overlaps compute."
         )
         fix = "Remove that hook, or set `async_safe = True` if it may run late on another thread."
+    in_steps_s = sum(s for name, s in callback.hooks_s.items() if name.startswith("on_train_batch"))
+    steps = max(report.steps, 1)
+    cold_s = cold_ms(report, 1000 * (in_steps_s + overlap_s) / steps) * steps / 1000
     finding = costed(
         report,
         "slow_callback",
-        lost_s=lost_s,
+        lost_s=lost_s + cold_s,
         summary=summary,
         fix=fix,
         callback=callback.name,
         hook=hook,
         seconds=callback.total_s,
     )
-    in_steps_s = sum(s for name, s in callback.hooks_s.items() if name.startswith("on_train_batch"))
     return behind_loader(report, finding, between_steps_s=callback.total_s - in_steps_s)
 
 

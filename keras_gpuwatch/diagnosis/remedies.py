@@ -140,7 +140,7 @@ def _without_stage(supply: Supply, slow: SlowStage, remedy: Remedy) -> Remedy:
     later_ms = _stage_ms(supply, slow, share)
     if later_ms <= supply.busy_ms:
         return remedy
-    left = (later_ms - supply.busy_ms) / supply.wait_ms
+    left = (later_ms - supply.busy_ms) / (supply.wait_ms + supply.cold_ms)
     return remedy._replace(saved_s=remedy.saved_s * max(1 - left, 0.0), limit_ms=later_ms)
 
 

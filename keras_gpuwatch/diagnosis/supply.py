@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 
 from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.cold import cold_ms, model_is_on_cpu
 from keras_gpuwatch.diagnosis.common import working_s
 from keras_gpuwatch.record.inputs import Load, Loader, Stage
 from keras_gpuwatch.record.report import Report
@@ -26,7 +27,16 @@ class Supply:
     @property
     def busy_ms(self) -> float:
         """The step if its batch were ready."""
-        return max(self.step_ms - self.wait_ms, 0.01)
+        return max(self.step_ms - self.wait_ms - self.cold_ms, 0.01)
+
+    @property
+    def cold_ms(self) -> float:
+        """What the wait adds to compute."""
+        return cold_ms(self.report, self.wait_ms)
+
+    @property
+    def cold_s(self) -> float:
+        return self.cold_ms * self.report.steps / 1000
 
     @property
     def batch_ms(self) -> float:
@@ -67,8 +77,7 @@ class Supply:
 
     @property
     def model_is_on_cpu(self) -> bool:
-        placement = self.report.devices.placement
-        return placement is not None and not placement.on_gpu
+        return model_is_on_cpu(self.report)
 
     @property
     def loader_crowds_model(self) -> bool:
@@ -234,12 +243,12 @@ class Supply:
     @property
     def ceiling_s(self) -> float:
         """What a perfect loader would save."""
-        return self.wait_s + self.crowding_s + self.drain_s
+        return self.wait_s + self.cold_s + self.crowding_s + self.drain_s
 
     @property
     def cache_saves_s(self) -> float:
         epochs = max(self.report.time_detail.epochs, 1)
-        return self.later_epochs_wait_s + (self.crowding_s + self.drain_s) * (epochs - 1) / epochs
+        return self.later_epochs_wait_s + (self.ceiling_s - self.wait_s) * (epochs - 1) / epochs
 
     def stages_after(self, stage: Stage) -> tuple[Stage, ...]:
         stages = self.loader.stages
@@ -268,7 +277,7 @@ class Supply:
         drained_s = self.drain_s * max(1 - batch_ms / self.batch_ms, 0.0)
         if self.loader.workers and batch_ms <= self.busy_ms:
             drained_s = self.drain_s  # workers that keep up have finished what is queued
-        return max(self.wait_s + drained_s - left_s, 0.0)
+        return max(self.wait_s + self.cold_s + drained_s - left_s, 0.0)
 
     def _cpu_floor_ms(self, cpu_ms: float, cores_taken: int = 0) -> float:
         """Parallel work takes no less CPU time, and has only the cores that others leave free."""

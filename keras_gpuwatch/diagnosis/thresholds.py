@@ -45,6 +45,11 @@ SLOW_TURNOVER_S = 0.3  # per epoch
 LEAST_STALLS = 3  # fewer are bad luck
 LATER_EPOCHS_WAIT = 0.2  # of the first epoch's, below which the wait has passed
 
+# What a pause adds to the next step on a CPU. benchmarks/cold_steps.py measures it.
+COLD_MS = 2.0  # after a long pause
+COLD_HALF_PAUSE_MS = 12.0  # adds half of that
+COLD_SHARE = 0.25  # of the step, at most: this bounds the error on a host that stays warm
+
 # What starting one step costs, in ms, whatever its size: per call and per weight tensor.
 DISPATCH_MS = {"tensorflow": (0.9, 0.015), "jax": (0.35, 0.004), "torch": (1.5, 0.15)}
 EAGER_MS = (2.0, 1.5)

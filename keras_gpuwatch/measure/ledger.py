@@ -14,6 +14,7 @@ from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.timing import CallbackTime, FitSeconds, TimeDetail, Validation
 
 _STARVED_SHARE = 0.1
+_PAUSE_S = 0.001
 
 
 class Ledger:
@@ -33,7 +34,7 @@ class Ledger:
         self._validation_compiles = Compiles(compiles_per_shape)
         self._hooks_s = self._costly_hooks_s = self._sync_s = self._fetch_s = 0.0
         self._epoch_start_wait_s = self._first_epoch_wait_s = self._handover_s = self._copy_s = 0.0
-        self._epochs = self._bytes = 0
+        self._epochs = self._bytes = self._paused_steps = 0
         self._last_restart_s = self._backlog_s = self._first_step_wait_s = 0.0
         self._restart_s, self._least_restart_s = 0.0, float("inf")
         self._last_computes_s: collections.deque[float] = collections.deque(maxlen=16)
@@ -84,6 +85,7 @@ class Ledger:
         self._fetch_s += step.fetch_s or 0.0
         self._handover_s += step.handover_s
         self._copy_s += split.copy
+        self._paused_steps += step.batches * (split.total - compute_s >= _PAUSE_S * step.batches)
         self._bytes += step.batch_bytes * step.batches
         if step.passing_s is not None:
             self._passings_s.append(step.passing_s)
@@ -122,6 +124,7 @@ class Ledger:
                 epoch_start_wait_s=self._epoch_start_wait_s,
                 first_epoch_wait_s=self._first_epoch_wait_s,
                 first_step_wait_s=self._first_step_wait_s,
+                paused_steps=self._paused_steps,
             )
         return replace(
             report,

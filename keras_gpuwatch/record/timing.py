@@ -83,6 +83,8 @@ class TimeDetail:
     passing_ms: float | None = None
     # Part of `first_epoch_wait_s`, with anything that the loader sets up for its first batch.
     first_step_wait_s: float | None = None
+    # Of `steady_steps`, those in which the model stood idle for a millisecond or more.
+    paused_steps: int | None = None
 
 
 @dataclass(frozen=True)
