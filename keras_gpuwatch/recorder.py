@@ -1,5 +1,6 @@
 """Turns queued steps and readings into scalars and reports, off the training thread."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -126,6 +127,8 @@ class Recorder:
                     reason = self._triggers.reason(step, split, ledger.steady) or reason
             if ends_steady and not self._may_be_in_break():
                 self._load.checkpoint()
+            if last:
+                ledger.gil.leave_out(self._last_end, math.inf)
             if last and self._points:
                 self._points.flush()
         return reason
@@ -161,6 +164,7 @@ class Recorder:
         """What the host does in a break between training steps says nothing about the steps."""
         if step.start - self._last_end > _BREAK_S:
             self._load.pause()
+            self._ledger.gil.leave_out(self._last_end, step.start)
             if self._last_was_profiled and step.first_of_epoch and self.loader.stages:
                 self._triggers.look_again()
         self._last_end, self._last_was_profiled = split.end, step.profiled

@@ -69,6 +69,20 @@ def test_steps_in_which_the_model_stood_idle_are_counted():
     assert fit.report().time_detail.paused_steps == 2
 
 
+def test_a_stall_that_is_found_later_is_the_wait_of_its_own_epoch():
+    fit = Fit()
+    earlier = [fit.step(wait=1, compute=3) for _ in range(3)][1:]
+    fit.stopwatch.begin_epoch()
+    earlier.append(fit.step(wait=1, compute=3))
+    changes = [(step, old, old._replace(wait=old.wait + 2, compute=1)) for step, old in earlier]
+    fit.ledger.gil.learn = lambda step, split: changes
+    fit.step(wait=3)
+    report = fit.report()
+    assert (report.time_detail.first_epoch_wait_s, report.time_s.input_wait) == approx(
+        (7, 13), abs=0.01
+    )
+
+
 def test_recompiling_is_what_a_new_shape_costs_beyond_its_repeats():
     fit = Fit()
     for epoch in range(2):

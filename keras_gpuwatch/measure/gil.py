@@ -56,6 +56,7 @@ class LoaderGil:
         self._was_at_work = False  # on training data, at the probe before
         self._beside_work = self._taken = 0  # probes after such a one, and those kept waiting
         self._blocked: list[int] = []  # per probe, from the first hit on
+        self._idle_at: collections.deque[float] = collections.deque(maxlen=4096)  # latest probes
         self._work_s, self._probed = 0.0, clock()
         self._rival: collections.deque[bool] = collections.deque(maxlen=20)  # the latest probes
         self._recent: collections.deque[tuple[Step, Split]] = collections.deque(maxlen=256)
@@ -131,6 +132,8 @@ class LoaderGil:
             self._taken += self._was_at_work and kept_waiting
             self._was_at_work = bool(inside) and not validating
             self._at_work += bool(inside)
+            if not inside:
+                self._idle_at.append(self._probed)
             if not validating:  # that data may well be made by the same code
                 self._work_s += len(inside) * min(self._probed - before, _LONGEST_PROBE_GAP_S)
             self._hits += hit
@@ -139,6 +142,11 @@ class LoaderGil:
             if ready and self._trial_began is None:
                 self._trial_began, self._usual_interval_s = self._clock(), sys.getswitchinterval()
                 sys.setswitchinterval(_TRIAL_INTERVAL_S)
+
+    def leave_out(self, start: float, end: float) -> None:
+        """Forget the probes of a break in training that found the loader with nothing to do."""
+        while self._idle_at and self._idle_at[0] < end:
+            self._probes -= self._idle_at.popleft() > start
 
     def _read_call(self, inside: list[int], kept_waiting: bool) -> tuple[bool, bool]:
         """Whether a call that is under way holds the GIL, and whether it surely stalls training."""

@@ -36,6 +36,7 @@ class Ledger:
         self._epoch_start_wait_s = self._first_epoch_wait_s = self._handover_s = self._copy_s = 0.0
         self._epochs = self._bytes = self._paused_steps = 0
         self._last_restart_s = self._backlog_s = self._first_step_wait_s = 0.0
+        self._first_epoch_end = 0.0
         self._restart_s, self._least_restart_s = 0.0, float("inf")
         self._last_computes_s: collections.deque[float] = collections.deque(maxlen=16)
         self._last_compute_s: float | None = None
@@ -71,6 +72,7 @@ class Ledger:
                 self._first_step_wait_s = split.wait or 0.0
         if self._epochs == 1:
             self._first_epoch_wait_s += split.wait or 0.0
+            self._first_epoch_end = step.end
         if self.batch_size is None and step.samples is not None:
             self.batch_size = step.samples // step.batches
         if self.compiles.is_warm_up(step, compute_s):
@@ -153,8 +155,10 @@ class Ledger:
 
     def _correct(self, step: Step, old: Split, new: Split) -> None:
         self._costly_hooks_s += new.callbacks - old.callbacks
+        moved_s = (new.wait or 0.0) - (old.wait or 0.0)
+        self._first_epoch_wait_s += moved_s * (step.end <= self._first_epoch_end)
         for totals in (self.all,) if step.profiled else (self.all, self.steady):
-            totals.wait_s += (new.wait or 0.0) - (old.wait or 0.0)
+            totals.wait_s += moved_s
             totals.compute_s += (new.compute or 0.0) - (old.compute or 0.0)
 
     def _account(self, total_s: float) -> tuple[FitSeconds, TimeDetail]:
