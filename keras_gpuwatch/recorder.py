@@ -129,8 +129,8 @@ class Recorder:
                 self._load.checkpoint()
             if last:
                 ledger.gil.leave_out(self._last_end, math.inf)
-            if last and self._points:
-                self._points.flush()
+                if self._points:
+                    self._points.flush()
         return reason
 
     def probe_loader(self, kept_waiting: bool) -> None:

@@ -1,12 +1,8 @@
 """A step on the CPU runs slower after a pause, so ending the pause gains more than its length."""
 
 from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.common import model_is_on_cpu
 from keras_gpuwatch.record.report import Report
-
-
-def model_is_on_cpu(report: Report) -> bool:
-    placement = report.devices.placement
-    return placement is not None and not placement.on_gpu
 
 
 def cold_ms(report: Report, ended_ms: float) -> float:

@@ -13,6 +13,11 @@ def working_s(report: Report) -> float:
     return max(time.total - (time.compile or 0.0) - (time.watcher or 0.0), 1e-9)
 
 
+def model_is_on_cpu(report: Report) -> bool:
+    placement = report.devices.placement
+    return placement is not None and not placement.on_gpu
+
+
 def speedup(report: Report, saved_s: float, ends_stalls: bool) -> float:
     """TensorFlow's stalls shrink in step with the epochs, unless the fix ends them."""
     whole_s = working_s(report)

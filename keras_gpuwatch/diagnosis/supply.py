@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass, replace
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.cold import cold_ms, model_is_on_cpu
-from keras_gpuwatch.diagnosis.common import working_s
+from keras_gpuwatch.diagnosis.cold import cold_ms
+from keras_gpuwatch.diagnosis.common import model_is_on_cpu, working_s
 from keras_gpuwatch.record.inputs import Load, Loader, Stage
 from keras_gpuwatch.record.report import Report
 
@@ -76,13 +76,9 @@ class Supply:
         return cores is not None and cores < thresholds.LOADER_SLEEPS * at_work
 
     @property
-    def model_is_on_cpu(self) -> bool:
-        return model_is_on_cpu(self.report)
-
-    @property
     def loader_crowds_model(self) -> bool:
         """Whether a model on the CPU shares the cores with a loader that wants many of them."""
-        if self.load is None or not self.model_is_on_cpu:
+        if self.load is None or not model_is_on_cpu(self.report):
             return False
         return (self.load.loader_cores or 0.0) > thresholds.LOADER_CROWDS * self.load.cores
 

@@ -4,6 +4,7 @@ from statistics import fmean
 
 from keras_gpuwatch.diagnosis import gpu_thresholds as limits
 from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.common import model_is_on_cpu
 from keras_gpuwatch.diagnosis.gpu_common import bulk_copy_ms, reading, used_gpus
 from keras_gpuwatch.record.devices import Gpu
 from keras_gpuwatch.record.report import Report
@@ -13,7 +14,7 @@ _INSTEAD = "so go by samples per second"
 
 def utilization_sentence(report: Report) -> str:
     devices = report.devices
-    if devices.placement is not None and not devices.placement.on_gpu:
+    if model_is_on_cpu(report):
         return "The model is not on a GPU, so there is no GPU utilization to judge."
     gpus = used_gpus(report) or list(devices.gpus)
     if devices.nvml_problem and not any("utilization_pct" in gpu.readings for gpu in gpus):

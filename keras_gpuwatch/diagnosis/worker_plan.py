@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.common import model_is_on_cpu
 from keras_gpuwatch.diagnosis.supply import Supply
 
 
@@ -76,7 +77,8 @@ def _running_threads(supply: Supply) -> float:
     load = supply.load
     if load is None:
         return supply.gil_share
-    beyond_model = 0.0 if supply.model_is_on_cpu else load.process_cores - (1 - supply.share)
+    on_cpu = model_is_on_cpu(supply.report)
+    beyond_model = 0.0 if on_cpu else load.process_cores - (1 - supply.share)
     return max(supply.gil_share, load.loader_cores or 0.0, beyond_model)
 
 
@@ -97,7 +99,7 @@ def _lead_s(supply: Supply) -> float:
 
 def _torch_threads(supply: Supply, busy_workers: int, cpu_ms: float) -> int | None:
     """On a CPU torch has a thread per core, and all spin while one of them waits for its core."""
-    if supply.report.environment.settings.backend != "torch" or not supply.model_is_on_cpu:
+    if supply.report.environment.settings.backend != "torch" or not model_is_on_cpu(supply.report):
         return None
     to_keep_up = math.ceil(supply.cores * supply.busy_ms / (cpu_ms / busy_workers))
     threads = max(supply.cores - busy_workers, to_keep_up)
