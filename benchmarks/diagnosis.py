@@ -30,6 +30,21 @@ class FitClock(keras.callbacks.Callback):
 
     async_safe = True
 
+    def set_model(self, model):
+        super().set_model(model)
+        self.traced = {}
+        for kind in ("train", "test"):
+            setattr(model, f"{kind}_step", self.noting_trace(kind, getattr(model, f"{kind}_step")))
+
+    def noting_trace(self, kind, step):
+        """Keras first calls a step, to trace it, once the wait for the first batch is over."""
+
+        def noted(*arguments):
+            self.traced.setdefault(kind, time.perf_counter())
+            return step(*arguments)
+
+        return noted
+
     def on_train_begin(self, logs=None):
         self.began = time.perf_counter()
         self.marks = {"train": [], "test": []}
@@ -43,13 +58,23 @@ class FitClock(keras.callbacks.Callback):
     def on_train_end(self, logs=None):
         self.seconds = time.perf_counter() - self.began
 
-    def first_steps_s(self):
-        """What the first two training and validation steps took beyond the usual."""
-        excess_s = 0.0
-        for marks in filter(None, self.marks.values()):
-            usual_s = statistics.median(b - a for a, b in itertools.pairwise(marks[2:]))
-            excess_s += max(marks[2] - marks[0] - 2 * usual_s, 0.0)
-        return excess_s
+    def usual_s(self, kind):
+        return statistics.median(b - a for a, b in itertools.pairwise(self.marks[kind][2:]))
+
+    def first_steps_s(self, kind):
+        return self.marks[kind][2] - self.traced[kind]
+
+
+def compile_s(*clocks):
+    """What the first two steps took beyond the usual, in fits that compile the same step.
+
+    A wait for input can only lengthen a step, so the quickest fit stands for each figure.
+    """
+    excess_s = 0.0
+    for kind in clocks[0].traced:
+        first_s = min(clock.first_steps_s(kind) for clock in clocks)
+        excess_s += max(first_s - 2 * min(clock.usual_s(kind) for clock in clocks), 0.0)
+    return excess_s
 
 
 @contextlib.contextmanager
@@ -82,11 +107,9 @@ def finding_in(report, case):
 
 def seconds_without_and_with(case, finding):
     clocks = [train(case, fix, FitClock()) for fix in (None, finding.evidence)]
-    compile_s = [clock.first_steps_s() for clock in clocks]
-    if finding.speedup is not None:
-        # Such a fix leaves compilation as it was, so a longer first step is a wait for input.
-        compile_s = [min(compile_s)] * 2
-    return [clock.seconds - seconds for clock, seconds in zip(clocks, compile_s, strict=True)]
+    if finding.speedup is None:  # such a fix may change what is compiled
+        return [clock.seconds - compile_s(clock) for clock in clocks]
+    return [clock.seconds - compile_s(*clocks) for clock in clocks]
 
 
 def measured_speedup(case, finding):
