@@ -110,7 +110,7 @@ def slow_storage(report: Report) -> Finding | None:
     return costed(
         report,
         "slow_storage",
-        lost_s=supply.wait_s + supply.cold_s + supply.drain_s,
+        lost_s=supply.wait_cost_s + supply.drain_s,
         predicts=False,
         summary=(
             f"The fit waits for input while the CPU is mostly idle and files are read at "

@@ -19,7 +19,7 @@ def behind_loader(report: Report, finding: Finding, between_steps_s: float = 0.0
         return finding
     needed_s, lost_s = _loader_needs_s(supply), finding.time_lost_s or 0.0
     # The fit's own wait counts, since the steps after a pause find their batches ready.
-    steps_s = supply.wait_s + supply.cold_s + supply.drain_s + supply.busy_ms * report.steps / 1000
+    steps_s = supply.wait_cost_s + supply.drain_s + supply.busy_ms * report.steps / 1000
     saved_s = max(steps_s + between_steps_s - needed_s, 0.0)
     if not needed_s or not supply.is_worth(lost_s - saved_s):
         return finding

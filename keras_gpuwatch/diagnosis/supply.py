@@ -35,8 +35,9 @@ class Supply:
         return cold_ms(self.report, self.wait_ms)
 
     @property
-    def cold_s(self) -> float:
-        return self.cold_ms * self.report.steps / 1000
+    def wait_cost_s(self) -> float:
+        """The wait in steps, and what it adds to compute."""
+        return self.wait_s + self.cold_ms * self.report.steps / 1000
 
     @property
     def batch_ms(self) -> float:
@@ -239,7 +240,7 @@ class Supply:
     @property
     def ceiling_s(self) -> float:
         """What a perfect loader would save."""
-        return self.wait_s + self.cold_s + self.crowding_s + self.drain_s
+        return self.wait_cost_s + self.crowding_s + self.drain_s
 
     @property
     def cache_saves_s(self) -> float:
@@ -273,7 +274,7 @@ class Supply:
         drained_s = self.drain_s * max(1 - batch_ms / self.batch_ms, 0.0)
         if self.loader.workers and batch_ms <= self.busy_ms:
             drained_s = self.drain_s  # workers that keep up have finished what is queued
-        return max(self.wait_s + self.cold_s + drained_s - left_s, 0.0)
+        return max(self.wait_cost_s + drained_s - left_s, 0.0)
 
     def _cpu_floor_ms(self, cpu_ms: float, cores_taken: int = 0) -> float:
         """Parallel work takes no less CPU time, and has only the cores that others leave free."""
