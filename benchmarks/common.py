@@ -107,6 +107,17 @@ def trimmed_interval(values):
 
 
 @contextlib.contextmanager
+def torch_threads(count):
+    with contextlib.ExitStack() as stack:
+        if count:
+            import torch
+
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            torch.set_num_threads(count)
+        yield
+
+
+@contextlib.contextmanager
 def scratch_folder():
     """Work in a temporary folder, so that logs go there."""
     home = os.getcwd()

@@ -7,7 +7,6 @@ row would agree on a wrong figure: the cases take turns. With --planted, the usu
 fixed 15 ms that leaves the cores free, as on a GPU.
 """
 
-import contextlib
 import gc
 import itertools
 import math
@@ -15,7 +14,7 @@ import statistics
 import sys
 import time
 
-from common import NAMES, STACK, interval, keras, option, scratch_folder
+from common import NAMES, STACK, interval, keras, option, scratch_folder, torch_threads
 from diagnosis_cases import CASES
 
 from keras_gpuwatch import GPUWatch
@@ -75,17 +74,6 @@ def compile_s(*clocks):
         first_s = min(clock.first_steps_s(kind) for clock in clocks)
         excess_s += max(first_s - 2 * min(clock.usual_s(kind) for clock in clocks), 0.0)
     return excess_s
-
-
-@contextlib.contextmanager
-def torch_threads(count):
-    with contextlib.ExitStack() as stack:
-        if count:
-            import torch
-
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(count)
-        yield
 
 
 def train(case, fix, callback):

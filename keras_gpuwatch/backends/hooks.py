@@ -41,7 +41,7 @@ class ListHooks:
         self._shadowed: list[tuple[Any, str, Any]] = []  # owner, name, and what it held before
         self._copies, self._pool = Copies(self._clock), Pool(self._clock)
         self._enqueuer: Any = getattr(self._data_adapter, "enqueuer", None)
-        self._passing = Passing(self._clock, self._on_tensorflow and self._enqueuer is None)
+        self._passing = Passing(self._clock, self._on_tensorflow, self._enqueuer is not None)
         self._step: Step | None = None
         self._first_batch = 0
         self._hooks_mark = 0.0

@@ -23,6 +23,7 @@ LOADER_SLEEPS = 0.25  # of their time on a core, below which the loader's thread
 LOADER_NEVER_RESTS = 0.8  # of its threads' time; below that, a wait is for a few slow batches
 LOADER_CROWDS = 0.6  # of the cores
 QUEUE_BATCHES = 10  # Keras's default `max_queue_size`
+QUEUE_MIB = 1024  # of batches; beyond it, a queue gets only one batch per worker
 BATCHES_IN_FLIGHT = QUEUE_BATCHES + 2  # with one on its way in and one on its way out
 STOP_POOL_S, STOP_ITERATOR_S = 0.1, 0.03  # what ending an epoch costs the quickest input
 PREFETCH_FACTOR = 2  # a DataLoader's default: batches queued per worker
@@ -49,6 +50,10 @@ LATER_EPOCHS_WAIT = 0.2  # of the first epoch's, below which the wait has passed
 COLD_MS = 2.0  # after a long pause
 COLD_HALF_PAUSE_MS = 12.0  # adds half of that
 COLD_SHARE = 0.25  # of the step, at most: this bounds the error on a host that stays warm
+
+# What a worker's CPU time adds to a step that fills the cores, as a multiple of that time spread
+# over them all. benchmarks/crowding.py measures it.
+CROWDING, CROWDING_ON_TORCH = 1.3, 2.0
 
 # What starting one step costs, in ms, whatever its size: per call and per weight tensor.
 DISPATCH_MS = {"tensorflow": (0.9, 0.015), "jax": (0.35, 0.004), "torch": (1.5, 0.15)}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.common import model_is_on_cpu
+from keras_gpuwatch.diagnosis.crowding import crowding_ms, torch_threads
 from keras_gpuwatch.diagnosis.supply import Supply
 
 
@@ -30,11 +31,11 @@ def plan_workers(supply: Supply) -> WorkerPlan:
     workers, threads = supply.workers_for(work_ms + pickling_ms), None
     if gil_bound or not supply.is_idle:
         workers = min(workers, max(round(supply.cores * work_ms / cpu_ms), 2))  # to fill the cores
-        threads = _torch_threads(supply, max(round(workers * cpu_ms / work_ms), 1), cpu_ms)
+        threads = torch_threads(supply, max(round(workers * cpu_ms / work_ms), 1), cpu_ms)
     if gil_bound:
         workers = max(workers, processes_for_threads(supply))
-    # Batches leave the queue in order, so it needs room for the workers to pass a slow one.
-    queue = max(thresholds.QUEUE_BATCHES, thresholds.PREFETCH_FACTOR * workers)
+    supply = supply.with_costs(crowding_ms(supply, threads), supply.added_cpu_ms)
+    queue = _queue_for(supply, workers)
     batch_ms = max((work_ms + pickling_ms) / workers, pickling_ms)  # one thread unpickles them all
     gil_floor_ms = _gil_floor_ms(supply)
     gil_limits = gil_floor_ms > thresholds.GIL_LIMITS_GAIN * max(batch_ms, supply.busy_ms)
@@ -54,6 +55,14 @@ def plan_workers(supply: Supply) -> WorkerPlan:
 def processes_for_threads(supply: Supply) -> int:
     """No fewer than the threads, which may be hiding waits that cannot be told from the GIL's."""
     return min(max(supply.loader.workers or 0, 2), thresholds.MAX_WORKERS)
+
+
+def _queue_for(supply: Supply, workers: int) -> int:
+    """Batches leave it in order, so the workers need room to pass a slow one, if memory allows."""
+    queue = thresholds.PREFETCH_FACTOR * workers
+    if supply.batch_mib:
+        queue = min(queue, int(thresholds.QUEUE_MIB / supply.batch_mib))
+    return max(queue, workers, thresholds.QUEUE_BATCHES)
 
 
 def _work_and_cpu_ms(supply: Supply) -> tuple[float, float]:
@@ -95,15 +104,6 @@ def _lead_s(supply: Supply) -> float:
     if supply.loader.kind == "DataLoader":
         queued = thresholds.PREFETCH_FACTOR * (supply.loader.workers or 0)
     return min(supply.report.time_s.compile or 0.0, queued * supply.batch_ms / 1000)
-
-
-def _torch_threads(supply: Supply, busy_workers: int, cpu_ms: float) -> int | None:
-    """On a CPU torch has a thread per core, and all spin while one of them waits for its core."""
-    if supply.report.environment.settings.backend != "torch" or not model_is_on_cpu(supply.report):
-        return None
-    to_keep_up = math.ceil(supply.cores * supply.busy_ms / (cpu_ms / busy_workers))
-    threads = max(supply.cores - busy_workers, to_keep_up)
-    return threads if threads < supply.cores else None
 
 
 def _epoch_waits_ms(

@@ -35,7 +35,7 @@ class Ledger:
         self._hooks_s = self._costly_hooks_s = self._sync_s = self._fetch_s = 0.0
         self._epoch_start_wait_s = self._first_epoch_wait_s = self._handover_s = self._copy_s = 0.0
         self._epochs = self._bytes = self._paused_steps = 0
-        self._last_restart_s = self._backlog_s = self._first_step_wait_s = 0.0
+        self._last_restart_s = self._backlog_s = self._first_step_wait_s = self._batch_cpu_s = 0.0
         self._first_epoch_end = 0.0
         self._restart_s, self._least_restart_s = 0.0, float("inf")
         self._last_computes_s: collections.deque[float] = collections.deque(maxlen=16)
@@ -89,6 +89,7 @@ class Ledger:
         self._copy_s += split.copy
         self._paused_steps += step.batches * (split.total - compute_s >= _PAUSE_S * step.batches)
         self._bytes += step.batch_bytes * step.batches
+        self._batch_cpu_s += step.batch_cpu_s * step.batches
         if step.passing_s is not None:
             self._passings_s.append(step.passing_s)
         if step.samples == (self.batch_size or 0) * step.batches:
@@ -127,6 +128,7 @@ class Ledger:
                 first_epoch_wait_s=self._first_epoch_wait_s,
                 first_step_wait_s=self._first_step_wait_s,
                 paused_steps=self._paused_steps,
+                loader_cpu_ms=1000 * self._batch_cpu_s / self.steady.steps or None,
             )
         return replace(
             report,

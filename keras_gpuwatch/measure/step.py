@@ -19,6 +19,7 @@ class Step:
     samples: int | None = None
     shapes: Shapes | None = None  # of the last batch's tensors
     batch_bytes: int = 0  # of the NumPy arrays in a Python loader's latest batch
+    batch_cpu_s: float = 0.0  # making that batch, in a loader without workers
     fetch_s: float | None = None  # None where the fetch could not be seen
     wait_s: float = 0.0  # the part of the fetch that overlapped no compute of this call
     handover_s: float = 0.0  # the part spent receiving a finished batch from a worker

@@ -85,6 +85,8 @@ class TimeDetail:
     first_step_wait_s: float | None = None
     # Of `steady_steps`, those in which the model stood idle for a millisecond or more.
     paused_steps: int | None = None
+    # Per batch: the CPU time of the thread that makes it, in a Python loader without workers.
+    loader_cpu_ms: float | None = None
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,64 @@
+"""What workers cost a model on the same cores. benchmarks/crowding.py measures it."""
+
+import hashlib
+from dataclasses import replace
+
+import pytest
+from pytest import approx
+from stack import KERAS2, Batches
+from test_cold import on
+from test_findings import PYTHON, fit
+from test_fit import watched
+
+from keras_gpuwatch.record.inputs import Load
+
+SERIAL = replace(PYTHON, overlapped=False)
+
+
+def advice(wait, cpu_ms, model_cores=2, cores=2, device="CPU:0", loader=SERIAL, **settings):
+    """For a step of 10 ms, behind a loader that needs `cpu_ms` on a core for a batch."""
+    busy = (10 * model_cores + cpu_ms) / (wait + 10)
+    load = Load(cores, busy, busy, loader_gil_share=0.0, loader_cores=cpu_ms / (wait + 10))
+    report = fit(wait, 10, loader, load, detail={"loader_cpu_ms": cpu_ms}, **settings)
+    return on(report, device).findings[1]
+
+
+def added_ms(cpu_ms, **arguments):
+    with_work, without = advice(90, cpu_ms, **arguments), advice(90, 0, **arguments)
+    return 100 / with_work.speedup - 100 / without.speedup
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected_ms"),
+    [
+        ({}, 2.6),
+        ({"backend": "torch"}, 4.0),
+        ({"model_cores": 1}, 1.3),
+        ({"cores": 16, "model_cores": 16}, 0.325),
+        ({"loader": PYTHON}, 0.9 * 2.6),  # a tenth of its work falls in compute already
+        ({"device": "GPU:0"}, 0.0),
+    ],
+)
+def test_a_loader_that_mostly_waits_still_takes_its_cpu_time_from_the_model(arguments, expected_ms):
+    assert added_ms(4, **arguments) == approx(expected_ms, abs=0.05)
+
+
+def test_torch_gets_fewer_threads_where_that_costs_less_than_the_crowding():
+    finding = advice(20, 20, backend="torch")
+    assert "torch.set_num_threads(1)" in finding.fix
+    assert 1.3 < finding.speedup < 30 / 17  # 34 ms of CPU time on two cores
+    assert advice(90, 2, backend="torch").evidence["torch_threads"] is None
+    assert advice(20, 20, model_cores=1).evidence["torch_threads"] is None
+
+
+@pytest.mark.skipif(KERAS2, reason="Keras 2 has other data adapters")
+@pytest.mark.fit
+def test_a_loaders_cpu_time_leaves_out_its_sleep():
+    class Hashing(Batches):
+        def __getitem__(self, index):
+            hashlib.md5(bytes(2**23), usedforsecurity=False)
+            return super().__getitem__(index)
+
+    assert (watched(Batches(12, 0.05)).time_detail.loader_cpu_ms or 0) < 3
+    assert watched(Hashing(12, 0.05)).time_detail.loader_cpu_ms > 4
+    assert watched(Hashing(12, 0.05, workers=2)).time_detail.loader_cpu_ms is None
