@@ -57,7 +57,7 @@ class Pauser(keras.callbacks.Callback):
         return [statistics.fmean(times[name][SETTLING:]) for times in self.rounds[1:]]
 
 
-def models():
+def designs():
     layers = keras.layers
     yield "dense", (128, 32), [layers.Dense(300, activation="relu") for _ in range(3)]
     yield "recurrent", (48, 24, 16), [layers.GRU(96)]
@@ -66,11 +66,17 @@ def models():
     yield "convolutional", (48, 32, 32, 3), convolutions
 
 
-def main():
-    print(STACK)
-    for name, shape, layers in models():
+def models():
+    """Yield a name, a batch's shape and a compiled model."""
+    for name, shape, layers in designs():
         model = keras.Sequential([keras.Input(shape[1:]), *layers, keras.layers.Dense(1)])
         model.compile(keras.optimizers.Adam(1e-5), "mse")
+        yield name, shape, model
+
+
+def main():
+    print(STACK)
+    for name, shape, model in models():
         data = np.random.default_rng(0).random(shape, "float32"), np.ones((shape[0], 1), "float32")
         pauser, batches = Pauser(), (each for each in itertools.repeat(data))
         model.fit(batches, steps_per_epoch=10**6, callbacks=[pauser], verbose=0, shuffle=False)

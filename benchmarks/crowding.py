@@ -64,9 +64,7 @@ def with_half_the_threads(model, data):
 
 def main():
     print(STACK)
-    for name, shape, layers in models():
-        model = keras.Sequential([keras.Input(shape[1:]), *layers, keras.layers.Dense(1)])
-        model.compile(keras.optimizers.Adam(1e-5), "mse")
+    for name, shape, model in models():
         loader, marks = Alternating(shape), Marks()
         model.fit(loader, callbacks=[marks], verbose=0, shuffle=False)
         alone_ms, crowded_ms = per_step_ms(marks.wall_s)

@@ -129,10 +129,11 @@ class Supply:
             return detail.passing_ms or 0.0
         return max(self.wait_ms - (detail.fetch_ms - detail.handover_ms), 0.0)
 
-    def with_costs(self, step_ms: float, cpu_ms: float) -> "Supply":
+    def with_costs(self, step_ms: float, cpu_ms: float = 0.0) -> "Supply":
         """The supply for a fix that leaves `step_ms` of the wait, and adds `cpu_ms` of work."""
         wait_s = self.wait_s - step_ms * self.report.steps / 1000
-        return replace(self, wait_ms=self.wait_ms - step_ms, wait_s=wait_s, added_cpu_ms=cpu_ms)
+        added_ms = self.added_cpu_ms + cpu_ms
+        return replace(self, wait_ms=self.wait_ms - step_ms, wait_s=wait_s, added_cpu_ms=added_ms)
 
     def without_slow_starts(self, at_once: float = 1) -> "Supply":
         """The supply for a fix that leaves an epoch's set-up, such as opening files, as it is.

@@ -34,7 +34,7 @@ def plan_workers(supply: Supply) -> WorkerPlan:
         threads = torch_threads(supply, max(round(workers * cpu_ms / work_ms), 1), cpu_ms)
     if gil_bound:
         workers = max(workers, processes_for_threads(supply))
-    supply = supply.with_costs(crowding_ms(supply, threads), supply.added_cpu_ms)
+    supply = supply.with_costs(crowding_ms(supply, threads))
     queue = _queue_for(supply, workers)
     batch_ms = max((work_ms + pickling_ms) / workers, pickling_ms)  # one thread unpickles them all
     gil_floor_ms = _gil_floor_ms(supply)
