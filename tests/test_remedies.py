@@ -77,3 +77,33 @@ def test_parallel_calls_cannot_outrun_a_second_slow_stage(at_once, rest_ms):
 def test_a_second_slow_stage_keeps_a_thread(share, threads):
     evidence = advice((DECODE, BATCH), load=replace(IDLE, cores=2), share=share).evidence
     assert (evidence["num_parallel_calls"], evidence["private_threadpool_size"]) == (2, threads)
+
+
+def test_a_parallel_maps_calls_also_wait_for_the_stage_that_feeds_it():
+    two_cores = replace(IDLE, cores=2)
+    short = advice((DECODE, BATCH), load=two_cores, share=0.85, feeding_share=0.15)
+    assert short.evidence["num_parallel_calls"] == 2
+    assert short.speedup == approx(2, rel=0.02)
+    long = advice((DECODE, BATCH), load=two_cores, share=0.7, feeding_share=0.3)
+    assert (long.evidence["num_parallel_calls"], long.evidence["private_threadpool_size"]) == (3, 3)
+    assert long.speedup == approx(3, rel=0.03)
+
+
+def test_the_stages_before_and_after_a_parallel_map_work_at_once():
+    finding = advice((DECODE, BATCH), load=IDLE, share=0.4, feeding_share=0.3, later_share=0.3)
+    assert finding.speedup == approx(40 / 12, rel=0.02)
+
+
+def test_a_parallel_stage_that_is_hardly_waited_for_still_limits_the_gain():
+    augment = Stage("Map", parallel_calls=2)  # 60 ms of work per batch, beside 20 ms of decoding
+    shares = {"share": 0.5, "later_share": 0.5, "busy_threads": 2.0}
+    for load in (IDLE, GIL_BOUND):  # parallel calls, and a cache
+        finding = advice((DECODE, augment, BATCH), load=load, **shares)
+        assert "30 ms per batch, which limits the gain" in finding.summary
+        assert finding.speedup == approx(40 / 30, rel=0.05)
+
+
+def test_a_parallel_stage_upstream_keeps_its_threads():
+    stages = (Stage("Map", parallel_calls=2), DECODE, BATCH)
+    evidence = advice(stages, load=replace(IDLE, cores=2), busy_threads=1.6).evidence
+    assert (evidence["num_parallel_calls"], evidence["private_threadpool_size"]) == (2, 4)

@@ -172,6 +172,35 @@ def test_a_capture_tells_whether_two_slow_stages_work_at_once(prefetched, at_onc
     assert slow.stages_at_once == pytest.approx(at_once, abs=0.3)
 
 
+@pytest.mark.parametrize(("prefetched", "feeding"), [(False, 1 / 3), (True, 0.0)])
+def test_a_capture_tells_whether_a_stage_waits_for_the_one_before(prefetched, feeding):
+    data = delayed(batches(40), 0.015)
+    data = delayed(data.prefetch(2) if prefetched else data, 0.03, name="second")
+    slow = watched(data, watch=GPUWatch(profile_steps=(5, 30))).inputs.slow_stage
+    assert slow.stage.name == "second"
+    assert slow.feeding_share == pytest.approx(feeding, abs=0.15)
+    assert slow.busy_threads == pytest.approx(1.5 if prefetched else 1.0, abs=0.3)
+
+
+def test_calls_that_a_capture_cut_off_are_made_up_from_their_pace(tmp_path):
+    from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
+
+    from keras_gpuwatch.backends.tensorflow.trace import read_trace
+    from keras_gpuwatch.record.inputs import Stage
+
+    space, ms = XSpace(), 10**9
+    plane = space.planes.add(id=1, name="/host:CPU")
+    line = plane.lines.add(name="tf_data")
+    # Each call of 70 ms spends 20 in its input. The last had not returned when the capture ended.
+    for key, name, calls, length in ((1, "Map", 5, 70), (2, "Map::Filter", 6, 20)):
+        plane.event_metadata[key].name = f"Iterator::{name}"
+        for call in range(calls):
+            line.events.add(metadata_id=key, offset_ps=70 * call * ms, duration_ps=length * ms)
+    (tmp_path / "host.xplane.pb").write_bytes(space.SerializeToString())
+    slow, _ = read_trace(str(tmp_path), [Stage("Filter"), Stage("Map")])
+    assert slow.share == pytest.approx(5 / 7, abs=0.05)
+
+
 def test_a_pipelines_lengths_are_recorded():
     data = batches(6).repeat().filter(lambda x, y: True)
     loader = watched(data, steps_per_epoch=4).inputs.loader

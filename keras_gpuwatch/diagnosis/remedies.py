@@ -4,12 +4,12 @@ import math
 from typing import NamedTuple
 
 from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.stages import concurrency, stage_times
 from keras_gpuwatch.diagnosis.supply import Supply
 from keras_gpuwatch.record.inputs import ENDLESS, SlowStage, Stage
 
 PREFETCH = "`.prefetch(tf.data.AUTOTUNE)`"
 
-_AUTOTUNE = -1
 _KEEP_COUNT = ("Map", "Shuffle", "Prefetch", "Cache", "Take", "Skip", "Repeat", "AssertCardinality")
 
 
@@ -36,28 +36,31 @@ def remedy_for(supply: Supply, slow: SlowStage) -> Remedy:
 def _parallel(supply: Supply, slow: SlowStage) -> Remedy | None:
     if slow.stage.kind not in ("Map", "Interleave") or supply.is_gil_bound or not supply.load:
         return None
-    concurrency = _concurrency(supply, slow)
+    at_once = concurrency(supply, slow)
     later = [stage.kind for stage in supply.stages_after(slow.stage)]
-    steady, filling_s = supply.without_slow_starts(concurrency), 0.0
+    steady, filling_s = supply.without_slow_starts(at_once), 0.0
     if any(kind in ("Shuffle", "Skip") or "Window" in kind for kind in later):
         filling_s = supply.wait_s - steady.wait_s  # a slow start is then this stage's own work
     else:
         supply = steady
-    work_ms = _stage_ms(supply, slow, slow.share) * concurrency
-    rest_ms = _stage_ms(supply, slow, 1 - slow.share)
-    calls = supply.workers_for(work_ms)
+    times = stage_times(supply, slow)
+    call_ms, all_ms = times.work_ms + times.feeding_ms, times.work_ms + times.others_ms
+    calls = supply.workers_for(call_ms)
     # tf.data has one thread per core. Only a stage that already uses them all needs more calls.
-    if concurrency < thresholds.CPU_SATURATED * supply.cores:
-        calls = min(calls, supply.cores)
+    if at_once < thresholds.CPU_SATURATED * supply.cores:
+        calls = min(calls, supply.cores + (times.feeding_ms >= thresholds.OTHER_STAGES * call_ms))
+    batch_ms = max(call_ms / calls, times.limit_ms)
     # Calls that fill the pool would hold up another slow stage, and could slow the fit down.
-    wanted = calls + (1 - slow.share >= thresholds.OTHER_STAGES)
+    wanted, beside_ms = calls, all_ms - call_ms
+    if beside_ms >= thresholds.OTHER_STAGES * all_ms:
+        wanted += math.ceil(beside_ms / max(batch_ms, supply.busy_ms))
     threads = wanted if wanted > supply.cores else None
-    batch_ms = max(work_ms / calls, rest_ms, (work_ms + rest_ms) / (threads or supply.cores))
+    batch_ms = max(batch_ms, all_ms / (threads or supply.cores))
     if slow.stage.calls_python:
         batch_ms = max(batch_ms, supply.gil_ms)
     # Calls can share an epoch's first batch only if it is put together after this stage.
     shared = any("Batch" in kind for kind in later)
-    saved_s = supply.saved_s(batch_ms, first_batch_ms=batch_ms if shared else work_ms + rest_ms)
+    saved_s = supply.saved_s(batch_ms, first_batch_ms=batch_ms if shared else all_ms)
     # The model idles while a buffer fills, so it hides none of that work.
     saved_s -= filling_s * min(batch_ms, supply.busy_ms) / supply.batch_ms
     fix = f"Pass it `num_parallel_calls={calls}`"
@@ -67,20 +70,10 @@ def _parallel(supply: Supply, slow: SlowStage) -> Remedy | None:
         fix += f", and set `threading.private_threadpool_size = {threads}` in `tf.data.Options`"
     if not supply.loader.overlapped:
         fix += f", and end the pipeline with {PREFETCH}"
-    limit_ms = rest_ms if rest_ms > supply.busy_ms else None
+    limit_ms = times.limit_ms if times.limit_ms > supply.busy_ms else None
     return Remedy(
         "threads" if threads else "parallel", saved_s, f"{fix}.", calls, threads, limit_ms
     )
-
-
-def _concurrency(supply: Supply, slow: SlowStage) -> float:
-    """A capture misses the calls that its ends cut. The slow stage makes as many as it may."""
-    allowed = slow.stage.parallel_calls or 1
-    if allowed == _AUTOTUNE:
-        allowed = supply.cores
-    elif slow.concurrency <= supply.cores:  # else the pipeline has a larger pool of its own
-        allowed = min(allowed, supply.cores)
-    return max(slow.concurrency, allowed)
 
 
 def _cache(supply: Supply, slow: SlowStage) -> Remedy:
@@ -136,14 +129,8 @@ def _batches_per_pass(supply: Supply, repeat: Stage | None) -> float | None:
 
 def _without_stage(supply: Supply, slow: SlowStage, remedy: Remedy) -> Remedy:
     """Cut a remedy's gain by the wait that the stages after the slow one still cause."""
-    share = 1 - slow.share if slow.later_share is None else slow.later_share
-    later_ms = _stage_ms(supply, slow, share)
+    later_ms = stage_times(supply, slow).later_limit_ms
     if later_ms <= supply.busy_ms:
         return remedy
     left = (later_ms - supply.busy_ms) / (supply.wait_ms + supply.cold_ms)
     return remedy._replace(saved_s=remedy.saved_s * max(1 - left, 0.0), limit_ms=later_ms)
-
-
-def _stage_ms(supply: Supply, slow: SlowStage, share: float) -> float:
-    """The time per batch of the stages that have this share of the pipeline's."""
-    return supply.batch_ms * min(share * slow.stages_at_once, 1.0)

@@ -1,0 +1,51 @@
+"""What a capture says of the time per batch in a slow tf.data stage, and in the others."""
+
+from typing import NamedTuple
+
+from keras_gpuwatch.diagnosis.supply import Supply
+from keras_gpuwatch.record.inputs import SlowStage, Stage
+
+_AUTOTUNE = -1
+
+
+class StageTimes(NamedTuple):
+    """Milliseconds per batch."""
+
+    work_ms: float  # in the slow stage, summed over its calls
+    feeding_ms: float  # in the stages just before it; a parallel map's calls wait that out too
+    others_ms: float  # in all other stages, summed over their calls
+    limit_ms: float  # the pace that those allow
+    later_limit_ms: float  # the same for the stages that do not feed the slow one
+
+
+def stage_times(supply: Supply, slow: SlowStage) -> StageTimes:
+    def ms(share: float) -> float:
+        return supply.batch_ms * min(share * slow.stages_at_once, 1.0)
+
+    at_once, rest_ms = concurrency(supply, slow), ms(1 - slow.share)
+    later_ms = rest_ms if slow.later_share is None else ms(slow.later_share)
+    feeding_ms = ms(slow.feeding_share) if slow.stage.kind == "Map" else 0.0
+    work_ms = (ms(slow.share) + feeding_ms) * at_once - feeding_ms
+    # Once the slow stage is parallel, a thread of its own drives the stages that feed it.
+    limit_ms = max(feeding_ms, rest_ms - feeding_ms)
+    parallel = [s for s in supply.loader.stages if s.parallel_calls and s != slow.stage]
+    if not parallel:
+        return StageTimes(work_ms, feeding_ms, rest_ms, limit_ms, later_ms)
+    # A share is of the time for which a stage was waited for. Parallel ones work longer than that.
+    unseen_ms = max(slow.busy_threads * supply.batch_ms - work_ms - rest_ms, 0.0)
+    are_later = any(stage in parallel for stage in supply.stages_after(slow.stage))
+    pace_ms = (unseen_ms + are_later * later_ms) / sum(_calls(supply, s) for s in parallel)
+    later_ms = max(later_ms, are_later * pace_ms)
+    return StageTimes(work_ms, feeding_ms, rest_ms + unseen_ms, max(limit_ms, pace_ms), later_ms)
+
+
+def concurrency(supply: Supply, slow: SlowStage) -> float:
+    """A capture misses the calls that its ends cut. The slow stage makes as many as it may."""
+    allowed = _calls(supply, slow.stage)
+    if slow.concurrency <= supply.cores:  # else the pipeline has a larger pool of its own
+        allowed = min(allowed, supply.cores)
+    return max(slow.concurrency, allowed)
+
+
+def _calls(supply: Supply, stage: Stage) -> int:
+    return supply.cores if stage.parallel_calls == _AUTOTUNE else stage.parallel_calls or 1
