@@ -61,6 +61,15 @@ def test_the_first_steps_wait_is_kept_apart_from_later_epochs_first_waits():
     assert (detail.first_step_wait_s, detail.epoch_start_wait_s) == approx((7, 2), abs=0.001)
 
 
+def test_the_latest_fetches_are_kept_in_order_without_an_epochs_first():
+    fit = Fit()
+    for waits in ([9, *[1] * 300, 2], [9, 3]):
+        for wait in waits:
+            fit.step(wait=wait)
+        fit.stopwatch.begin_epoch()
+    assert fit.report().time_detail.latest_fetches_ms == (*[1000] * 254, 2000, 3000)
+
+
 def test_steps_in_which_the_model_stood_idle_are_counted():
     fit = Fit()
     fit.step(wait=5, compute=9)  # not steady

@@ -23,13 +23,17 @@ def python_loader(report: Report) -> Finding | None:
     plan = plan_workers(supply)
     if (plan.workers <= loader.workers and not gil_bound) or not supply.is_worth(plan.saved_s):
         return None
-    processes = gil_bound or loader.processes
+    processes, uneven = gil_bound or loader.processes, ""
+    if plan.slowest_ms:
+        uneven = (
+            f" The slowest take {plan.slowest_ms:,.0f} ms, and the advice leaves room for them."
+        )
     return costed(
         report,
         "gil_bound_loader" if gil_bound else "serial_loader",
         lost_s=plan.saved_s,
         ends_stalls=supply.workers_end_stalls,
-        summary=_summary(supply, plan),
+        summary=_summary(supply, plan) + uneven,
         fix=_more_workers(supply, plan.workers, plan.queue, processes) + _also(supply, plan),
         workers=plan.workers,
         max_queue_size=plan.queue,

@@ -7,6 +7,7 @@ from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.common import model_is_on_cpu
 from keras_gpuwatch.diagnosis.crowding import crowding_ms, torch_threads
 from keras_gpuwatch.diagnosis.supply import Supply
+from keras_gpuwatch.diagnosis.uneven import batches_ms, pool_for, with_room
 
 
 class WorkerPlan(NamedTuple):
@@ -17,6 +18,7 @@ class WorkerPlan(NamedTuple):
     moving_ms: float  # getting it from a worker to the model
     gil_limits: bool  # whether worker threads would mostly queue for the GIL
     saved_s: float
+    slowest_ms: float | None  # of the batches, where slow ones decide the workers or the queue
 
 
 def plan_workers(supply: Supply) -> WorkerPlan:
@@ -29,15 +31,20 @@ def plan_workers(supply: Supply) -> WorkerPlan:
     pickling_ms = thresholds.PICKLING_MS_PER_MIB * supply.batch_mib * gil_bound
     supply = supply.with_costs(passing_ms, 2 * pickling_ms)
     workers, threads = supply.workers_for(work_ms + pickling_ms), None
+    most = thresholds.MAX_WORKERS
     if gil_bound or not supply.is_idle:
-        workers = min(workers, max(round(supply.cores * work_ms / cpu_ms), 2))  # to fill the cores
+        most = min(most, max(round(supply.cores * work_ms / cpu_ms), 2))  # to fill the cores
+        workers = min(workers, most)
         threads = torch_threads(supply, max(round(workers * cpu_ms / work_ms), 1), cpu_ms)
     if gil_bound:
         workers = max(workers, processes_for_threads(supply))
     supply = supply.with_costs(crowding_ms(supply, threads))
-    queue = _queue_for(supply, workers)
-    batch_ms = max((work_ms + pickling_ms) / workers, pickling_ms)  # one thread unpickles them all
     gil_floor_ms = _gil_floor_ms(supply)
+    step_ms = max(supply.busy_ms, gil_floor_ms)
+    usual = pool_for(supply, work_ms, step_ms, workers)
+    pool = with_room(supply, work_ms, step_ms, usual, max(most, workers))
+    held_ms, workers, queue = pool
+    batch_ms = max((work_ms + pickling_ms) / workers, pickling_ms)  # one thread unpickles them all
     gil_limits = gil_floor_ms > thresholds.GIL_LIMITS_GAIN * max(batch_ms, supply.busy_ms)
     batch_ms = max(batch_ms, gil_floor_ms)
     first_batch_ms, last_batch_ms = _epoch_waits_ms(supply, work_ms, pickling_ms, queue)
@@ -48,21 +55,15 @@ def plan_workers(supply: Supply) -> WorkerPlan:
         cpu_ms=cpu_ms + threads * supply.busy_ms if threads else math.inf,
     )
     saved_s -= _cost_of_workers_s(supply, batch_ms, last_batch_ms)
+    saved_s -= held_ms * supply.report.steps / 1000
     moving_ms = passing_ms + pickling_ms
-    return WorkerPlan(workers, queue, threads, work_ms, moving_ms, gil_limits, saved_s)
+    slowest_ms = None if pool == usual else max(batches_ms(supply, work_ms))
+    return WorkerPlan(workers, queue, threads, work_ms, moving_ms, gil_limits, saved_s, slowest_ms)
 
 
 def processes_for_threads(supply: Supply) -> int:
     """No fewer than the threads, which may be hiding waits that cannot be told from the GIL's."""
     return min(max(supply.loader.workers or 0, 2), thresholds.MAX_WORKERS)
-
-
-def _queue_for(supply: Supply, workers: int) -> int:
-    """Batches leave it in order, so the workers need room to pass a slow one, if memory allows."""
-    queue = thresholds.PREFETCH_FACTOR * workers
-    if supply.batch_mib:
-        queue = min(queue, int(thresholds.QUEUE_MIB / supply.batch_mib))
-    return max(queue, workers, thresholds.QUEUE_BATCHES)
 
 
 def _work_and_cpu_ms(supply: Supply) -> tuple[float, float]:

@@ -41,6 +41,7 @@ class Ledger:
         self._last_computes_s: collections.deque[float] = collections.deque(maxlen=16)
         self._last_compute_s: float | None = None
         self._passings_s: collections.deque[float] = collections.deque(maxlen=64)
+        self._fetches_s: collections.deque[float] = collections.deque(maxlen=256)
 
     def add(self, step: Step) -> tuple[Split, bool]:
         """Return the step's split, and whether it counts towards the steady state."""
@@ -90,6 +91,8 @@ class Ledger:
         self._paused_steps += step.batches * (split.total - compute_s >= _PAUSE_S * step.batches)
         self._bytes += step.batch_bytes * step.batches
         self._batch_cpu_s += step.batch_cpu_s * step.batches
+        if not step.first_of_epoch:
+            self._fetches_s.append((step.fetch_s or 0.0) / step.batches)
         if step.passing_s is not None:
             self._passings_s.append(step.passing_s)
         if step.samples == (self.batch_size or 0) * step.batches:
@@ -129,6 +132,7 @@ class Ledger:
                 first_step_wait_s=self._first_step_wait_s,
                 paused_steps=self._paused_steps,
                 loader_cpu_ms=1000 * self._batch_cpu_s / self.steady.steps or None,
+                latest_fetches_ms=tuple(round(1000 * s, 2) for s in self._fetches_s),
             )
         return replace(
             report,

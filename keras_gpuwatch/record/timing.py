@@ -87,6 +87,8 @@ class TimeDetail:
     paused_steps: int | None = None
     # Per batch: the CPU time of the thread that makes it, in a Python loader without workers.
     loader_cpu_ms: float | None = None
+    # Per batch and in order: up to 256 steady steps' fetches, without an epoch's first.
+    latest_fetches_ms: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)

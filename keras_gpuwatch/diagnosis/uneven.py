@@ -1,0 +1,73 @@
+"""Batches leave a loader's workers in order, so one slow batch holds up those behind it."""
+
+import itertools
+import statistics
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.supply import Supply
+
+
+class Pool(NamedTuple):
+    held_ms: float  # what slow batches would cost each step
+    workers: int
+    queue: int
+
+
+def pool_for(supply: Supply, work_ms: float, step_ms: float, workers: int, queue: int = 0) -> Pool:
+    """The queue has `queue` batches or two per worker, as far as memory allows."""
+    longest = thresholds.PREFETCH_FACTOR * thresholds.MAX_WORKERS
+    if supply.batch_mib:
+        longest = min(int(thresholds.QUEUE_MIB / supply.batch_mib), thresholds.LONGEST_QUEUE)
+    queue = min(max(queue, thresholds.PREFETCH_FACTOR * workers), longest)
+    queue = max(queue, workers, thresholds.QUEUE_BATCHES)
+    return Pool(
+        _held_ms(supply, batches_ms(supply, work_ms), step_ms, workers, queue), workers, queue
+    )
+
+
+def with_room(
+    supply: Supply, work_ms: float, step_ms: float, pool: Pool, most_workers: int
+) -> Pool:
+    """Double the queue, the workers or both, for as long as that is worth it."""
+    worth_ms = thresholds.MENTION_SHARE * (step_ms + pool.held_ms)
+    more, longer = min(2 * pool.workers, most_workers), 2 * pool.queue
+    if pool.held_ms >= worth_ms:
+        for workers, queue in ((pool.workers, longer), (more, pool.queue), (more, longer)):
+            larger = pool_for(supply, work_ms, step_ms, workers, queue)
+            if larger.held_ms <= pool.held_ms - worth_ms:
+                return with_room(supply, work_ms, step_ms, larger, most_workers)
+    return pool
+
+
+def batches_ms(supply: Supply, work_ms: float) -> list[float]:
+    """What the latest batches took: `work_ms` on average, and as uneven as their fetches."""
+    fetches = supply.report.time_detail.latest_fetches_ms or (0.0,)
+    unseen_ms = work_ms - statistics.fmean(fetches)
+    return [max(ms + unseen_ms, 0.0) for ms in fetches]
+
+
+def _held_ms(
+    supply: Supply, times_ms: Sequence[float], step_ms: float, workers: int, queue: int
+) -> float:
+    """Replay the batches through the workers, epoch by epoch, and then as many equal ones."""
+    report, batches = supply.report, itertools.cycle(times_ms)
+    epochs = max(report.time_detail.epochs, 1)
+    length = min(max(report.steps // epochs, 1), thresholds.REPLAYED_STEPS)
+    epochs = min(epochs, thresholds.REPLAYED_STEPS // length)
+    in_turn = supply.loader.kind == "DataLoader"  # Keras's workers share one list of orders
+    ahead = thresholds.PREFETCH_FACTOR * workers if in_turn else queue + 1
+
+    def epoch_ms(epoch: Sequence[float]) -> float:
+        free, taken, now = [0.0] * workers, [0.0] * ahead, 0.0
+        for number, ms in enumerate(epoch):
+            worker = number % workers if in_turn else free.index(min(free))
+            free[worker] = max(free[worker], taken[-ahead]) + ms
+            taken.append(max(now, free[worker]))
+            now = taken[-1] + step_ms
+        return now
+
+    replays = [list(itertools.islice(batches, length)) for _ in range(epochs)]
+    lost_ms = sum(epoch_ms(ms) - epoch_ms([statistics.fmean(ms)] * length) for ms in replays)
+    return max(lost_ms / (epochs * length), 0.0)

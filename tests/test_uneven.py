@@ -1,0 +1,52 @@
+"""Workers for a loader whose batches differ in cost, behind a step of 10 ms."""
+
+from dataclasses import replace
+from statistics import fmean
+
+from pytest import approx
+from test_findings import IDLE, PYTHON, fit, with_batches
+
+SERIAL = replace(PYTHON, overlapped=False)
+EVEN, UNEVEN = (40.0,) * 25, (400.0, *[25.0] * 24)
+
+
+def advice(fetches, loader=SERIAL, load=IDLE, mib=1.0):
+    report = fit(fmean(fetches), loader=loader, load=load, detail={"latest_fetches_ms": fetches})
+    return with_batches(report, mib).findings[1]
+
+
+def test_even_batches_change_nothing():
+    assert advice(EVEN) == with_batches(fit(40, loader=SERIAL), 1.0).findings[1]
+
+
+def test_the_queue_outlasts_a_slow_batch():
+    even, uneven = advice(EVEN), advice(UNEVEN)
+    assert even.evidence["max_queue_size"] == 10
+    assert uneven.evidence["max_queue_size"] == 40
+    assert "max_queue_size=40" in uneven.fix
+    assert "The slowest take 400 ms" in uneven.summary
+    assert "slowest" not in even.summary
+    # Each epoch of 100 steps still waits for its first batch, which is a slow one here.
+    assert 50 / uneven.speedup - 50 / even.speedup == approx((400 - 40) / 100, abs=0.3)
+
+
+def test_where_memory_bounds_the_queue_the_gain_is_less():
+    roomy, cramped = advice(UNEVEN), advice(UNEVEN, mib=100.0)
+    assert cramped.evidence["max_queue_size"] == 10
+    # Each slow batch then stalls the model for 400 ms less the 11 steps that are ordered after it.
+    assert 50 / cramped.speedup - 50 / roomy.speedup == approx(3 * (400 - 110) / 100, abs=1)
+
+
+def test_a_dataloader_gets_its_room_from_more_workers():
+    loader = replace(SERIAL, kind="DataLoader")
+    assert [advice(ms, loader).evidence["workers"] for ms in (EVEN, UNEVEN)] == [5, 16]
+
+
+def test_a_loader_that_burns_cpu_gets_no_more_workers_than_cores():
+    load = replace(IDLE, cores=4, process_cores=1.0, busy_cores=1.0, loader_cores=0.8)
+    assert advice(UNEVEN, replace(SERIAL, kind="DataLoader"), load).evidence["workers"] == 4
+
+
+def test_even_batches_that_arrive_in_bursts_need_no_longer_queue():
+    bursts = advice((80.0, 0.0, 0.0, 0.0), replace(PYTHON, workers=4))
+    assert bursts.evidence["max_queue_size"] == 2 * bursts.evidence["workers"]
