@@ -8,7 +8,7 @@ from keras_gpuwatch.diagnosis.common import costed, working_s
 from keras_gpuwatch.diagnosis.gpu_common import bulk_copy_ms, gpu_busy_ms
 from keras_gpuwatch.diagnosis.pace import behind_loader
 from keras_gpuwatch.record.report import Finding, Report, Settings
-from keras_gpuwatch.record.timing import CallbackTime
+from keras_gpuwatch.record.timing import CallbackTime, Validation
 
 _CALLBACK_FIXES = {
     "ProgbarLogger": "Pass `verbose=2` to `fit`, for one line per epoch.",
@@ -115,27 +115,36 @@ def small_steps(report: Report) -> Finding | None:
 
 
 def recompiling(report: Report) -> Finding | None:
-    recompiles, lost_s = report.time_detail.recompiles, report.time_s.recompile or 0.0
-    if recompiles is None or recompiles.count < thresholds.LEAST_RECOMPILES:
+    """The validation step compiles for new shapes too, and one fix serves both."""
+    validation = report.time_detail.validation or Validation(0, 0)
+    parts = [
+        (report.time_detail.recompiles, report.time_s.recompile or 0.0, report.steps),
+        (validation.recompiles, validation.recompile_s or 0.0, validation.steps),
+    ]
+    found = [(recompiles, seconds, steps) for recompiles, seconds, steps in parts if recompiles]
+    count = sum(recompiles.count for recompiles, _, _ in found)
+    lost_s = sum(seconds for _, seconds, _ in found)
+    if count < thresholds.LEAST_RECOMPILES or lost_s < thresholds.MENTION_SHARE * working_s(report):
         return None
-    if lost_s < thresholds.MENTION_SHARE * working_s(report):
-        return None
-    padding_s = (recompiles.padding_ms or 0.0) * report.steps / 1000
-    what = f" What varies is {recompiles.varying[0]}." if recompiles.varying else ""
-    batch_axis = what.startswith(" What varies is axis 0 ")
+    padding_s = sum((recompiles.padding_ms or 0.0) * steps for recompiles, _, steps in found) / 1000
+    costliest = max(found, key=lambda part: part[1])[0]
+    varying = costliest.varying
+    summary = f"The step was compiled {count} more times, for new input shapes"
+    fix = "Pad that axis to one fixed size, or to a few bucket sizes"
+    if varying and varying[0].startswith("axis 0 "):
+        fix = "Give every batch the same number of samples"
+    if validation.recompiles:
+        summary += f", {validation.recompiles.count} of them in validation"
+        fix += f", in the validation data{' too' * (len(found) > 1)}"
     finding = costed(
         report,
         "recompiling",
         lost_s=max(lost_s - padding_s, 0.0),
-        predicts=recompiles.padding_ms is not None,  # else no step ever ran without compiling
-        summary=f"The step was compiled {recompiles.count} more times, for new input shapes.{what}",
-        fix=(
-            "Give every batch the same number of samples."
-            if batch_axis
-            else "Pad that axis to one fixed size, or to a few bucket sizes."
-        ),
-        recompiles=recompiles.count,
-        varying=list(recompiles.varying),
+        predicts=costliest.padding_ms is not None,  # else no step ever ran without compiling
+        summary=f"{summary}." + (f" What varies is {varying[0]}." if varying else ""),
+        fix=f"{fix}.",
+        recompiles=count,
+        varying=list(varying),
     )
     return behind_loader(report, finding, between_steps_s=lost_s)
 
@@ -169,7 +178,7 @@ def _slow_callback(report: Report, callback: CallbackTime) -> Finding | None:
             "every step and loading no longer overlaps compute."
         )
         fix = "Remove that hook, or set `async_safe = True` if it may run late on another thread."
-    in_steps_s = sum(s for name, s in callback.hooks_s.items() if name.startswith("on_train_batch"))
+    in_steps_s = _in_hooks_s(callback, "on_train_batch")
     steps = max(report.steps, 1)
     cold_s = cold_ms(report, 1000 * (in_steps_s + overlap_s) / steps) * steps / 1000
     finding = costed(
@@ -186,10 +195,15 @@ def _slow_callback(report: Report, callback: CallbackTime) -> Finding | None:
 
 
 def validation_heavy(report: Report) -> Finding | None:
-    validation, spent_s = report.time_detail.validation, report.time_s.validation or 0.0
-    whole_s = working_s(report)
-    if validation is None or spent_s < thresholds.VALIDATION_HEAVY * whole_s:
+    validation, whole_s = report.time_detail.validation, working_s(report)
+    if validation is None:
         return None
+    # Validating less compiles no less, but it does call the callbacks' hooks less.
+    spent_s = (report.time_s.validation or 0.0) - (validation.recompile_s or 0.0)
+    if spent_s < thresholds.VALIDATION_HEAVY * whole_s:
+        return None
+    hooks = "on_test_" if validation.runs > 1 else "on_test_batch_"
+    hooks_s = sum(_in_hooks_s(callback, hooks) for callback in report.time_detail.callbacks)
     goal_s = (whole_s - spent_s) * thresholds.VALIDATION_GOAL
     factor = max(math.ceil(spent_s / max(goal_s, 1e-9)), 2)
     steps = max(validation.steps // validation.runs, 1)
@@ -203,15 +217,20 @@ def validation_heavy(report: Report) -> Finding | None:
         change = {"validation_steps": max(steps // factor, 1)}
         kept = change["validation_steps"] / steps
         fix = f"Pass `validation_steps={change['validation_steps']}` to `fit`."
-    summary = f"Validation takes {spent_s / whole_s:.0%} of the fit."
+    beside = ", not counting its recompiling" if validation.recompiles else ""
+    summary = f"Validation takes {spent_s / whole_s:.0%} of the fit{beside}."
     if (validation.input_wait_s or 0.0) > spent_s / 2:
         summary += " Most of that is waiting for its input, so caching that data would help too."
     return costed(
         report,
         "validation_heavy",
-        lost_s=spent_s * (1 - kept),
+        lost_s=(spent_s + hooks_s) * (1 - kept),
         summary=summary,
         fix=fix,
         validation_share=spent_s / whole_s,
         **change,  # type: ignore[arg-type]
     )
+
+
+def _in_hooks_s(callback: CallbackTime, prefix: str) -> float:
+    return sum(seconds for hook, seconds in callback.hooks_s.items() if hook.startswith(prefix))

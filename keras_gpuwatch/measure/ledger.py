@@ -183,11 +183,15 @@ class Ledger:
         validation_compile_s = min(self._validation_compiles.first_s(), in_validation_s)
         validation_s = in_validation_s - validation_compile_s
         compile_s += validation_compile_s
-        validation = Validation(
-            watch.validations,
-            self._validation.steps,
-            self._validation.wait_s if self._validation.is_split else None,
-        )
+        validation = Validation(watch.validations, self._validation.steps)
+        if self._validation.is_split:
+            later_s, later = self._validation_compiles.later()
+            validation = replace(
+                validation,
+                input_wait_s=self._validation.wait_s,
+                recompile_s=min(later_s, validation_s),
+                recompiles=later,
+            )
 
         restart_s = self._restart_s if self.all.is_split else 0.0
         wait_s = self.all.wait_s + restart_s if self.all.is_split else 0.0

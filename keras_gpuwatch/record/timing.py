@@ -38,19 +38,23 @@ class CallbackTime:
 
 
 @dataclass(frozen=True)
-class Validation:
-    runs: int
-    steps: int
-    input_wait_s: float | None = None
-
-
-@dataclass(frozen=True)
 class Recompiles:
     """Compilations after the first, each set off by a new input shape."""
 
     count: int
     varying: tuple[str, ...] = ()  # such as "axis 1 of input 0 (12 to 96)"
     padding_ms: float | None = None  # what the largest shape costs per batch beyond the average
+
+
+@dataclass(frozen=True)
+class Validation:
+    """The seconds are parts of `FitSeconds.validation`."""
+
+    runs: int
+    steps: int
+    input_wait_s: float | None = None
+    recompile_s: float | None = None
+    recompiles: Recompiles | None = None
 
 
 @dataclass(frozen=True)
