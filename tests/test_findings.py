@@ -184,8 +184,9 @@ def test_workers_leave_the_time_that_passing_a_batch_takes():
 
 def test_processes_pay_for_pickling_large_batches():
     report = fit(90, load=Load(16, 1.1, 1.1, loader_gil_share=0.9))
-    assert report.findings[1].speedup > 7
-    assert with_batches(report, mib=10.0).findings[1].speedup == approx(100 / 42, rel=0.05)
+    assert report.findings[1].speedup > 6.5
+    # 42 s of pickling, and 3.2 s for starting 16 processes in each of 10 epochs.
+    assert with_batches(report, mib=10.0).findings[1].speedup == approx(100 / 45.2, rel=0.05)
     assert ids(with_batches(report, mib=30.0)) == ["input_bound"]
 
 
@@ -368,7 +369,7 @@ def test_slow_stage_chooses_a_fix_that_can_work(load, fix):
 
 
 @pytest.mark.parametrize(
-    ("has", "seen", "calls"), [(2, 1.3, 10), (-1, 1.3, 10), (8, 1.9, 10), (3, 2.2, 15)]
+    ("has", "seen", "calls"), [(2, 1.3, 10), (-1, 1.3, 10), (8, 2.2, 10), (3, 2.7, 15)]
 )
 def test_a_parallel_stage_is_not_told_to_do_what_it_does(has, seen, calls):
     slow = SlowStage(replace(DECODE, parallel_calls=has), 1.0, concurrency=seen)
@@ -583,3 +584,10 @@ def test_stragglers():
     assert report.findings[0].summary.startswith("Worker 2 holds up the rest")
     hidden = merged((12, 40), (12.1, 39.9)).findings[-1]
     assert (hidden.id, hidden.evidence["worker"]) == ("straggler", None)
+
+
+def test_each_epoch_pays_for_starting_more_processes():
+    loaders = (replace(PYTHON, workers=2, processes=processes) for processes in (False, True))
+    threads, processes = (fit(30, loader=loader).findings[1] for loader in loaders)
+    assert processes.evidence["workers"] == 10
+    assert threads.time_lost_s - processes.time_lost_s == approx(10 * 8 * 0.02)

@@ -1,10 +1,12 @@
-"""Workers for a loader whose batches differ in cost, behind a step of 10 ms."""
+"""Advice for input whose batches differ in cost, behind a step of 10 ms."""
 
 from dataclasses import replace
 from statistics import fmean
 
 from pytest import approx
-from test_findings import IDLE, PYTHON, fit, with_batches
+from test_findings import DECODE, IDLE, PIPELINE, PYTHON, fit, with_batches
+
+from keras_gpuwatch.record.inputs import SlowStage
 
 SERIAL = replace(PYTHON, overlapped=False)
 EVEN, UNEVEN = (40.0,) * 25, (400.0, *[25.0] * 24)
@@ -50,3 +52,26 @@ def test_a_loader_that_burns_cpu_gets_no_more_workers_than_cores():
 def test_even_batches_that_arrive_in_bursts_need_no_longer_queue():
     bursts = advice((80.0, 0.0, 0.0, 0.0), replace(PYTHON, workers=4))
     assert bursts.evidence["max_queue_size"] == 2 * bursts.evidence["workers"]
+
+
+def calls(fetches, stages, share=1.0):
+    loader, slow = replace(PIPELINE, stages=stages), SlowStage(DECODE, share)
+    load = replace(IDLE, cores=2)
+    report = fit(40, loader=loader, load=load, slow=slow, detail={"latest_fetches_ms": fetches})
+    return next(finding for finding in report.findings if finding.id == "slow_stage")
+
+
+def test_a_map_of_whole_batches_gets_calls_enough_to_pass_a_slow_one():
+    even, uneven = (calls(fetches, (DECODE,)) for fetches in (EVEN, UNEVEN))
+    assert [finding.evidence["num_parallel_calls"] for finding in (even, uneven)] == [2, 16]
+    assert uneven.speedup == approx(even.speedup, rel=0.05)
+
+
+def test_a_map_gets_no_spare_calls_that_would_take_another_stages_thread():
+    even, uneven = (calls(fetches, (DECODE,), share=0.75) for fetches in (EVEN, UNEVEN))
+    assert uneven.evidence["num_parallel_calls"] == 2
+    assert uneven.speedup < 0.85 * even.speedup
+
+
+def test_uneven_batches_say_nothing_of_a_map_before_the_batching():
+    assert calls(UNEVEN, PIPELINE.stages) == calls(EVEN, PIPELINE.stages)

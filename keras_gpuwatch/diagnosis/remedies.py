@@ -4,8 +4,9 @@ import math
 from typing import NamedTuple
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.stages import concurrency, stage_times
+from keras_gpuwatch.diagnosis.stages import StageTimes, concurrency, stage_times
 from keras_gpuwatch.diagnosis.supply import Supply
+from keras_gpuwatch.diagnosis.uneven import held_ms
 from keras_gpuwatch.record.inputs import ENDLESS, SlowStage, Stage
 
 PREFETCH = "`.prefetch(tf.data.AUTOTUNE)`"
@@ -36,31 +37,17 @@ def remedy_for(supply: Supply, slow: SlowStage) -> Remedy:
 def _parallel(supply: Supply, slow: SlowStage) -> Remedy | None:
     if slow.stage.kind not in ("Map", "Interleave") or supply.is_gil_bound or not supply.load:
         return None
-    at_once = concurrency(supply, slow)
     later = [stage.kind for stage in supply.stages_after(slow.stage)]
-    steady, filling_s = supply.without_slow_starts(at_once), 0.0
+    steady, filling_s = supply.without_slow_starts(concurrency(supply, slow)), 0.0
     if any(kind in ("Shuffle", "Skip") or "Window" in kind for kind in later):
         filling_s = supply.wait_s - steady.wait_s  # a slow start is then this stage's own work
     else:
         supply = steady
     times = stage_times(supply, slow)
-    call_ms, all_ms = times.work_ms + times.feeding_ms, times.work_ms + times.others_ms
-    calls = supply.workers_for(call_ms)
-    # tf.data has one thread per core. Only a stage that already uses them all needs more calls.
-    if at_once < thresholds.CPU_SATURATED * supply.cores:
-        calls = min(calls, supply.cores + (times.feeding_ms >= thresholds.OTHER_STAGES * call_ms))
-    batch_ms = max(call_ms / calls, times.limit_ms)
-    # Calls that fill the pool would hold up another slow stage, and could slow the fit down.
-    wanted, beside_ms = calls, all_ms - call_ms
-    if beside_ms >= thresholds.OTHER_STAGES * all_ms:
-        wanted += math.ceil(beside_ms / max(batch_ms, supply.busy_ms))
-    threads = wanted if wanted > supply.cores else None
-    batch_ms = max(batch_ms, all_ms / (threads or supply.cores))
-    if slow.stage.calls_python:
-        batch_ms = max(batch_ms, supply.gil_ms)
-    # Calls can share an epoch's first batch only if it is put together after this stage.
+    # Calls can share a batch only if it is put together after this stage.
     shared = any("Batch" in kind for kind in later)
-    saved_s = supply.saved_s(batch_ms, first_batch_ms=batch_ms if shared else all_ms)
+    calls, threads, batch_ms = _plan_calls(supply, slow, times, shared)
+    saved_s = supply.saved_s(batch_ms, first_batch_ms=batch_ms if shared else times.all_ms)
     # The model idles while a buffer fills, so it hides none of that work.
     saved_s -= filling_s * min(batch_ms, supply.busy_ms) / supply.batch_ms
     fix = f"Pass it `num_parallel_calls={calls}`"
@@ -74,6 +61,44 @@ def _parallel(supply: Supply, slow: SlowStage) -> Remedy | None:
     return Remedy(
         "threads" if threads else "parallel", saved_s, f"{fix}.", calls, threads, limit_ms
     )
+
+
+def _plan_calls(
+    supply: Supply, slow: SlowStage, times: StageTimes, shared: bool
+) -> tuple[int, int | None, float]:
+    """Return the calls, the threads if tf.data's own are too few, and the time between batches."""
+    call_ms = times.work_ms + times.feeding_ms
+    calls = supply.workers_for(call_ms)
+    # tf.data has one thread per core. Only a stage that already uses them all needs more calls.
+    if concurrency(supply, slow) < thresholds.CPU_SATURATED * supply.cores:
+        calls = min(calls, supply.cores + (times.feeding_ms >= thresholds.OTHER_STAGES * call_ms))
+    batch_ms = max(call_ms / calls, times.limit_ms)
+    # Calls that fill the pool would hold up another slow stage, and could slow the fit down.
+    beside_ms, spare = times.all_ms - call_ms, 0
+    if beside_ms >= thresholds.OTHER_STAGES * times.all_ms:
+        spare = math.ceil(beside_ms / max(batch_ms, supply.busy_ms))
+    threads = max(calls + spare, supply.cores)
+    batch_ms = max(batch_ms, times.all_ms / threads)
+    if slow.stage.kind == "Map" and not shared:
+        most = calls if spare else thresholds.MOST_CALLS
+        calls, uneven_ms = _calls_past_slow_ones(supply, call_ms, calls, most)
+        batch_ms = max(batch_ms, uneven_ms)
+    if slow.stage.calls_python:
+        batch_ms = max(batch_ms, supply.gil_ms)
+    return calls, threads if threads > supply.cores else None, batch_ms
+
+
+def _calls_past_slow_ones(
+    supply: Supply, call_ms: float, calls: int, most: int
+) -> tuple[int, float]:
+    """A finished call keeps its place until the ones before it end, so uneven ones need spares.
+
+    Returns the calls with those spares, and the time between batches.
+    """
+    counts = [calls * 2**n for n in range(int(math.log2(most / calls)) + 1)]
+    paces = {n: call_ms / calls + held_ms(supply, call_ms, 0.0, calls, n) for n in counts}
+    near_ms = (1 + thresholds.MENTION_SHARE) * max(min(paces.values()), supply.busy_ms)
+    return next((n, ms) for n, ms in paces.items() if ms <= near_ms)
 
 
 def _cache(supply: Supply, slow: SlowStage) -> Remedy:

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.supply import Supply
 from keras_gpuwatch.record.inputs import SlowStage, Stage
 
@@ -13,8 +14,8 @@ class StageTimes(NamedTuple):
 
     work_ms: float  # in the slow stage, summed over its calls
     feeding_ms: float  # in the stages just before it; a parallel map's calls wait that out too
-    others_ms: float  # in all other stages, summed over their calls
-    limit_ms: float  # the pace that those allow
+    all_ms: float  # in all stages, summed over their calls
+    limit_ms: float  # the pace that the other stages allow
     later_limit_ms: float  # the same for the stages that do not feed the slow one
 
 
@@ -30,21 +31,21 @@ def stage_times(supply: Supply, slow: SlowStage) -> StageTimes:
     limit_ms = max(feeding_ms, rest_ms - feeding_ms)
     parallel = [s for s in supply.loader.stages if s.parallel_calls and s != slow.stage]
     if not parallel:
-        return StageTimes(work_ms, feeding_ms, rest_ms, limit_ms, later_ms)
+        return StageTimes(work_ms, feeding_ms, work_ms + rest_ms, limit_ms, later_ms)
     # A share is of the time for which a stage was waited for. Parallel ones work longer than that.
     unseen_ms = max(slow.busy_threads * supply.batch_ms - work_ms - rest_ms, 0.0)
     are_later = any(stage in parallel for stage in supply.stages_after(slow.stage))
     pace_ms = (unseen_ms + are_later * later_ms) / sum(_calls(supply, s) for s in parallel)
     later_ms = max(later_ms, are_later * pace_ms)
-    return StageTimes(work_ms, feeding_ms, rest_ms + unseen_ms, max(limit_ms, pace_ms), later_ms)
+    all_ms = work_ms + rest_ms + unseen_ms
+    return StageTimes(work_ms, feeding_ms, all_ms, max(limit_ms, pace_ms), later_ms)
 
 
 def concurrency(supply: Supply, slow: SlowStage) -> float:
-    """A capture misses the calls that its ends cut. The slow stage makes as many as it may."""
-    allowed = _calls(supply, slow.stage)
-    if slow.concurrency <= supply.cores:  # else the pipeline has a larger pool of its own
-        allowed = min(allowed, supply.cores)
-    return max(slow.concurrency, allowed)
+    """A capture counts calls only roughly. The slow stage makes as many as it may."""
+    calls = max(slow.concurrency, _calls(supply, slow.stage))
+    has_larger_pool = slow.concurrency > thresholds.LARGER_POOL * supply.cores
+    return calls if has_larger_pool else min(calls, supply.cores)
 
 
 def _calls(supply: Supply, stage: Stage) -> int:

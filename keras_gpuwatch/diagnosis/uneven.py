@@ -22,9 +22,9 @@ def pool_for(supply: Supply, work_ms: float, step_ms: float, workers: int, queue
         longest = min(int(thresholds.QUEUE_MIB / supply.batch_mib), thresholds.LONGEST_QUEUE)
     queue = min(max(queue, thresholds.PREFETCH_FACTOR * workers), longest)
     queue = max(queue, workers, thresholds.QUEUE_BATCHES)
-    return Pool(
-        _held_ms(supply, batches_ms(supply, work_ms), step_ms, workers, queue), workers, queue
-    )
+    in_turn = supply.loader.kind == "DataLoader"
+    ahead = thresholds.PREFETCH_FACTOR * workers if in_turn else queue + 1
+    return Pool(held_ms(supply, work_ms, step_ms, workers, ahead, in_turn), workers, queue)
 
 
 def with_room(
@@ -48,16 +48,18 @@ def batches_ms(supply: Supply, work_ms: float) -> list[float]:
     return [max(ms + unseen_ms, 0.0) for ms in fetches]
 
 
-def _held_ms(
-    supply: Supply, times_ms: Sequence[float], step_ms: float, workers: int, queue: int
+def held_ms(
+    supply: Supply, work_ms: float, step_ms: float, workers: int, ahead: int, in_turn: bool = False
 ) -> float:
-    """Replay the batches through the workers, epoch by epoch, and then as many equal ones."""
-    report, batches = supply.report, itertools.cycle(times_ms)
+    """Replay the batches through the workers, epoch by epoch, and then as many equal ones.
+
+    Up to `ahead` are ordered before the model takes them. Each goes to the first worker that is
+    free, unless they are dealt out `in_turn`.
+    """
+    report, batches = supply.report, itertools.cycle(batches_ms(supply, work_ms))
     epochs = max(report.time_detail.epochs, 1)
     length = min(max(report.steps // epochs, 1), thresholds.REPLAYED_STEPS)
     epochs = min(epochs, thresholds.REPLAYED_STEPS // length)
-    in_turn = supply.loader.kind == "DataLoader"  # Keras's workers share one list of orders
-    ahead = thresholds.PREFETCH_FACTOR * workers if in_turn else queue + 1
 
     def epoch_ms(epoch: Sequence[float]) -> float:
         free, taken, now = [0.0] * workers, [0.0] * ahead, 0.0

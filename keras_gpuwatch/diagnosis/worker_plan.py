@@ -54,7 +54,7 @@ def plan_workers(supply: Supply) -> WorkerPlan:
         queue=queue,
         cpu_ms=cpu_ms + threads * supply.busy_ms if threads else math.inf,
     )
-    saved_s -= _cost_of_workers_s(supply, batch_ms, last_batch_ms)
+    saved_s -= _cost_of_workers_s(supply, workers, batch_ms, last_batch_ms)
     saved_s -= held_ms * supply.report.steps / 1000
     moving_ms = passing_ms + pickling_ms
     slowest_ms = None if pool == usual else max(batches_ms(supply, work_ms))
@@ -122,13 +122,19 @@ def _epoch_waits_ms(
     return 0.0, 0.0 if all_ordered_at_once else max(one_ms - supply.busy_ms, 0.0)
 
 
-def _cost_of_workers_s(supply: Supply, batch_ms: float, last_batch_ms: float) -> float:
-    """What stopping the workers, or receiving from them, would add to the fit."""
+def _cost_of_workers_s(
+    supply: Supply, workers: int, batch_ms: float, last_batch_ms: float
+) -> float:
+    """What starting and stopping the workers, or receiving from them, would add to the fit."""
     report, are_new = supply.report, not supply.loader.workers
     if supply.loader.kind == "DataLoader":
         on_training_thread = report.environment.settings.backend == "torch"
         return are_new * on_training_thread * thresholds.HANDOVER_MS * report.steps / 1000
     stop_s = are_new * thresholds.STOP_POOL_S + last_batch_ms / 1000
+    if supply.loader.processes:
+        stop_s += thresholds.PROCESS_S * (workers - (supply.loader.workers or 0))
+    elif supply.is_gil_bound:
+        stop_s += thresholds.PROCESS_S * workers
     # While the pool stops, a device that runs behind works off the lead that the input has built.
     lead_s = supply.device_runs_behind * max(supply.busy_ms - batch_ms, 0.0) * report.steps / 1000
     return max(report.time_detail.epochs * stop_s - lead_s, 0.0)
