@@ -6,6 +6,7 @@ finding's evidence it has that finding's fix.
 
 import functools
 import hashlib
+import itertools
 import os
 import sys
 import time
@@ -88,11 +89,21 @@ def rows(count):
     return tf.data.Dataset.from_tensor_slices(batch(count))
 
 
+def uneven_naps():
+    """One in 25, at random, takes 0.6 s instead of 15 ms."""
+    is_slow = itertools.cycle(np.random.default_rng(0).permutation(150) < 6)
+    return lambda: time.sleep(0.6 if next(is_slow) else 0.015)
+
+
 def napping(seconds):
+    return calling(nap(seconds))
+
+
+def calling(work):
     import tensorflow as tf
 
     def fetch_record(x, y):
-        zero = tf.numpy_function(lambda: time.sleep(seconds) or np.float32(0), [], tf.float32)
+        zero = tf.numpy_function(lambda: work() or np.float32(0), [], tf.float32)
         return x, y + tf.reshape(zero, [])
 
     return fetch_record
@@ -134,6 +145,11 @@ def dataloader_without_workers(fix):
 @case("serial_loader", TF, TORCH)
 def too_few_workers(fix):
     return model(), {"x": Loader(nap(0.1), 80, **(workers(fix) or {"workers": 2}))}
+
+
+@case("serial_loader")
+def uneven_reads(fix):
+    return model(), {"x": Loader(uneven_naps(), 150, **workers(fix))}
 
 
 @case("serial_loader", TF)
@@ -180,6 +196,17 @@ def slow_map_between_quick_ones(fix):
     data = rows(ROWS * 80).batch(ROWS // 4).map(lambda x, y: (x * 2, y), num_parallel_calls=2)
     data = with_stage(data, napping(0.012), fix).unbatch().batch(ROWS).prefetch(2)
     return model(), {"x": data}
+
+
+@case("slow_stage", TF)
+def slow_map_after_a_slow_read(fix):
+    data = rows(ROWS * 60).batch(ROWS).map(napping(0.025))
+    return model(), {"x": with_stage(data, napping(0.06), fix)}
+
+
+@case("slow_stage", TF)
+def uneven_map(fix):
+    return model(), {"x": with_stage(rows(ROWS * 150).batch(ROWS), calling(uneven_naps()), fix)}
 
 
 @case("slow_stage", TF)
@@ -230,18 +257,33 @@ def slow_disk(fix):
     return model(), {"x": Loader(read, 60)}
 
 
-@case("recompiling", TF, JAX)
-def unpadded_sequences(fix):
-    class Sequences(Loader):
-        def __getitem__(self, index):
-            length = 32 if fix else 17 + index % 16
-            return np.ones((16, length, FEATURES), "float32"), np.ones((16, 1), "float32")
+class Sequences(Loader):
+    def __init__(self, steps, padded):
+        super().__init__(None, steps)
+        self.padded = padded
 
+    def __getitem__(self, index):
+        length = 32 if self.padded else 17 + index % 16
+        return np.ones((16, length, FEATURES), "float32"), np.ones((16, 1), "float32")
+
+
+def sequence_model():
     layers = [keras.layers.Dense(width(), activation="tanh") for _ in range(2)]
     layers += [keras.layers.GlobalAveragePooling1D(), keras.layers.Dense(1)]
     net = keras.Sequential([keras.Input((None, FEATURES)), *layers])
     net.compile(keras.optimizers.SGD(1e-4), "mse", jit_compile=True)
-    return net, {"x": Sequences(None, 64), "epochs": 2}
+    return net
+
+
+@case("recompiling", TF, JAX)
+def unpadded_sequences(fix):
+    return sequence_model(), {"x": Sequences(64, padded=fix), "epochs": 2}
+
+
+@case("recompiling", TF, JAX)
+def unpadded_validation(fix):
+    data = {"x": Sequences(40, padded=True), "validation_data": Sequences(16, padded=fix)}
+    return sequence_model(), {**data, "epochs": 2}
 
 
 @case("eager_step", TF, JAX)
