@@ -25,7 +25,7 @@ def stage_times(supply: Supply, slow: SlowStage) -> StageTimes:
 
     at_once, rest_ms = concurrency(supply, slow), ms(1 - slow.share)
     later_ms = rest_ms if slow.later_share is None else ms(slow.later_share)
-    feeding_ms = ms(slow.feeding_share) if slow.stage.kind == "Map" else 0.0
+    feeding_ms = ms(slow.feeding_share or 0.0) if slow.stage.kind == "Map" else 0.0
     work_ms = (ms(slow.share) + feeding_ms) * at_once - feeding_ms
     # Once the slow stage is parallel, a thread of its own drives the stages that feed it.
     limit_ms = max(feeding_ms, rest_ms - feeding_ms)
@@ -33,7 +33,7 @@ def stage_times(supply: Supply, slow: SlowStage) -> StageTimes:
     if not parallel:
         return StageTimes(work_ms, feeding_ms, work_ms + rest_ms, limit_ms, later_ms)
     # A share is of the time for which a stage was waited for. Parallel ones work longer than that.
-    unseen_ms = max(slow.busy_threads * supply.batch_ms - work_ms - rest_ms, 0.0)
+    unseen_ms = max((slow.busy_threads or 0.0) * supply.batch_ms - work_ms - rest_ms, 0.0)
     are_later = any(stage in parallel for stage in supply.stages_after(slow.stage))
     pace_ms = (unseen_ms + are_later * later_ms) / sum(_calls(supply, s) for s in parallel)
     later_ms = max(later_ms, are_later * pace_ms)

@@ -46,10 +46,9 @@ class SlowStage:
     concurrency: float = 1.0  # calls in progress at once, on average
     later_share: float | None = None  # of the time in all stages: those that do not feed this one
     stages_at_once: float = 1.0  # the time in all stages over the pipeline's; a prefetch raises it
-    feeding_share: float = (
-        0.0  # like `later_share`: those that feed this one with no buffer between
-    )
-    busy_threads: float = 0.0  # running the ops of any stage, on average
+    # Of the time in all stages: those that feed this one with no buffer between.
+    feeding_share: float | None = None
+    busy_threads: float | None = None  # running the ops of any stage, on average
 
 
 @dataclass(frozen=True)
