@@ -184,7 +184,8 @@ def test_workers_leave_the_time_that_passing_a_batch_takes():
 
 def test_processes_pay_for_pickling_large_batches():
     report = fit(90, load=Load(16, 1.1, 1.1, loader_gil_share=0.9))
-    assert report.findings[1].speedup > 6.5
+    # 12 s of steps and epoch ends, and 2.6 s for starting 13 processes in each of 10 epochs.
+    assert report.findings[1].speedup == approx(100 / 14.6)
     # 42 s of pickling, and 3.2 s for starting 16 processes in each of 10 epochs.
     assert with_batches(report, mib=10.0).findings[1].speedup == approx(100 / 45.2, rel=0.05)
     assert ids(with_batches(report, mib=30.0)) == ["input_bound"]
@@ -369,7 +370,8 @@ def test_slow_stage_chooses_a_fix_that_can_work(load, fix):
 
 
 @pytest.mark.parametrize(
-    ("has", "seen", "calls"), [(2, 1.3, 10), (-1, 1.3, 10), (8, 2.2, 10), (3, 2.7, 15)]
+    ("has", "seen", "calls"),
+    [(2, 1.3, 10), (-1, 1.3, 10), (8, 1.9, 10), (8, 2.2, 10), (3, 2.7, 15)],
 )
 def test_a_parallel_stage_is_not_told_to_do_what_it_does(has, seen, calls):
     slow = SlowStage(replace(DECODE, parallel_calls=has), 1.0, concurrency=seen)

@@ -183,19 +183,17 @@ def test_a_capture_tells_whether_a_stage_waits_for_the_one_before(prefetched, fe
 
 
 def test_calls_that_a_capture_cut_off_are_made_up_from_their_pace(tmp_path):
-    from tensorflow.tsl.profiler.protobuf.xplane_pb2 import XSpace
-
-    from keras_gpuwatch.backends.tensorflow.trace import read_trace
+    from keras_gpuwatch.backends.tensorflow.trace import _xplane, read_trace
     from keras_gpuwatch.record.inputs import Stage
 
-    space, ms = XSpace(), 10**9
-    plane = space.planes.add(id=1, name="/host:CPU")
+    plane, ms = _xplane()(id=1, name="/host:CPU"), 10**9
     line = plane.lines.add(name="tf_data")
     # Each call of 70 ms spends 20 in its input. The last had not returned when the capture ended.
     for key, name, calls, length in ((1, "Map", 5, 70), (2, "Map::Filter", 6, 20)):
         plane.event_metadata[key].name = f"Iterator::{name}"
         for call in range(calls):
             line.events.add(metadata_id=key, offset_ps=70 * call * ms, duration_ps=length * ms)
+    space = tf.train.BytesList(value=[plane.SerializeToString()])
     (tmp_path / "host.xplane.pb").write_bytes(space.SerializeToString())
     slow, _ = read_trace(str(tmp_path), [Stage("Filter"), Stage("Map")])
     assert slow.share == pytest.approx(5 / 7, abs=0.05)

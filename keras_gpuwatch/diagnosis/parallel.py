@@ -23,17 +23,13 @@ def python_loader(report: Report) -> Finding | None:
     plan = plan_workers(supply)
     if (plan.workers <= loader.workers and not gil_bound) or not supply.is_worth(plan.saved_s):
         return None
-    processes, uneven = gil_bound or loader.processes, ""
-    if plan.slowest_ms:
-        uneven = (
-            f" The slowest take {plan.slowest_ms:,.0f} ms, and the advice leaves room for them."
-        )
+    processes = gil_bound or loader.processes
     return costed(
         report,
         "gil_bound_loader" if gil_bound else "serial_loader",
         lost_s=plan.saved_s,
         ends_stalls=supply.workers_end_stalls,
-        summary=_summary(supply, plan) + uneven,
+        summary=_summary(supply, plan),
         fix=_more_workers(supply, plan.workers, plan.queue, processes) + _also(supply, plan),
         workers=plan.workers,
         max_queue_size=plan.queue,
@@ -79,12 +75,16 @@ def _wait_mostly_grew(supply: Supply) -> bool:
 
 def _summary(supply: Supply, plan: WorkerPlan) -> str:
     loader = supply.loader
-    subject = f"The {loader.kind} `{loader.name}` takes {plan.work_ms:.3g} ms per batch"
+    text = f"The {loader.kind} `{loader.name}` takes {plan.work_ms:.3g} ms per batch"
     if supply.is_gil_bound:
-        return f"{subject}, in Python code that holds the GIL, so threads cannot share the work."
-    if (loader.workers or 0) > 1:
-        return f"{subject}, and its {loader.workers} workers cannot keep up."
-    return f"{subject} and makes them one at a time."
+        text += ", in Python code that holds the GIL, so threads cannot share the work."
+    elif (loader.workers or 0) > 1:
+        text += f", and its {loader.workers} workers cannot keep up."
+    else:
+        text += " and makes them one at a time."
+    if plan.slowest_ms:
+        text += f" The slowest take {plan.slowest_ms:,.0f} ms, and the advice leaves room for them."
+    return text
 
 
 def _also(supply: Supply, plan: WorkerPlan) -> str:

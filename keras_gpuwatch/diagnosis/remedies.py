@@ -67,7 +67,7 @@ def _plan_calls(
     supply: Supply, slow: SlowStage, times: StageTimes, shared: bool
 ) -> tuple[int, int | None, float]:
     """Return the calls, the threads if tf.data's own are too few, and the time between batches."""
-    call_ms = times.work_ms + times.feeding_ms
+    call_ms = times.call_ms
     calls = supply.workers_for(call_ms)
     # tf.data has one thread per core. Only a stage that already uses them all needs more calls.
     if concurrency(supply, slow) < thresholds.CPU_SATURATED * supply.cores:
