@@ -125,7 +125,7 @@ def test_many_workers_get_a_longer_queue():
     assert "workers=8, max_queue_size=16)" in fit(50).findings[1].fix
 
 
-@pytest.mark.parametrize(("mib", "queue"), [(1.0, 26), (50.0, 20), (256.0, 13)])
+@pytest.mark.parametrize(("mib", "queue"), [(1.0, 26), (4.0, 26), (50.0, 13), (256.0, 13)])
 def test_large_batches_get_a_shorter_queue_and_a_word_on_memory(mib, queue):
     fix = with_batches(fit(90), mib).findings[1].fix
     assert f"workers=13, max_queue_size={queue})" in fix

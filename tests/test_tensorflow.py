@@ -220,7 +220,7 @@ def test_a_cache_is_no_excuse_once_a_fit_of_one_epoch_has_ended():
     assert "slow_stage" in severities
 
 
-def test_a_stall_in_freeing_an_iterator_is_not_input_wait():
+def stalling_data():
     def slow_to_close():
         try:
             while True:
@@ -232,13 +232,31 @@ def test_a_stall_in_freeing_an_iterator_is_not_input_wait():
     data = tf.data.Dataset.from_generator(slow_to_close, output_signature=specs).take(5)
     options = tf.data.Options()
     options.autotune.enabled = False  # or a prefetch would close the generator in the background
-    data = data.apply(tf.data.experimental.assert_cardinality(5)).with_options(options)
-    report = watched(data, epochs=4, validation_data=batches(2))
+    return data.apply(tf.data.experimental.assert_cardinality(5)).with_options(options)
+
+
+def test_a_stall_in_freeing_an_iterator_is_not_input_wait():
+    report = watched(stalling_data(), epochs=4, validation_data=batches(2))
     detail = report.time_detail
     assert detail.iterator_stalls == 3  # the last iterator outlives the fit
     assert 1.5 <= detail.iterator_stalls_s <= detail.between_epochs_s
     assert report.time_s.input_wait < 1
     assert "iterator_stall" in [finding.id for finding in report.findings]
+
+
+def test_a_stall_in_freeing_the_validation_iterator_is_part_of_validation():
+    report = watched(batches(5), epochs=2, validation_data=stalling_data())
+    stalls_s = report.time_detail.validation.stalls_s
+    assert (stalls_s is None) if KERAS2 else (1 <= stalls_s <= report.time_s.validation)
+
+
+def test_work_in_a_models_own_evaluate_is_no_stall():
+    model = small_model()
+    evaluate = model.evaluate
+    model.evaluate = lambda *args, **kwargs: (evaluate(*args, **kwargs), time.sleep(0.3))[0]
+    report = watched(batches(5), model=model, validation_data=batches(2))
+    assert report.time_s.validation >= 0.3
+    assert report.time_detail.validation.stalls_s is None
 
 
 def test_training_goes_on_while_an_automatic_capture_is_written(monkeypatch):

@@ -39,6 +39,13 @@ def test_where_memory_bounds_the_queue_the_gain_is_less():
     assert 50 / cramped.speedup - 50 / roomy.speedup == approx(3 * (400 - 110) / 100, abs=1)
 
 
+def test_large_batches_get_a_longer_queue_only_to_outlast_slow_ones():
+    even = advice((100.0,) * 25, mib=10.0).evidence
+    uneven = advice((700.0, *[75.0] * 24), mib=10.0).evidence
+    assert even["max_queue_size"] == even["workers"] == 13
+    assert uneven["max_queue_size"] >= 4 * uneven["workers"]
+
+
 def test_a_dataloader_gets_its_room_from_more_workers():
     loader = replace(SERIAL, kind="DataLoader")
     assert [advice(ms, loader).evidence["workers"] for ms in (EVEN, UNEVEN)] == [5, 16]

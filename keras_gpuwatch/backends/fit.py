@@ -32,8 +32,15 @@ class FitCall:
     @property
     def is_stock(self) -> bool:
         """Whether the loop is Keras's own, so that we know where it fetches."""
-        module = self.frame.f_globals.get("__name__", "") if self.frame else ""
-        return module.partition(".")[0] in ("keras", "tf_keras")
+        return _is_keras(self.frame.f_globals.get("__name__") if self.frame else None)
+
+
+def evaluates_as_stock(model: Any) -> bool:
+    return _is_keras(getattr(getattr(model, "evaluate", None), "__module__", None))
+
+
+def _is_keras(module: str | None) -> bool:
+    return (module or "").partition(".")[0] in ("keras", "tf_keras")
 
 
 def find_fit(callback: Any, callback_list: Any = None) -> FitCall:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from keras_gpuwatch.backends.callback_timer import TimedCallback
 from keras_gpuwatch.backends.copies import Copies
-from keras_gpuwatch.backends.fit import FitCall, is_keras2
+from keras_gpuwatch.backends.fit import FitCall, evaluates_as_stock, is_keras2
 from keras_gpuwatch.backends.passing import SOURCES, Passing
 from keras_gpuwatch.backends.pool import Pool
 from keras_gpuwatch.measure.step import Step
@@ -49,6 +49,9 @@ class ListHooks:
         self._epoch_ended: float | None = None
         self._validated: float | None = None
         self._is_stock = fit.is_stock
+        # Keras 2 frees a validation iterator that still has batches on their way, too.
+        spent = self._on_tensorflow and not is_keras2(self._list)
+        self._only_frees_after_test = spent and evaluates_as_stock(run.adapter.model)
         self._function: Any = None  # set while the wrapper stands in for it
         self._wrapper: Any = self._call
 
@@ -137,7 +140,7 @@ class ListHooks:
         stopwatch = self._stopwatch
         validated, self._validated = self._validated, None
         if validated is not None and self._is_stock:  # freeing its iterator can stall
-            stopwatch.extend_validation(self._clock() - validated)
+            stopwatch.extend_validation(self._clock() - validated, self._only_frees_after_test)
         began = self._clock() - stopwatch.hooks_s
         original(*args, **kwargs)
         if is_keras2(self._list):

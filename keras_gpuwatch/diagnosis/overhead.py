@@ -136,6 +136,7 @@ def recompiling(report: Report) -> Finding | None:
     if validation.recompiles:
         summary += f", {validation.recompiles.count} of them in validation"
         fix += f", in the validation data{' too' * (len(found) > 1)}"
+    lost_s += _stalls_after_s(report, validation.recompile_s or 0.0)
     finding = costed(
         report,
         "recompiling",
@@ -181,17 +182,18 @@ def _slow_callback(report: Report, callback: CallbackTime) -> Finding | None:
     in_steps_s = _in_hooks_s(callback, "on_train_batch")
     steps = max(report.steps, 1)
     cold_s = cold_ms(report, 1000 * (in_steps_s + overlap_s) / steps) * steps / 1000
+    stalls_s = _stalls_after_s(report, _in_hooks_s(callback, "on_test_"))
     finding = costed(
         report,
         "slow_callback",
-        lost_s=lost_s + cold_s,
+        lost_s=lost_s + cold_s + stalls_s,
         summary=summary,
         fix=fix,
         callback=callback.name,
         hook=hook,
         seconds=callback.total_s,
     )
-    return behind_loader(report, finding, between_steps_s=callback.total_s - in_steps_s)
+    return behind_loader(report, finding, between_steps_s=callback.total_s - in_steps_s + stalls_s)
 
 
 def validation_heavy(report: Report) -> Finding | None:
@@ -199,7 +201,8 @@ def validation_heavy(report: Report) -> Finding | None:
     if validation is None:
         return None
     # Validating less compiles no less, but it does call the callbacks' hooks less.
-    spent_s = (report.time_s.validation or 0.0) - (validation.recompile_s or 0.0)
+    recompile_s = validation.recompile_s or 0.0
+    spent_s = (report.time_s.validation or 0.0) - recompile_s - _stalls_after_s(report, recompile_s)
     if spent_s < thresholds.VALIDATION_HEAVY * whole_s:
         return None
     hooks = "on_test_" if validation.runs > 1 else "on_test_batch_"
@@ -230,6 +233,16 @@ def validation_heavy(report: Report) -> Finding | None:
         validation_share=spent_s / whole_s,
         **change,  # type: ignore[arg-type]
     )
+
+
+def _stalls_after_s(report: Report, part_s: float) -> float:
+    """TensorFlow's stalls after validation grow with its length: this much with `part_s` of it."""
+    detail = report.time_detail
+    if detail.validation is None or not (stalls_s := detail.validation.stalls_s):
+        return 0.0
+    hooks_s = sum(_in_hooks_s(callback, "on_test_") for callback in detail.callbacks)
+    length_s = (report.time_s.validation or 0.0) - stalls_s + hooks_s
+    return stalls_s * part_s / max(length_s, part_s, 1e-9)
 
 
 def _in_hooks_s(callback: CallbackTime, prefix: str) -> float:

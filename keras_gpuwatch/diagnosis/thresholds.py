@@ -24,6 +24,7 @@ LOADER_NEVER_RESTS = 0.8  # of its threads' time; below that, a wait is for a fe
 LOADER_CROWDS = 0.6  # of the cores
 QUEUE_BATCHES = 10  # Keras's default `max_queue_size`
 QUEUE_MIB = 1024  # of batches: a longer queue is cut to this, but keeps one per worker
+SPARE_MIB = 64  # a second batch per worker gains too little to be worth more memory
 LONGEST_QUEUE = 128
 REPLAYED_STEPS = 512  # to learn what slow batches would cost with workers
 BATCHES_IN_FLIGHT = QUEUE_BATCHES + 2  # with one on its way in and one on its way out

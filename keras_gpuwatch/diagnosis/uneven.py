@@ -16,12 +16,13 @@ class Pool(NamedTuple):
 
 
 def pool_for(supply: Supply, work_ms: float, step_ms: float, workers: int, queue: int = 0) -> Pool:
-    """The queue has `queue` batches or two per worker, as far as memory allows."""
+    """The queue has `queue` batches, as far as memory allows, or two small ones per worker."""
     longest = thresholds.PREFETCH_FACTOR * thresholds.MAX_WORKERS
     if supply.batch_mib:
         longest = min(int(thresholds.QUEUE_MIB / supply.batch_mib), thresholds.LONGEST_QUEUE)
-    queue = min(max(queue, thresholds.PREFETCH_FACTOR * workers), longest)
-    queue = max(queue, workers, thresholds.QUEUE_BATCHES)
+    if workers * supply.batch_mib <= thresholds.SPARE_MIB:
+        queue = max(queue, thresholds.PREFETCH_FACTOR * workers)
+    queue = max(min(queue, longest), workers, thresholds.QUEUE_BATCHES)
     in_turn = supply.loader.kind == "DataLoader"
     ahead = thresholds.PREFETCH_FACTOR * workers if in_turn else queue + 1
     return Pool(held_ms(supply, work_ms, step_ms, workers, ahead, in_turn), workers, queue)

@@ -22,6 +22,10 @@ class _Sighting:
     repeat_batches: int = 0
 
 
+def _key(step: Step) -> tuple[Shapes, int]:
+    return step.shapes or (), step.batches  # a partial execution compiles anew on JAX
+
+
 class Compiles:
     """Compilation is what a new shape's first step costs beyond its later ones.
 
@@ -39,10 +43,13 @@ class Compiles:
         self._usual = _Sighting(0.0, 0)
         self.last_was_new = False
 
+    def must_compile(self, step: Step) -> bool:
+        return bool(self._per_shape) and _key(step) not in self._seen
+
     def is_warm_up(self, step: Step, compute_s: float) -> bool:
         """Note a step, and return whether it belongs to first compilation."""
         self._calls += 1
-        key = (step.shapes or (), step.batches)  # a partial execution compiles anew on JAX
+        key = _key(step)
         known = self._seen.get(key)
         self.last_was_new = known is None and len(self._seen) < _MAX_SHAPES
         if self.last_was_new:

@@ -5,6 +5,7 @@ import statistics
 from collections.abc import Collection
 from dataclasses import replace
 
+from keras_gpuwatch.measure.backlog import Backlog
 from keras_gpuwatch.measure.compiles import Compiles
 from keras_gpuwatch.measure.gil import LoaderGil
 from keras_gpuwatch.measure.step import InputStop, Split, Splitter, Step
@@ -32,10 +33,11 @@ class Ledger:
         self._epoch = Totals()
         self._validation = Totals()
         self._validation_compiles = Compiles(compiles_per_shape)
+        self._backlog = Backlog()
         self._hooks_s = self._costly_hooks_s = self._sync_s = self._fetch_s = 0.0
         self._epoch_start_wait_s = self._first_epoch_wait_s = self._handover_s = self._copy_s = 0.0
         self._epochs = self._bytes = self._paused_steps = 0
-        self._last_restart_s = self._backlog_s = self._first_step_wait_s = self._batch_cpu_s = 0.0
+        self._last_restart_s = self._first_step_wait_s = self._batch_cpu_s = 0.0
         self._first_epoch_end = 0.0
         self._restart_s, self._least_restart_s = 0.0, float("inf")
         self._last_computes_s: collections.deque[float] = collections.deque(maxlen=16)
@@ -46,15 +48,13 @@ class Ledger:
     def add(self, step: Step) -> tuple[Split, bool]:
         """Return the step's split, and whether it counts towards the steady state."""
         if step.validation and step.first_of_epoch:
-            # An asynchronous device may still be training when validation begins.
-            self._backlog_s += max(self._splitter.end - (step.start - step.restart_s), 0.0)
+            self._backlog.begin_validation(step.start - step.restart_s, self._splitter.end)
         split = self._splitter.split(step)
         if not step.validation:
             split = self.gil.corrected(step, split)
         compute_s = split.total - split.callbacks if split.compute is None else split.compute
         if step.validation:
-            self._validation.add(step, split)
-            self._validation_compiles.is_warm_up(step, compute_s)
+            self._add_validation(step, split, compute_s)
             return split, False
 
         if step.first_of_epoch:
@@ -93,6 +93,8 @@ class Ledger:
         self._batch_cpu_s += step.batch_cpu_s * step.batches
         if not step.first_of_epoch:
             self._fetches_s.append((step.fetch_s or 0.0) / step.batches)
+        if step.done is not None and not self.compiles.last_was_new:
+            self._backlog.add(split.end, compute_s, step.batches)
         if step.passing_s is not None:
             self._passings_s.append(step.passing_s)
         if step.samples == (self.batch_size or 0) * step.batches:
@@ -145,6 +147,14 @@ class Ledger:
             timeline=self.timeline.windows(),
         )
 
+    def _add_validation(self, step: Step, split: Split, compute_s: float) -> None:
+        self._validation.add(step, split)
+        lost_s = self._backlog.lost_s(step.end, self._validation_compiles.must_compile(step))
+        self._validation_compiles.is_warm_up(step, compute_s + lost_s)
+        if lost_s:
+            self.all.shorten(lost_s)
+            self.steady.shorten(lost_s)
+
     def _with_restart(self, step: Step, split: Split) -> Split:
         """Making an iterator has a fixed cost, which is no step's. But a slow pipeline is also
         slow to stop and start, and after a starved epoch that excess is the next step's wait."""
@@ -179,11 +189,13 @@ class Ledger:
         if not self.all.is_split:
             compute_s = 0.0
 
-        in_validation_s = max(watch.validation_so_far_s() - self._backlog_s, 0.0)
+        in_validation_s = max(watch.validation_so_far_s() - self._backlog.seconds, 0.0)
         validation_compile_s = min(self._validation_compiles.first_s(), in_validation_s)
         validation_s = in_validation_s - validation_compile_s
         compile_s += validation_compile_s
-        validation = Validation(watch.validations, self._validation.steps)
+        validation = Validation(
+            watch.validations, self._validation.steps, stalls_s=watch.validation_stalls_s or None
+        )
         if self._validation.is_split:
             later_s, later = self._validation_compiles.later()
             validation = replace(

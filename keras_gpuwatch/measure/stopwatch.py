@@ -29,6 +29,7 @@ class Stopwatch:
         self.hook_seconds: dict[tuple[str, str], float] = {}  # by callback and hook
         self.validations = 0
         self.validating = False
+        self.validation_stalls_s = 0.0
         self._validation_s = 0.0
         self._validation_mark = 0.0
         self._mark = self.started
@@ -96,8 +97,11 @@ class Stopwatch:
         self._validation_s = so_far_s
         self._mark = self.clock()
 
-    def extend_validation(self, seconds: float) -> None:
+    def extend_validation(self, seconds: float, only_freeing: bool) -> None:
+        """Add the time after its last hook, which may hold `only_freeing` a spent iterator."""
         self._validation_s += seconds
+        if only_freeing and seconds >= _LEAST_STALL_S:
+            self.validation_stalls_s += seconds
 
     def validation_so_far_s(self) -> float:
         if not self.validating:

@@ -28,6 +28,12 @@ class Totals:
             self.samples += step.samples
             self.counted_s += split.total
 
+    def shorten(self, compute_s: float) -> None:
+        """Take out time that passed for these steps' compute."""
+        self.counted_s *= 1 - compute_s / self.total_s
+        self.total_s -= compute_s
+        self.compute_s -= compute_s
+
     def merge(self, other: "Totals") -> None:
         for name in self.__slots__:
             setattr(self, name, getattr(self, name) + getattr(other, name))

@@ -55,6 +55,7 @@ class Validation:
     input_wait_s: float | None = None
     recompile_s: float | None = None
     recompiles: Recompiles | None = None
+    stalls_s: float | None = None  # TensorFlow freeing its iterator, in Keras 3
 
 
 @dataclass(frozen=True)
