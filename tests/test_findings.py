@@ -132,6 +132,25 @@ def test_large_batches_get_a_shorter_queue_and_a_word_on_memory(mib, queue):
     assert ("3.2 GiB of RAM" in fix) == ("RAM" in fix) == (mib == 256)
 
 
+@pytest.mark.parametrize("backend", ["jax", "torch"])
+def test_the_memory_of_a_queue_counts_twice_where_keras_keeps_a_surplus(backend):
+    fix = with_batches(fit(90, backend=backend), 256.0).findings[1].fix
+    assert "max_queue_size=13)" in fix
+    assert "6.5 GiB of RAM" in fix
+
+
+@pytest.mark.parametrize(
+    ("backend", "on_gpu", "batches"),
+    [("tensorflow", False, 9), ("tensorflow", True, 4), ("jax", False, 9), ("jax", True, 0)],
+)
+def test_filling_the_queue_is_charged_once_for_what_the_model_waits(backend, on_gpu, batches):
+    devices = Devices(placement=Placement(on_gpu))
+    report = replace(fit(30, backend=backend), devices=devices)
+    small, large = (with_batches(report, mib).findings[1] for mib in (1.0, 101.0))
+    assert (large.evidence["workers"], large.evidence["max_queue_size"]) == (5, 10)
+    assert small.time_lost_s - large.time_lost_s == approx(batches * 100 * 0.0029 / 5)
+
+
 def test_on_jax_stopping_the_workers_is_hidden_only_by_the_lead_they_have_built():
     def after_s(epochs):
         report = fit(30, loader=replace(PYTHON, overlapped=False), backend="jax")
@@ -177,7 +196,8 @@ def test_a_pydatasets_workers_that_keep_up_are_blamed_only_for_holding_the_gil()
 def test_workers_leave_the_time_that_passing_a_batch_takes():
     finding = with_batches(fit(90, detail={"passing_ms": 20}), mib=18.0).findings[1]
     assert finding.evidence["batch_ms"] == approx(80)
-    assert finding.speedup == approx(100 / (30 + 0.8 + 1))  # a first batch, and stopping the pool
+    filling_s = 3 * 18 * 0.0029 / 4  # three more batches in memory, on the four workers' cores
+    assert finding.speedup == approx(100 / (30 + 0.8 + 1 + filling_s))  # a first batch, and a stop
     assert "uint8" in finding.fix
     assert ids(fit(10, detail={"passing_ms": 15})) == ["input_bound"]  # they would slow it down
 

@@ -100,7 +100,7 @@ def _also(supply: Supply, plan: WorkerPlan) -> str:
     limits_gain = plan.moving_ms >= thresholds.MOVING_LIMITS_GAIN * supply.busy_ms
     if limits_gain and mib >= thresholds.LARGE_BATCH_MIB:
         text += f" Moving batches of {mib:.3g} MiB limits the gain, so also {FEWER_BYTES}."
-    if (held_mib := plan.queue * mib) > thresholds.QUEUE_MIB:
+    if (held_mib := plan.queue * supply.queued_mib) > thresholds.QUEUE_MIB:
         text += (
             f" Check that you have {held_mib / 1024:.1f} GiB of RAM free for the queued batches."
         )

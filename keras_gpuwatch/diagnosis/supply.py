@@ -102,6 +102,18 @@ class Supply:
         return self.report.inputs.batch_mib or 0.0
 
     @property
+    def keeps_surplus(self) -> bool:
+        """On JAX and torch, Keras reads a batch to build the model and keeps the workers' queue."""
+        settings = self.report.environment.settings
+        in_keras_pool = self.loader.kind != "DataLoader" and settings.loop == "fit"
+        return in_keras_pool and settings.backend in ("jax", "torch")
+
+    @property
+    def queued_mib(self) -> float:
+        """The memory for one place in the queue, which fills again beside such a surplus."""
+        return self.batch_mib * (1 + self.keeps_surplus)
+
+    @property
     def workers_end_stalls(self) -> bool:
         """Keras 3 turns tf.data's autotuner off for a PyDataset with workers."""
         keras2 = self.report.environment.settings.keras2

@@ -33,6 +33,7 @@ PROCESS_S = 0.02  # forking and ending one worker, which Keras does in every epo
 PREFETCH_FACTOR = 2  # a DataLoader's default: batches queued per worker
 HANDOVER_MS = 2.0  # receiving a batch from a DataLoader's worker
 PICKLING_MS_PER_MIB = 4.0  # at each end of the pipe from a PyDataset's worker process
+FRESH_MS_PER_MIB = 2.9  # filling memory for the first time; benchmarks/fresh_memory.py measures it
 LARGE_BATCH_MIB = 1.0
 MOVING_LIMITS_GAIN = 0.2  # of a step
 GROWTH_OF_WAIT = 0.67  # from here, a wait that grows is a slowdown and no lack of workers

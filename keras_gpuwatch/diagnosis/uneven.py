@@ -19,8 +19,8 @@ def pool_for(supply: Supply, work_ms: float, step_ms: float, workers: int, queue
     """The queue has `queue` batches, as far as memory allows, or two small ones per worker."""
     longest = thresholds.PREFETCH_FACTOR * thresholds.MAX_WORKERS
     if supply.batch_mib:
-        longest = min(int(thresholds.QUEUE_MIB / supply.batch_mib), thresholds.LONGEST_QUEUE)
-    if workers * supply.batch_mib <= thresholds.SPARE_MIB:
+        longest = min(int(thresholds.QUEUE_MIB / supply.queued_mib), thresholds.LONGEST_QUEUE)
+    if workers * supply.queued_mib <= thresholds.SPARE_MIB:
         queue = max(queue, thresholds.PREFETCH_FACTOR * workers)
     queue = max(min(queue, longest), workers, thresholds.QUEUE_BATCHES)
     in_turn = supply.loader.kind == "DataLoader"

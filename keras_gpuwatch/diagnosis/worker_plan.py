@@ -55,6 +55,7 @@ def plan_workers(supply: Supply) -> WorkerPlan:
         cpu_ms=cpu_ms + threads * supply.busy_ms if threads else math.inf,
     )
     saved_s -= _cost_of_workers_s(supply, workers, batch_ms, last_batch_ms)
+    saved_s -= _first_filling_s(supply, workers, queue)
     saved_s -= held_ms * supply.report.steps / 1000
     moving_ms = passing_ms + pickling_ms
     slowest_ms = None if pool == usual else max(batches_ms(supply, work_ms))
@@ -111,15 +112,21 @@ def _epoch_waits_ms(
     supply: Supply, work_ms: float, pickling_ms: float, queue: int
 ) -> tuple[float, float]:
     """What each epoch would wait for the workers' first batch, and for their last."""
-    report, settings = supply.report, supply.report.environment.settings
+    report = supply.report
     one_ms = work_ms * supply.batches_to_restart + 2 * pickling_ms
-    in_keras_pool = supply.loader.kind != "DataLoader" and settings.loop == "fit"
-    if not in_keras_pool or settings.backend not in ("jax", "torch"):
+    if not supply.keeps_surplus:
         return one_ms, 0.0
-    # There Keras reads a batch to build the model, and keeps the queue that the workers have
-    # filled. Each epoch starts on that surplus, and its last step orders the last of the next.
+    # Each epoch starts on that surplus, and its last step orders the last of the next.
     all_ordered_at_once = report.steps <= queue * report.time_detail.epochs
     return 0.0, 0.0 if all_ordered_at_once else max(one_ms - supply.busy_ms, 0.0)
+
+
+def _first_filling_s(supply: Supply, workers: int, queue: int) -> float:
+    """What the queue's memory costs once. A GPU waits at most for each worker's first batch."""
+    batches = queue if model_is_on_cpu(supply.report) else workers * (not supply.keeps_surplus)
+    batches = min(batches, supply.report.steps) - (supply.loader.workers or 1)
+    fresh_mib = max(batches, 0) * supply.batch_mib
+    return thresholds.FRESH_MS_PER_MIB * fresh_mib / min(workers, supply.cores) / 1000
 
 
 def _cost_of_workers_s(
