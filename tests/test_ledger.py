@@ -51,6 +51,16 @@ def test_steady_state_leaves_out_compilation_and_profiling_but_the_whole_fit_doe
     assert sum(filter(None, vars(time).values())) == approx(2 * time.total)
 
 
+def test_profiled_fetches_are_kept_apart_from_the_steady_ones():
+    fit = Fit()
+    for wait in (7, 7, 3, 3):  # the first two compile
+        fit.step(wait=wait)
+    assert fit.report().time_detail.fetch_with_profiled_ms is None
+    fit.step(wait=9, profiled=True)
+    detail = fit.report().time_detail
+    assert (detail.fetch_ms, detail.fetch_with_profiled_ms) == approx((3000, 5000))
+
+
 def test_the_first_steps_wait_is_kept_apart_from_later_epochs_first_waits():
     fit = Fit()
     for wait in (7, 2):

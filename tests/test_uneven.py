@@ -6,7 +6,9 @@ from statistics import fmean
 from pytest import approx
 from test_findings import DECODE, IDLE, PIPELINE, PYTHON, fit, with_batches
 
+from keras_gpuwatch.diagnosis.rules import diagnose
 from keras_gpuwatch.record.inputs import SlowStage
+from keras_gpuwatch.record.report import Capture
 
 SERIAL = replace(PYTHON, overlapped=False)
 EVEN, UNEVEN = (40.0,) * 25, (400.0, *[25.0] * 24)
@@ -82,3 +84,21 @@ def test_a_map_gets_no_spare_calls_that_would_take_another_stages_thread():
 
 def test_uneven_batches_say_nothing_of_a_map_before_the_batching():
     assert calls(UNEVEN, PIPELINE.stages) == calls(EVEN, PIPELINE.stages)
+
+
+def slow_ones_captured(reason, **arguments):
+    """The steady steps wait 30 ms, and with the captured ones the mean is 40 ms."""
+    detail = {"fetch_with_profiled_ms": 40.0}
+    report = fit(30, time={"input_wait": 40.0}, detail=detail, **arguments)
+    return diagnose(replace(report, captures=(Capture(9, 14, "here", reason=reason),))).findings[1]
+
+
+def test_slow_batches_under_an_automatic_capture_stay_slow_after_the_fix():
+    pipeline = {"loader": PIPELINE, "slow": SlowStage(DECODE, 1.0), "load": replace(IDLE, cores=2)}
+    captured, steady = slow_ones_captured("input_bound", **pipeline), fit(40, **pipeline)
+    assert captured.speedup == approx(steady.findings[1].speedup)
+
+
+def test_a_requested_capture_says_nothing_of_the_loaders_pace():
+    findings = [slow_ones_captured(reason) for reason in ("input_bound", "requested")]
+    assert [finding.evidence["batch_ms"] for finding in findings] == approx([50, 40])

@@ -43,7 +43,20 @@ class Supply:
     def batch_ms(self) -> float:
         """The time between batches. A loader in the background of a starved fit never rests."""
         fetch_ms = self.report.time_detail.fetch_ms or self.wait_ms
-        return max((self.step_ms if self.loader.overlapped else fetch_ms) - self.starts_ms, 0.01)
+        steady_ms = self.step_ms if self.loader.overlapped else fetch_ms
+        return max(steady_ms + self._captured_ms - self.starts_ms, 0.01)
+
+    @property
+    def _captured_ms(self) -> float:
+        """What the batches under automatic captures add to the mean. `wait_s` holds them too.
+
+        A requested capture traces more, and can slow the loader itself.
+        """
+        detail = self.report.time_detail
+        requested = any(capture.reason == "requested" for capture in self.report.captures)
+        if requested or detail.fetch_with_profiled_ms is None or detail.fetch_ms is None:
+            return 0.0
+        return detail.fetch_with_profiled_ms - detail.fetch_ms
 
     @property
     def busy_cores(self) -> float | None:

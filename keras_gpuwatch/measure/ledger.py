@@ -36,9 +36,9 @@ class Ledger:
         self._backlog = Backlog()
         self._hooks_s = self._costly_hooks_s = self._sync_s = self._fetch_s = 0.0
         self._epoch_start_wait_s = self._first_epoch_wait_s = self._handover_s = self._copy_s = 0.0
-        self._epochs = self._bytes = self._paused_steps = 0
+        self._epochs = self._bytes = self._paused_steps = self._profiled_steps = 0
         self._last_restart_s = self._first_step_wait_s = self._batch_cpu_s = 0.0
-        self._first_epoch_end = 0.0
+        self._first_epoch_end = self._profiled_fetch_s = 0.0
         self._restart_s, self._least_restart_s = 0.0, float("inf")
         self._last_computes_s: collections.deque[float] = collections.deque(maxlen=16)
         self._last_compute_s: float | None = None
@@ -81,6 +81,8 @@ class Ledger:
         for earlier, old, new in self.gil.learn(step, split):
             self._correct(earlier, old, new)
         if step.profiled:
+            self._profiled_steps += step.batches
+            self._profiled_fetch_s += step.fetch_s or 0.0
             return split, False
 
         self.steady.add(step, split)
@@ -135,6 +137,7 @@ class Ledger:
                 paused_steps=self._paused_steps,
                 loader_cpu_ms=1000 * self._batch_cpu_s / self.steady.steps or None,
                 latest_fetches_ms=tuple(round(1000 * s, 2) for s in self._fetches_s),
+                fetch_with_profiled_ms=self._fetch_with_profiled_ms(),
             )
         return replace(
             report,
@@ -146,6 +149,11 @@ class Ledger:
             time_detail=detail,
             timeline=self.timeline.windows(),
         )
+
+    def _fetch_with_profiled_ms(self) -> float | None:
+        steps = self.steady.steps + self._profiled_steps
+        fetch_s = self._fetch_s + self._profiled_fetch_s
+        return 1000 * fetch_s / steps if self._profiled_steps else None
 
     def _add_validation(self, step: Step, split: Split, compute_s: float) -> None:
         self._validation.add(step, split)

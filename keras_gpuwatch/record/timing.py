@@ -94,6 +94,8 @@ class TimeDetail:
     loader_cpu_ms: float | None = None
     # Per batch and in order: up to 256 steady steps' fetches, without an epoch's first.
     latest_fetches_ms: tuple[float, ...] = ()
+    # `fetch_ms` over the steady steps and those under the profiler, if there were any.
+    fetch_with_profiled_ms: float | None = None
 
 
 @dataclass(frozen=True)
