@@ -147,6 +147,7 @@ class Recorder:
                 loader_cores=self._ledger.gil.cores,
                 loader_blocked=self._ledger.gil.blocked,
                 gil_taken_share=self._ledger.gil.taken,
+                worker_cores=self._ledger.gil.worker_cpu.cores if self.loader.workers else None,
             )
             slow_stage = self._slow_stage or self._slow_python_stage()
             report = replace(

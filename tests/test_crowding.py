@@ -1,6 +1,7 @@
 """What workers cost a model on the same cores. benchmarks/crowding.py measures it."""
 
 import hashlib
+import sys
 from dataclasses import replace
 
 import pytest
@@ -51,6 +52,17 @@ def test_torch_gets_fewer_threads_where_that_costs_less_than_the_crowding():
     assert advice(20, 20, model_cores=1).evidence["torch_threads"] is None
 
 
+def test_workers_are_charged_by_their_clocks_and_not_by_queuing_for_a_core():
+    def step_ms(by_clocks, sampled_cores):
+        load = Load(2, 0.5, 0.5, None, None, 0.0, sampled_cores, worker_cores=by_clocks)
+        report = fit(30, 10, replace(PYTHON, workers=2), load)
+        return 40 / on(report, "CPU:0").findings[1].speedup
+
+    assert step_ms(0.0, 0.1) == step_ms(0.0, 0.0) == step_ms(None, 0.0)
+    assert step_ms(0.1, 0.3) == approx(step_ms(None, 0.1))
+    assert step_ms(0.1, 0.1) > step_ms(0.0, 0.1) + 1
+
+
 @pytest.mark.skipif(KERAS2, reason="Keras 2 has other data adapters")
 @pytest.mark.fit
 def test_a_loaders_cpu_time_leaves_out_its_sleep():
@@ -61,4 +73,8 @@ def test_a_loaders_cpu_time_leaves_out_its_sleep():
 
     assert (watched(Batches(12, 0.05)).time_detail.loader_cpu_ms or 0) < 3
     assert watched(Hashing(12, 0.05)).time_detail.loader_cpu_ms > 4
-    assert watched(Hashing(12, 0.05, workers=2)).time_detail.loader_cpu_ms is None
+    hashing = watched(Hashing(40, 0.05, workers=2))
+    assert hashing.time_detail.loader_cpu_ms is None
+    if sys.platform == "linux":
+        assert 0.1 < hashing.inputs.load.worker_cores < 1.6
+        assert watched(Batches(40, 0.05, workers=2)).inputs.load.worker_cores < 0.05

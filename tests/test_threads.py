@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from conftest import within
 
-from keras_gpuwatch.system.threads import blocked, runnable
+from keras_gpuwatch.measure.worker_cpu import WorkerCpu
+from keras_gpuwatch.system.threads import blocked, cpu_seconds, native_ids, runnable
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
@@ -54,3 +55,39 @@ def test_a_thread_in_io_is_blocked_and_one_that_waits_for_a_lock_is_not():
 def test_an_unknown_thread_gives_no_count():
     assert blocked([-1]) is None
     assert runnable([-1]) is None
+    assert native_ids([-1]) == set()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's clock ids")
+def test_a_threads_cpu_time_is_read_from_another_until_it_ends():
+    worked, done, own = threading.Event(), threading.Event(), []
+
+    def work():
+        hashlib.sha256(bytes(2**26))
+        own.append(time.thread_time())
+        worked.set()
+        done.wait()
+
+    thread = threading.Thread(target=work)
+    thread.start()
+    worked.wait()
+    read = cpu_seconds(native_ids([thread.ident]))
+    done.set()
+    thread.join()
+    assert own[0] <= read[thread.native_id] < own[0] + 0.02
+    assert within(5, lambda: cpu_seconds([thread.native_id]) == {})
+
+
+def test_workers_cores_are_those_while_any_is_at_work():
+    clocks = {1: 5.0, 2: 7.0, 3: 9.0}
+    meter = WorkerCpu(lambda ids: {thread: clocks[thread] for thread in ids if thread in clocks})
+    meter.probe({1, 2}, 9.0)
+    assert meter.cores is None
+    clocks.update({1: 5.1, 2: 7.3, 3: 10.0})  # 2 is between batches now, and 3 is no worker
+    meter.probe({1}, 1.0)
+    del clocks[1]
+    clocks[2] += 0.2
+    meter.probe({2}, 1.0)
+    for at_work in (set(), set(), {2}):  # a break
+        meter.probe(at_work, 1.0)
+    assert meter.cores == pytest.approx(0.3)

@@ -14,7 +14,8 @@ def crowding_ms(supply: Supply, threads: int | None) -> float:
         return 0.0
     if threads:
         return supply.busy_ms * (math.sqrt(supply.cores / threads) - 1)
-    loader_ms = report.time_detail.loader_cpu_ms or (load.loader_cores or 0.0) * supply.step_ms
+    cores = load.loader_cores if load.worker_cores is None else load.worker_cores
+    loader_ms = report.time_detail.loader_cpu_ms or (cores or 0.0) * supply.step_ms
     model_ms = load.process_cores * supply.step_ms - loader_ms
     filled = min(max(model_ms / (supply.busy_ms * supply.cores), 0.0), 1.0)
     factor = thresholds.CROWDING_ON_TORCH if _on_torch(supply) else thresholds.CROWDING

@@ -18,8 +18,9 @@ from types import CodeType
 from keras_gpuwatch.measure.stalls import RUN, Stalls, Steps, sized
 from keras_gpuwatch.measure.step import Split, Step
 from keras_gpuwatch.measure.ticks import PROMPT_S
+from keras_gpuwatch.measure.worker_cpu import WorkerCpu
 from keras_gpuwatch.system.stacks import threads_inside
-from keras_gpuwatch.system.threads import blocked, runnable
+from keras_gpuwatch.system.threads import blocked, native_ids, runnable
 
 LAG_S = 0.002
 # Long enough for a waiting thread to get a core. On Windows, any sleep may last 15 ms.
@@ -50,6 +51,7 @@ class LoaderGil:
 
     def __init__(self, clock: Callable[[], float]) -> None:
         self.loader_code: frozenset[CodeType] = frozenset()  # through which batches are made
+        self.worker_cpu = WorkerCpu()
         self._clock, self._training_thread = clock, threading.get_ident()
         self._probes = self._hits = self._runnable = self._blind_probes = self._at_work = 0
         self._free = self._tails = 0  # probes that saw a call without the GIL, or just letting go
@@ -116,10 +118,13 @@ class LoaderGil:
         """Look at the loader once. `kept_waiting` is whether this thread waited for the GIL."""
         before, self._probed = self._probed, self._clock()
         if self._usual_interval_s is not None:
+            self.worker_cpu.probe(set(), 0.0)
             if self._clock() - (self._trial_began or 0.0) > _TRIAL_LIMIT_S:
                 self.restore()
         elif self.loader_code and (self._recent or self._probes):
             inside = threads_inside(self.loader_code)
+            workers = [] if validating else [t for t in inside if t != self._training_thread]
+            self.worker_cpu.probe(native_ids(workers), self._probed - before)
             if self.wants_probes() and (count := blocked(inside)) is not None:
                 self._blocked.append(count)
             # Before any file is read that would yield the GIL.

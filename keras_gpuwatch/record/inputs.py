@@ -65,6 +65,7 @@ class Load:
     python_loop_ns: float | None = None  # one turn of a fixed loop: how fast Python ran here
     loader_blocked: float | None = None  # threads asleep or in I/O, if the loader holds the GIL
     gil_taken_share: float | None = None  # of the training time, by any thread
+    worker_cores: float | None = None  # kept busy by a loader's worker threads, by their clocks
 
 
 @dataclass(frozen=True)

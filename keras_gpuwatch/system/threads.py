@@ -1,15 +1,19 @@
 """What the kernel knows of our threads."""
 
+import contextlib
 import ctypes
 import functools
 import os
 import sys
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 if sys.platform == "linux":
     import resource
+
+_THREAD_CPU_CLOCK = 6
 
 
 def times_blocked() -> int:
@@ -41,9 +45,28 @@ def blocked(idents: Sequence[int]) -> int | None:
     return sum(place not in (b"", b"0") and b"futex" not in place for place in places)
 
 
+def native_ids(idents: Sequence[int]) -> set[int]:
+    """The kernel's ids of those that Python knows."""
+    return {t.native_id for t in threading.enumerate() if t.ident in idents and t.native_id}
+
+
+def cpu_seconds(ids: Iterable[int]) -> dict[int, float]:
+    """The CPU time so far of each that is alive, by the kernel's id. Empty off Linux.
+
+    `time.pthread_getcpuclockid` can crash on a thread that has just ended, so this makes Linux's
+    id for the clock itself.
+    """
+    seconds = {}
+    if sys.platform == "linux":
+        for native_id in ids:
+            with contextlib.suppress(OSError):
+                seconds[native_id] = time.clock_gettime(~native_id << 3 | _THREAD_CPU_CLOCK)
+    return seconds
+
+
 def _folders(idents: Sequence[int]) -> list[str]:
-    native_ids = {thread.ident: thread.native_id for thread in threading.enumerate()}
-    return [f"/proc/self/task/{native_ids[ident]}" for ident in idents]
+    by_ident = {thread.ident: thread.native_id for thread in threading.enumerate()}
+    return [f"/proc/self/task/{by_ident[ident]}" for ident in idents]
 
 
 def _read_with_gil(path: str) -> bytes:
