@@ -59,6 +59,7 @@ def test_profiled_fetches_are_kept_apart_from_the_steady_ones():
     fit.step(wait=9, profiled=True)
     detail = fit.report().time_detail
     assert (detail.fetch_ms, detail.fetch_with_profiled_ms) == approx((3000, 5000))
+    assert detail.latest_fetches_ms == (3000, 3000, 9000)
 
 
 def test_the_first_steps_wait_is_kept_apart_from_later_epochs_first_waits():

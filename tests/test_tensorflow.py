@@ -199,6 +199,11 @@ def test_calls_that_a_capture_cut_off_are_made_up_from_their_pace(tmp_path):
     assert slow.share == pytest.approx(5 / 7, abs=0.05)
 
 
+def test_a_prefetchs_size_is_recorded():
+    loader = watched(batches(4).prefetch(3).prefetch(tf.data.AUTOTUNE)).inputs.loader
+    assert [stage.size for stage in loader.stages[-2:]] == [3, -1]
+
+
 def test_a_pipelines_lengths_are_recorded():
     data = batches(6).repeat().filter(lambda x, y: True)
     loader = watched(data, steps_per_epoch=4).inputs.loader

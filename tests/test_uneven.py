@@ -7,7 +7,7 @@ from pytest import approx
 from test_findings import DECODE, IDLE, PIPELINE, PYTHON, fit, with_batches
 
 from keras_gpuwatch.diagnosis.rules import diagnose
-from keras_gpuwatch.record.inputs import SlowStage
+from keras_gpuwatch.record.inputs import SlowStage, Stage
 from keras_gpuwatch.record.report import Capture
 
 SERIAL = replace(PYTHON, overlapped=False)
@@ -63,8 +63,8 @@ def test_even_batches_that_arrive_in_bursts_need_no_longer_queue():
     assert bursts.evidence["max_queue_size"] == 2 * bursts.evidence["workers"]
 
 
-def calls(fetches, stages, share=1.0):
-    loader, slow = replace(PIPELINE, stages=stages), SlowStage(DECODE, share)
+def calls(fetches, stages, share=1.0, **loader):
+    loader, slow = replace(PIPELINE, stages=stages, **loader), SlowStage(DECODE, share)
     load = replace(IDLE, cores=2)
     report = fit(40, loader=loader, load=load, slow=slow, detail={"latest_fetches_ms": fetches})
     return next(finding for finding in report.findings if finding.id == "slow_stage")
@@ -74,6 +74,17 @@ def test_a_map_of_whole_batches_gets_calls_enough_to_pass_a_slow_one():
     even, uneven = (calls(fetches, (DECODE,)) for fetches in (EVEN, UNEVEN))
     assert [finding.evidence["num_parallel_calls"] for finding in (even, uneven)] == [2, 16]
     assert uneven.speedup == approx(even.speedup, rel=0.05)
+
+
+def test_a_map_needs_spare_calls_to_work_through_the_models_steps_unless_a_prefetch_has_room():
+    def advised(*later):
+        finding = calls((1000.0, 1000.0, *[0.0] * 48), (DECODE, *later), continues=True)
+        return finding.evidence["num_parallel_calls"], finding.speedup
+
+    bare, prefetched = advised(), advised(Stage("Prefetch", size=64))
+    assert (bare[0], prefetched[0]) == (16, 2)
+    assert bare[1] < prefetched[1]
+    assert advised(Stage("Prefetch", size=-1)) == bare
 
 
 def test_a_map_gets_no_spare_calls_that_would_take_another_stages_thread():

@@ -81,7 +81,7 @@ def _plan_calls(
     batch_ms = max(batch_ms, times.all_ms / threads)
     if slow.stage.kind == "Map" and not shared:
         most = calls if spare else thresholds.MOST_CALLS
-        calls, uneven_ms = _calls_past_slow_ones(supply, call_ms, calls, most)
+        calls, uneven_ms = _calls_past_slow_ones(supply, slow.stage, call_ms, calls, most)
         batch_ms = max(batch_ms, uneven_ms)
     if slow.stage.calls_python:
         batch_ms = max(batch_ms, supply.gil_ms)
@@ -89,14 +89,19 @@ def _plan_calls(
 
 
 def _calls_past_slow_ones(
-    supply: Supply, call_ms: float, calls: int, most: int
+    supply: Supply, stage: Stage, call_ms: float, calls: int, most: int
 ) -> tuple[int, float]:
     """A finished call keeps its place until the ones before it end, so uneven ones need spares.
 
     Returns the calls with those spares, and the time between batches.
     """
-    counts = [calls * 2**n for n in range(int(math.log2(most / calls)) + 1)]
-    paces = {n: call_ms / calls + held_ms(supply, call_ms, 0.0, calls, n) for n in counts}
+    # An autotuned prefetch starts empty and grows too slowly to count on.
+    sizes = [later.size or 0 for later in supply.stages_after(stage) if later.kind == "Prefetch"]
+    buffered = min(sum(size for size in sizes if size > 0), thresholds.REPLAYED_STEPS)
+    even_ms, paces = call_ms / calls, {}
+    for count in (calls * 2**n for n in range(int(math.log2(most / calls)) + 1)):
+        lost_ms = held_ms(supply, call_ms, supply.busy_ms, calls, count, buffered=buffered)
+        paces[count] = max(even_ms, supply.busy_ms) + lost_ms if lost_ms else even_ms
     near_ms = (1 + thresholds.MENTION_SHARE) * max(min(paces.values()), supply.busy_ms)
     return next((n, ms) for n, ms in paces.items() if ms <= near_ms)
 

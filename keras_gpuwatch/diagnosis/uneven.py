@@ -50,12 +50,18 @@ def batches_ms(supply: Supply, work_ms: float) -> list[float]:
 
 
 def held_ms(
-    supply: Supply, work_ms: float, step_ms: float, workers: int, ahead: int, in_turn: bool = False
+    supply: Supply,
+    work_ms: float,
+    step_ms: float,
+    workers: int,
+    ahead: int,
+    in_turn: bool = False,
+    buffered: int = 0,
 ) -> float:
     """Replay the batches through the workers, epoch by epoch, and then as many equal ones.
 
-    Up to `ahead` are ordered before the model takes them. Each goes to the first worker that is
-    free, unless they are dealt out `in_turn`.
+    Up to `ahead` are ordered before they leave the workers, for the model or for a prefetch that
+    holds `buffered`. Each goes to the first worker that is free, unless dealt out `in_turn`.
     """
     report, batches = supply.report, itertools.cycle(batches_ms(supply, work_ms))
     epochs = max(report.time_detail.epochs, 1)
@@ -63,11 +69,12 @@ def held_ms(
     epochs = min(epochs, thresholds.REPLAYED_STEPS // length)
 
     def epoch_ms(epoch: Sequence[float]) -> float:
-        free, taken, now = [0.0] * workers, [0.0] * ahead, 0.0
+        free, left, taken, now = [0.0] * workers, [0.0] * ahead, [0.0] * buffered, 0.0
         for number, ms in enumerate(epoch):
             worker = number % workers if in_turn else free.index(min(free))
-            free[worker] = max(free[worker], taken[-ahead]) + ms
+            free[worker] = max(free[worker], left[-ahead]) + ms
             taken.append(max(now, free[worker]))
+            left.append(max(left[-1], free[worker], taken[number]))
             now = taken[-1] + step_ms
         return now
 

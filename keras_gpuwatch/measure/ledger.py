@@ -80,6 +80,8 @@ class Ledger:
             return split, False
         for earlier, old, new in self.gil.learn(step, split):
             self._correct(earlier, old, new)
+        if not step.first_of_epoch:
+            self._fetches_s.append((step.fetch_s or 0.0) / step.batches)
         if step.profiled:
             self._profiled_steps += step.batches
             self._profiled_fetch_s += step.fetch_s or 0.0
@@ -93,8 +95,6 @@ class Ledger:
         self._paused_steps += step.batches * (split.total - compute_s >= _PAUSE_S * step.batches)
         self._bytes += step.batch_bytes * step.batches
         self._batch_cpu_s += step.batch_cpu_s * step.batches
-        if not step.first_of_epoch:
-            self._fetches_s.append((step.fetch_s or 0.0) / step.batches)
         if step.done is not None and not self.compiles.last_was_new:
             self._backlog.add(split.end, compute_s, step.batches)
         if step.passing_s is not None:

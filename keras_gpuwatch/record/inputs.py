@@ -16,7 +16,7 @@ class Stage:
     function: str | None = None
     ops: tuple[str, ...] = ()  # the op types inside its function
     parallel_calls: int | None = None  # -1 is AUTOTUNE
-    size: int | None = None  # of a shuffle buffer or a batch
+    size: int | None = None  # of a batch, or of a shuffle's or a prefetch's buffer
     count: int | None = None  # the elements that it yields; -1 is endless
 
     @property

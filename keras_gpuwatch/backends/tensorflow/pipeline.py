@@ -11,6 +11,12 @@ from keras_gpuwatch.record.inputs import Loader, Stage
 _MAX_STAGES = 64
 _WRAPPERS = ("Options", "Named", "V1Adapter", "Variant", "Restructured", "NormalizedDataset")
 _ASYNC_KINDS = ("Prefetch", "MapAndBatch")
+_SIZES = {
+    "Shuffle": "_buffer_size",
+    "Prefetch": "_buffer_size",
+    "Batch": "_batch_size",
+    "PaddedBatch": "_batch_size",
+}
 
 
 def describe_pipeline(dataset: Any, continues: bool = False) -> Loader:
@@ -43,14 +49,13 @@ def _stage(node: Any) -> Stage:
         ops = tuple(sorted({op.type for op in graph.get_operations()})) if graph else ()
     if function == "flat_map_fn" and kind == "FlatMap":
         kind, function = "Generator", None
-    sizes = {"Shuffle": "_buffer_size", "Batch": "_batch_size", "PaddedBatch": "_batch_size"}
     return Stage(
         kind=kind,
         name=getattr(node, "_name", None) or None,
         function=function,
         ops=ops,
         parallel_calls=_integer(getattr(node, "_num_parallel_calls", None)),
-        size=_integer(getattr(node, sizes.get(kind, ""), None)),
+        size=_integer(getattr(node, _SIZES.get(kind, ""), None)),
         count=_count(node),
     )
 
