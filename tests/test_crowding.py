@@ -63,6 +63,16 @@ def test_workers_are_charged_by_their_clocks_and_not_by_queuing_for_a_core():
     assert step_ms(0.1, 0.1) > step_ms(0.0, 0.1) + 1
 
 
+def test_a_batch_that_holds_the_gil_costs_what_its_threads_clocks_say():
+    def batch_ms(by_clocks):
+        load = Load(2, 1.5, 1.5, None, None, 0.9, 0.9, worker_cores=by_clocks)
+        finding = on(fit(36, 4, replace(PYTHON, workers=4), load), "CPU:0").findings[1]
+        assert finding.id == "gil_bound_loader"
+        return finding.evidence["batch_ms"]
+
+    assert [batch_ms(None), batch_ms(0.75)] == approx([36, 30])
+
+
 @pytest.mark.skipif(KERAS2, reason="Keras 2 has other data adapters")
 @pytest.mark.fit
 def test_a_loaders_cpu_time_leaves_out_its_sleep():

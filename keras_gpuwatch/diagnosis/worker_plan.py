@@ -90,7 +90,9 @@ def _running_threads(supply: Supply) -> float:
         return supply.gil_share
     on_cpu = model_is_on_cpu(supply.report)
     beyond_model = 0.0 if on_cpu else load.process_cores - (1 - supply.share)
-    return max(supply.gil_share, load.loader_cores or 0.0, beyond_model)
+    # A thread also holds the GIL while it waits for a core, which only its clock leaves out.
+    own = load.worker_cores or max(supply.gil_share, load.loader_cores or 0.0)
+    return max(own, beyond_model)
 
 
 def _gil_floor_ms(supply: Supply) -> float:
