@@ -96,8 +96,8 @@ def _calls_past_slow_ones(
     Returns the calls with those spares, and the time between batches.
     """
     # An autotuned prefetch starts empty and grows too slowly to count on.
-    sizes = [later.size or 0 for later in supply.stages_after(stage) if later.kind == "Prefetch"]
-    buffered = min(sum(size for size in sizes if size > 0), thresholds.REPLAYED_STEPS)
+    prefetches = [later for later in supply.stages_after(stage) if later.kind == "Prefetch"]
+    buffered = min(sum(later.fixed_size for later in prefetches), thresholds.REPLAYED_STEPS)
     even_ms, paces = call_ms / calls, {}
     for count in (calls * 2**n for n in range(int(math.log2(most / calls)) + 1)):
         lost_ms = held_ms(supply, call_ms, supply.busy_ms, calls, count, buffered=buffered)

@@ -185,7 +185,6 @@ def settings(report: Report) -> dict[str, str]:
 
 def _stage(stage: Stage) -> str:
     calls = "AUTOTUNE" if stage.parallel_calls == -1 else stage.parallel_calls
-    size = max(stage.size or 0, 0)  # a negative one leaves the size to TensorFlow
-    details = [stage.name or stage.function, size, calls and f"parallel={calls}"]
+    details = [stage.name or stage.function, stage.fixed_size, calls and f"parallel={calls}"]
     listed = ", ".join(str(detail) for detail in details if detail)
     return f"{stage.kind}({listed})" if listed else stage.kind

@@ -20,6 +20,11 @@ class Stage:
     count: int | None = None  # the elements that it yields; -1 is endless
 
     @property
+    def fixed_size(self) -> int:
+        """`size`, or 0 where that is unknown or left to TensorFlow."""
+        return max(self.size or 0, 0)
+
+    @property
     def calls_python(self) -> bool:
         return self.kind == "Generator" or any("PyFunc" in op for op in self.ops)
 

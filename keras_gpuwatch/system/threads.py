@@ -47,7 +47,8 @@ def blocked(idents: Sequence[int]) -> int | None:
 
 def native_ids(idents: Sequence[int]) -> set[int]:
     """The kernel's ids of those that Python knows."""
-    return {t.native_id for t in threading.enumerate() if t.ident in idents and t.native_id}
+    known = _native_ids_by_ident()
+    return {known[ident] for ident in idents if ident in known}
 
 
 def cpu_seconds(ids: Iterable[int]) -> dict[int, float]:
@@ -65,8 +66,12 @@ def cpu_seconds(ids: Iterable[int]) -> dict[int, float]:
 
 
 def _folders(idents: Sequence[int]) -> list[str]:
-    by_ident = {thread.ident: thread.native_id for thread in threading.enumerate()}
-    return [f"/proc/self/task/{by_ident[ident]}" for ident in idents]
+    known = _native_ids_by_ident()
+    return [f"/proc/self/task/{known[ident]}" for ident in idents]
+
+
+def _native_ids_by_ident() -> dict[int | None, int]:
+    return {thread.ident: thread.native_id for thread in threading.enumerate() if thread.native_id}
 
 
 def _read_with_gil(path: str) -> bytes:
