@@ -13,6 +13,7 @@ from keras_gpuwatch.diagnosis import (
     thresholds,
 )
 from keras_gpuwatch.diagnosis.common import ranked
+from keras_gpuwatch.diagnosis.drag import without_drag
 from keras_gpuwatch.record.report import Finding, Report, Verdict
 
 # Where two findings cost the same, the earlier one here comes first.
@@ -40,8 +41,9 @@ def diagnose(report: Report) -> Report:
     """Return `report` with its verdict and findings."""
     report = replace(report, verdict=verdict(report))
     findings: list[Finding] = []
+    undisturbed = without_drag(report)
     for rule in RULES:
-        found = rule(report) or []
+        found = rule(undisturbed) or []
         findings += found if isinstance(found, list) else [found]
     return replace(report, findings=ranked(findings))
 

@@ -8,6 +8,7 @@ from dataclasses import replace
 from keras_gpuwatch.measure.backlog import Backlog
 from keras_gpuwatch.measure.compiles import Compiles
 from keras_gpuwatch.measure.gil import LoaderGil
+from keras_gpuwatch.measure.profiled import Profiled
 from keras_gpuwatch.measure.step import InputStop, Split, Splitter, Step
 from keras_gpuwatch.measure.stopwatch import Stopwatch
 from keras_gpuwatch.measure.totals import Timeline, Totals
@@ -30,15 +31,16 @@ class Ledger:
         self.compiles = Compiles(compiles_per_shape)
         self.gil = LoaderGil(stopwatch.clock)
         self.batch_size: int | None = None
+        self._profiled = Profiled()
         self._epoch = Totals()
         self._validation = Totals()
         self._validation_compiles = Compiles(compiles_per_shape)
         self._backlog = Backlog()
         self._hooks_s = self._costly_hooks_s = self._sync_s = self._fetch_s = 0.0
         self._epoch_start_wait_s = self._first_epoch_wait_s = self._handover_s = self._copy_s = 0.0
-        self._epochs = self._bytes = self._paused_steps = self._profiled_steps = 0
+        self._epochs = self._bytes = self._paused_steps = 0
         self._last_restart_s = self._first_step_wait_s = self._batch_cpu_s = 0.0
-        self._first_epoch_end = self._profiled_fetch_s = 0.0
+        self._first_epoch_end = 0.0
         self._restart_s, self._least_restart_s = 0.0, float("inf")
         self._last_computes_s: collections.deque[float] = collections.deque(maxlen=16)
         self._last_compute_s: float | None = None
@@ -83,11 +85,11 @@ class Ledger:
         if not step.first_of_epoch:
             self._fetches_s.append((step.fetch_s or 0.0) / step.batches)
         if step.profiled:
-            self._profiled_steps += step.batches
-            self._profiled_fetch_s += step.fetch_s or 0.0
+            self._profiled.add(step, split)
             return split, False
 
         self.steady.add(step, split)
+        self._profiled.add_steady(step, compute_s)
         self._epoch.add(step, split)
         self._fetch_s += step.fetch_s or 0.0
         self._handover_s += step.handover_s
@@ -138,6 +140,7 @@ class Ledger:
                 loader_cpu_ms=1000 * self._batch_cpu_s / self.steady.steps or None,
                 latest_fetches_ms=tuple(round(1000 * s, 2) for s in self._fetches_s),
                 fetch_with_profiled_ms=self._fetch_with_profiled_ms(),
+                capture_drag_s=self._profiled.drag_s(self.steady),
             )
         return replace(
             report,
@@ -151,9 +154,8 @@ class Ledger:
         )
 
     def _fetch_with_profiled_ms(self) -> float | None:
-        steps = self.steady.steps + self._profiled_steps
-        fetch_s = self._fetch_s + self._profiled_fetch_s
-        return 1000 * fetch_s / steps if self._profiled_steps else None
+        steps, fetch_s = self._profiled.totals.steps, self._fetch_s + self._profiled.fetch_s
+        return 1000 * fetch_s / (self.steady.steps + steps) if steps else None
 
     def _add_validation(self, step: Step, split: Split, compute_s: float) -> None:
         self._validation.add(step, split)
@@ -181,7 +183,7 @@ class Ledger:
         self._costly_hooks_s += new.callbacks - old.callbacks
         moved_s = (new.wait or 0.0) - (old.wait or 0.0)
         self._first_epoch_wait_s += moved_s * (step.end <= self._first_epoch_end)
-        for totals in (self.all,) if step.profiled else (self.all, self.steady):
+        for totals in (self.all, self._profiled.totals if step.profiled else self.steady):
             totals.wait_s += moved_s
             totals.compute_s += (new.compute or 0.0) - (old.compute or 0.0)
 

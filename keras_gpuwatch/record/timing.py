@@ -96,6 +96,8 @@ class TimeDetail:
     latest_fetches_ms: tuple[float, ...] = ()
     # `fetch_ms` over the steady steps and those under the profiler, if there were any.
     fetch_with_profiled_ms: float | None = None
+    # Part of `compute`: what the steps beside a capture took beyond the steady ones.
+    capture_drag_s: float | None = None
 
 
 @dataclass(frozen=True)
