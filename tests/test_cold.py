@@ -41,6 +41,12 @@ def test_a_pause_that_remains_keeps_the_step_cold():
     assert cold_ms(on(fit(36, detail=EVERY_STEP)), 24) == approx(1.5 - 1.0)
 
 
+@pytest.mark.parametrize(("compute", "full_ms"), [(10, 2), (20, 3.4), (200, 4)])
+def test_a_longer_step_loses_more_up_to_a_limit(compute, full_ms):
+    report = fit(36, compute, load=replace(IDLE, process_cores=1.0), detail=EVERY_STEP)
+    assert cold_ms(on(report), 36) == approx(0.75 * full_ms, rel=0.01)
+
+
 @pytest.mark.parametrize(("compute", "cores", "most_ms"), [(2, 0.3, 0.5), (12, 0.025, 0.3)])
 def test_it_is_at_most_a_quarter_of_the_steps_time_on_a_core(compute, cores, most_ms):
     report = fit(36, compute, load=replace(IDLE, process_cores=cores), detail=EVERY_STEP)

@@ -87,6 +87,15 @@ def test_serial_loader_says_how_many_workers():
     assert "`workers=5` to `fit`" in fit(30, keras2=True).findings[1].fix
 
 
+def test_batches_made_during_a_stalled_first_step_count_as_the_workers_time():
+    def batch_ms(**arguments):
+        report = fit(30, loader=replace(PYTHON, workers=2), **arguments)
+        return report.findings[1].evidence["batch_ms"]
+
+    stalled = batch_ms(time={"input_wait": 30.3}, detail={"first_step_stall_s": 0.3})
+    assert stalled == approx(batch_ms(time={"compile": 0.3})) == approx(batch_ms() + 0.6)
+
+
 def test_workers_do_not_save_what_the_loader_spends_before_its_first_batch():
     report = fit(30, time={"input_wait": 40.0}, detail={"first_step_wait_s": 10.04})
     assert report.findings[1].speedup == approx(50 / 21.4)

@@ -166,6 +166,16 @@ def test_the_parts_add_up_to_the_fit():
     assert (parts["between epochs"], parts["other"]) == pytest.approx((0.15, 0.05))
 
 
+def test_tensorflows_stalls_are_shown_apart_from_the_other_gaps():
+    report = made_report()
+    detail = replace(report.time_detail, epochs=3, iterator_stalls=1, iterator_stalls_s=0.1)
+    report = replace(report, time_detail=detail)
+    parts = dict(words.fit_parts(report))
+    assert (parts["between epochs"], parts["TensorFlow stalls"]) == pytest.approx((0.05, 0.1))
+    assert "after 1 of 3 epochs" in text_of(report)
+    assert "stalls" not in text_of(made_report())
+
+
 @pytest.mark.parametrize(
     ("form", "value", "expected"),
     [

@@ -4,6 +4,7 @@ import pytest
 from pytest import approx
 
 from keras_gpuwatch import Report
+from keras_gpuwatch.measure.gil import LoaderGil
 from keras_gpuwatch.measure.ledger import Ledger
 from keras_gpuwatch.measure.points import Points
 from keras_gpuwatch.measure.step import InputStop, Splitter, Step, samples_in
@@ -49,6 +50,30 @@ def test_steady_state_leaves_out_compilation_and_profiling_but_the_whole_fit_doe
     assert (time.compile, time.input_wait, time.compute, time.other) == approx((70, 18, 5, 9))
     assert report.time_detail.between_epochs_s == approx(7)
     assert sum(filter(None, vars(time).values())) == approx(2 * time.total)
+
+
+@pytest.mark.parametrize(("per_shape", "compile_s"), [(None, 10), (True, 10), (False, 0)])
+def test_a_slow_second_step_is_compilation_unless_the_step_is_eager(per_shape, compile_s):
+    fit = Fit(per_shape)
+    for compute in (1, 11, 1, 1):
+        fit.step(compute=compute)
+    assert fit.report().time_s.compile == approx(compile_s)
+
+
+@pytest.mark.parametrize(
+    ("per_shape", "first_s", "compile_s", "stall_s"),
+    [(False, 4, 0, 3), (False, 21, 15, 5), (True, 4, 3, None)],
+)
+def test_an_eager_first_steps_stall_is_wait(monkeypatch, per_shape, first_s, compile_s, stall_s):
+    monkeypatch.setattr(LoaderGil, "longest_stall_s", 5.0)
+    fit = Fit(per_shape)
+    for compute in (first_s, 1, 1, 1):
+        fit.step(compute=compute)
+    time, detail = fit.report().time_s, fit.report().time_detail
+    assert (time.compile, time.compute, detail.first_step_stall_s) == approx(
+        (compile_s, 4, stall_s)
+    )
+    assert time.input_wait == detail.first_epoch_wait_s == approx(stall_s or 0)
 
 
 def test_profiled_fetches_are_kept_apart_from_the_steady_ones():

@@ -27,6 +27,11 @@ def test_steps_that_met_no_rival_outweigh_a_trial_that_still_stalled():
     assert wait_in(stalls, 110) == approx(102)
 
 
+def test_several_rivals_can_stall_one_step_for_as_long_as_they_fill_their_queue():
+    stalls = sized(steps(*[4] * 8, *[34] * 5), steps(*[34] * 5))
+    assert [wait_in(stalls, s) for s in (304, 5000)] == approx([300, 360])
+
+
 def test_quick_steps_of_another_shape_prove_nothing():
     stalls = sized(steps(*[8] * 8, shape=1) + steps(*[60] * 5), steps(*[50] * 5))
     assert wait_in(stalls, 60) == 10

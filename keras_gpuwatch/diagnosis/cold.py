@@ -14,7 +14,9 @@ def cold_ms(report: Report, ended_ms: float) -> float:
     paused = detail.paused_steps / detail.steady_steps
     before_ms, after_ms = idle_ms / paused, max(idle_ms - ended_ms, 0.0) / paused
     on_core_ms = min(step.compute or 0.0, load.process_cores * step.total)
-    most_ms = min(thresholds.COLD_MS * _coldness(before_ms), thresholds.COLD_SHARE * on_core_ms)
+    least_ms, longest_ms = thresholds.COLD_MS
+    full_ms = min(max(thresholds.COLD_GROWTH * on_core_ms, least_ms), longest_ms)
+    most_ms = min(full_ms * _coldness(before_ms), thresholds.COLD_SHARE * on_core_ms)
     return paused * most_ms * (1 - _coldness(after_ms) / _coldness(before_ms))
 
 

@@ -54,7 +54,8 @@ LEAST_STALLS = 3  # fewer are bad luck
 LATER_EPOCHS_WAIT = 0.2  # of the first epoch's, below which the wait has passed
 
 # What a pause adds to the next step on a CPU. benchmarks/cold_steps.py measures it.
-COLD_MS = 2.0  # after a long pause
+COLD_MS = (2.0, 4.0)  # after a long pause: the least and the most
+COLD_GROWTH = 0.17  # of the step, between those
 COLD_HALF_PAUSE_MS = 12.0  # adds half of that
 COLD_SHARE = 0.25  # of the step, at most: this bounds the error on a host that stays warm
 

@@ -103,11 +103,13 @@ def _gil_floor_ms(supply: Supply) -> float:
 
 
 def _lead_s(supply: Supply) -> float:
-    """How long the workers were busy while the first step compiled."""
+    """How long the workers were busy while the first step compiled or stalled."""
     queued = thresholds.QUEUE_BATCHES
     if supply.loader.kind == "DataLoader":
         queued = thresholds.PREFETCH_FACTOR * (supply.loader.workers or 0)
-    return min(supply.report.time_s.compile or 0.0, queued * supply.batch_ms / 1000)
+    report = supply.report
+    first_s = (report.time_s.compile or 0.0) + (report.time_detail.first_step_stall_s or 0.0)
+    return min(first_s, queued * supply.batch_ms / 1000)
 
 
 def _epoch_waits_ms(

@@ -58,7 +58,8 @@ class Compiles:
             (self._warm_ups if warm_up else self._later).append(sighting)
             return warm_up
         # A second call compiles too where the first changed the state's types or placement.
-        if self._calls == 2 and compute_s > max(0.05, self._warm_ups[0].compute_s / 4):
+        may_compile = self._calls == 2 and self._per_shape is not False
+        if may_compile and compute_s > max(0.05, self._warm_ups[0].compute_s / 4):
             self._warm_ups.append(_Sighting(compute_s, step.batches))
             return True
         for sighting in (self._usual, known) if known else (self._usual,):

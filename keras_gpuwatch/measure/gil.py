@@ -109,6 +109,11 @@ class LoaderGil:
         """How many threads of a loader that holds the GIL slept or waited for I/O, on average."""
         return statistics.fmean(self._blocked) if len(self._blocked) >= _LEAST_PROBES else None
 
+    @property
+    def longest_stall_s(self) -> float:
+        """The most that the loader is taken to add to one batch's compute."""
+        return self._stalls.compute.most_s if self._stalls else 0.0
+
     def wants_probes(self, starved: bool = False) -> bool:
         """Whether the GIL has been seen held, and the shares are still too rough to judge by."""
         seen = self._hits > 0 or (starved and self._taken > 0)

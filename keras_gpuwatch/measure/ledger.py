@@ -23,7 +23,7 @@ class Ledger:
     """Adds up steps, off the training thread. The caller serialises access."""
 
     def __init__(self, stopwatch: Stopwatch, compiles_per_shape: bool | None) -> None:
-        self._stopwatch = stopwatch
+        self._stopwatch, self._is_eager = stopwatch, compiles_per_shape is False
         self._splitter = Splitter()
         self.all = Totals()
         self.steady = Totals()
@@ -134,8 +134,9 @@ class Ledger:
                 epoch_end_compute_ms=_median_ms(self._last_computes_s),
                 device_sync_s=self._sync_s,
                 epoch_start_wait_s=self._epoch_start_wait_s,
-                first_epoch_wait_s=self._first_epoch_wait_s,
+                first_epoch_wait_s=self._first_epoch_wait_s + self._first_step_stall_s(),
                 first_step_wait_s=self._first_step_wait_s,
+                first_step_stall_s=self._first_step_stall_s() or None,
                 paused_steps=self._paused_steps,
                 loader_cpu_ms=1000 * self._batch_cpu_s / self.steady.steps or None,
                 latest_fetches_ms=tuple(round(1000 * s, 2) for s in self._fetches_s),
@@ -156,6 +157,11 @@ class Ledger:
     def _fetch_with_profiled_ms(self) -> float | None:
         steps, fetch_s = self._profiled.totals.steps, self._fetch_s + self._profiled.fetch_s
         return 1000 * fetch_s / (self.steady.steps + steps) if steps else None
+
+    def _first_step_stall_s(self) -> float:
+        """An eager step compiles nothing, but stalls on the GIL while a loader fills its queue."""
+        known = self._is_eager and self.all.is_split
+        return min(self.compiles.first_s(), self.gil.longest_stall_s) if known else 0.0
 
     def _add_validation(self, step: Step, split: Split, compute_s: float) -> None:
         self._validation.add(step, split)
@@ -202,7 +208,8 @@ class Ledger:
         in_validation_s = max(watch.validation_so_far_s() - self._backlog.seconds, 0.0)
         validation_compile_s = min(self._validation_compiles.first_s(), in_validation_s)
         validation_s = in_validation_s - validation_compile_s
-        compile_s += validation_compile_s
+        stall_s = self._first_step_stall_s()
+        compile_s += validation_compile_s - stall_s
         validation = Validation(
             watch.validations, self._validation.steps, stalls_s=watch.validation_stalls_s or None
         )
@@ -216,7 +223,7 @@ class Ledger:
             )
 
         restart_s = self._restart_s if self.all.is_split else 0.0
-        wait_s = self.all.wait_s + restart_s if self.all.is_split else 0.0
+        wait_s = self.all.wait_s + restart_s + stall_s if self.all.is_split else 0.0
         parts_s = compile_s + recompile_s + wait_s + callbacks_s + validation_s + watch.watcher_s
         # On an asynchronous device, our own work can overlap the last steps' compute.
         compute_s = max(min(compute_s, total_s - parts_s), 0.0)

@@ -10,6 +10,7 @@ Steps = list[tuple[Step, Split]]
 RUN = 5  # steps in a row, from which a typical one is taken
 _UNEVEN = 2  # a factor between steps of one shape that noise does not explain
 _MOST = 3  # times the usual stall; the rest of a slower step has another cause
+_MOST_AMONG_RIVALS = 12  # several threads can hold one step up until their queue is full
 
 
 class Limit(NamedTuple):
@@ -46,7 +47,8 @@ class Stalls(NamedTuple):
             return self
         if run[0][0].done is not None:  # a step that is seen to end late shortens the next ones
             return self
-        return Stalls(Limit(rested_s, most_s + _MOST * (free_s - rested_s)), self.other)
+        most_s += _MOST_AMONG_RIVALS * (free_s - rested_s)
+        return Stalls(Limit(rested_s, most_s), self.other)
 
 
 def sized(before: Steps, trial: Steps) -> Stalls:
@@ -54,16 +56,17 @@ def sized(before: Steps, trial: Steps) -> Stalls:
     latest = before[-RUN:]
     runs = [before[i : i + RUN] for i in range(max(len(before) - RUN, 0) + 1)]
     quickest = min(runs, key=_compute_s)
-    stalled_s = _compute_s(latest)
+    stalled_s, most = _compute_s(latest), _MOST
     mean_s = max(statistics.fmean(_per_batch(steps, "compute")) for steps in (latest, trial))
     if _UNEVEN * _compute_s(quickest) < mean_s and _are_alike([*before, *trial]):
-        stalled_s = mean_s  # several rivals stall some steps far more than others
-    stalls = Stalls(_limit(_compute_s(trial), stalled_s), _limit(_other_s(trial), _other_s(latest)))
+        stalled_s, most = mean_s, _MOST_AMONG_RIVALS  # they stall some steps far more than others
+    compute = _limit(_compute_s(trial), stalled_s, most)
+    stalls = Stalls(compute, _limit(_other_s(trial), _other_s(latest)))
     return stalls.after_rest(quickest, trial)
 
 
-def _limit(free_s: float, stalled_s: float) -> Limit:
-    return Limit(free_s, _MOST * max(stalled_s - free_s, 0.0))
+def _limit(free_s: float, stalled_s: float, most: int = _MOST) -> Limit:
+    return Limit(free_s, most * max(stalled_s - free_s, 0.0))
 
 
 def _are_alike(steps: Steps) -> bool:

@@ -17,6 +17,7 @@ _COLOURS = {
     "first compile": "compile",
     "recompiling": "recompile",
     "between epochs": "gaps",
+    words.STALLS: "stalls",
     "watcher": "watcher",
 }
 
@@ -136,6 +137,11 @@ def _remarks(report: Report) -> list[str]:
     if notable:
         listed = ", ".join(f"{one.name} {words.duration(one.total_s)}" for one in notable)
         remarks.append(f"Slowest callbacks: {listed}.")
+    if (detail.iterator_stalls_s or 0.0) >= 0.01 * report.time_s.total:
+        remarks.append(
+            "TensorFlow stalls at random as it frees an epoch's input iterator, watched or not. "
+            f"It did so after {detail.iterator_stalls} of {detail.epochs} epochs."
+        )
     if detail.validation is not None and detail.validation.input_wait_s is not None:
         waited = words.duration(detail.validation.input_wait_s)
         remarks.append(f"Validation includes {waited} of its own input wait.")

@@ -4,6 +4,7 @@ from keras_gpuwatch.record.inputs import Stage
 from keras_gpuwatch.record.report import Finding, Report
 
 UNAVAILABLE = "unavailable"
+STALLS = "TensorFlow stalls"
 
 _DISPATCH = {
     "eager_step": "Training is slowed by running each step eagerly, without compiling it.",
@@ -142,6 +143,7 @@ def finding_gain(finding: Finding) -> str | None:
 def all_parts(report: Report) -> dict[str, float | None]:
     """Every part of the fit by label, in seconds. An unmeasured part is None, inside "other"."""
     time, gaps_s = report.time_s, report.time_detail.between_epochs_s
+    stalls_s = min(report.time_detail.iterator_stalls_s or 0.0, gaps_s or 0.0)
     return {
         "input wait": time.input_wait,
         "compute": time.compute,
@@ -149,7 +151,8 @@ def all_parts(report: Report) -> dict[str, float | None]:
         "validation": time.validation,
         "first compile": time.compile,
         "recompiling": time.recompile,
-        "between epochs": gaps_s,
+        "between epochs": gaps_s and gaps_s - stalls_s,
+        STALLS: gaps_s and stalls_s,
         "watcher": time.watcher,
         "other": None if time.other is None else max(time.other - (gaps_s or 0.0), 0.0),
     }

@@ -98,6 +98,8 @@ class TimeDetail:
     fetch_with_profiled_ms: float | None = None
     # Part of `compute`: what the steps beside a capture took beyond the steady ones.
     capture_drag_s: float | None = None
+    # Part of `first_epoch_wait_s`: an eager first step's stall on the GIL, inside its compute.
+    first_step_stall_s: float | None = None
 
 
 @dataclass(frozen=True)
