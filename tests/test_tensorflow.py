@@ -243,6 +243,7 @@ def stalling_data():
 def test_a_stall_in_freeing_an_iterator_is_not_input_wait():
     report = watched(stalling_data(), epochs=4, validation_data=batches(2))
     detail = report.time_detail
+    assert report.inputs.loader.untuned
     assert detail.iterator_stalls == 3  # the last iterator outlives the fit
     assert 1.5 <= detail.iterator_stalls_s <= detail.between_epochs_s
     assert report.time_s.input_wait < 1

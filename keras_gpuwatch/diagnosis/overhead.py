@@ -6,6 +6,7 @@ from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.cold import cold_ms
 from keras_gpuwatch.diagnosis.common import costed, working_s
 from keras_gpuwatch.diagnosis.gpu_common import bulk_copy_ms, gpu_busy_ms
+from keras_gpuwatch.diagnosis.hidden_stalls import hidden_stalls_s
 from keras_gpuwatch.diagnosis.pace import behind_loader
 from keras_gpuwatch.record.report import Finding, Report, Settings
 from keras_gpuwatch.record.timing import CallbackTime, Validation
@@ -183,10 +184,13 @@ def _slow_callback(report: Report, callback: CallbackTime) -> Finding | None:
     steps = max(report.steps, 1)
     cold_s = cold_ms(report, 1000 * (in_steps_s + overlap_s) / steps) * steps / 1000
     stalls_s = _stalls_after_s(report, _in_hooks_s(callback, "on_test_"))
+    hidden_s = hidden_stalls_s(report, _in_hooks_s(callback, "on_epoch_"))
+    if hidden_s > thresholds.MENTION_SHARE * (whole_s - lost_s):
+        summary += " Without that pause, TensorFlow's stalls between epochs take some of the gain."
     finding = costed(
         report,
         "slow_callback",
-        lost_s=lost_s + cold_s + stalls_s,
+        lost_s=lost_s + cold_s + stalls_s - hidden_s,
         summary=summary,
         fix=fix,
         callback=callback.name,

@@ -63,6 +63,11 @@ COLD_SHARE = 0.25  # of the step, at most: this bounds the error on a host that 
 # over them all. benchmarks/crowding.py measures it.
 CROWDING, CROWDING_ON_TORCH = 1.3, 2.0
 
+# TensorFlow's stalls as it frees an iterator. benchmarks/iterator_stalls.py measures them.
+STALL_SHARE = 0.2  # of an epoch, on average
+STALL_BUSY = 0.5  # of the cores, below which none are expected
+LONGEST_STALL_S = 60.0
+
 # What starting one step costs, in ms, whatever its size: per call and per weight tensor.
 DISPATCH_MS = {"tensorflow": (0.9, 0.015), "jax": (0.35, 0.004), "torch": (1.5, 0.15)}
 EAGER_MS = (2.0, 1.5)

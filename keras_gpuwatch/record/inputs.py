@@ -39,6 +39,7 @@ class Loader:
     stages: tuple[Stage, ...] = ()  # from the source onwards
     persistent: bool = False  # whether a DataLoader keeps its workers between epochs
     continues: bool = False  # whether `steps_per_epoch` has a tf.data pipeline run across epochs
+    untuned: bool = False  # whether a tf.data pipeline's options turn its autotuner off
 
 
 @dataclass(frozen=True)

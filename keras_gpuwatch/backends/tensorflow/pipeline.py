@@ -29,8 +29,13 @@ def describe_pipeline(dataset: Any, continues: bool = False) -> Loader:
             stages.append(stage)
         pending += getattr(node, "_inputs", list)()
     stages.reverse()
-    overlapped = _is_overlapped(dataset, stages)
-    return Loader("tf.data", stages=tuple(stages), overlapped=overlapped, continues=continues)
+    return Loader(
+        "tf.data",
+        stages=tuple(stages),
+        overlapped=_is_overlapped(dataset, stages),
+        continues=continues,
+        untuned=dataset.options().autotune.enabled is False,
+    )
 
 
 def python_op_code(loader: Loader) -> frozenset[CodeType]:
