@@ -35,10 +35,8 @@ class Turnovers(keras.callbacks.Callback):
 
     def on_epoch_end(self, epoch, logs=None):
         if epoch:  # the first may compile
-            self.epoch_s, self.kind = (
-                time.perf_counter() - self.began,
-                random.choice([*self.shares]),
-            )
+            self.epoch_s = time.perf_counter() - self.began
+            self.kind = random.choice([*self.shares])
             self.step_s = self.epoch_s / self.params["steps"]
             time.sleep(self.epoch_s * (self.kind == "a pause"))
             self.ended = time.perf_counter()

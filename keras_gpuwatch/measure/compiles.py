@@ -43,6 +43,10 @@ class Compiles:
         self._usual = _Sighting(0.0, 0)
         self.last_was_new = False
 
+    @property
+    def is_eager(self) -> bool:
+        return self._per_shape is False
+
     def must_compile(self, step: Step) -> bool:
         return bool(self._per_shape) and _key(step) not in self._seen
 
@@ -58,7 +62,7 @@ class Compiles:
             (self._warm_ups if warm_up else self._later).append(sighting)
             return warm_up
         # A second call compiles too where the first changed the state's types or placement.
-        may_compile = self._calls == 2 and self._per_shape is not False
+        may_compile = self._calls == 2 and not self.is_eager
         if may_compile and compute_s > max(0.05, self._warm_ups[0].compute_s / 4):
             self._warm_ups.append(_Sighting(compute_s, step.batches))
             return True
@@ -72,7 +76,7 @@ class Compiles:
 
     def later(self) -> tuple[float, Recompiles | None]:
         """Return the seconds spent compiling for new shapes, and what varied."""
-        if self._per_shape is False:
+        if self.is_eager:
             return 0.0, None
         costs = []
         for sighting in self._later:
@@ -113,7 +117,7 @@ class Compiles:
 
     def _is_another_batch_size(self, shapes: Shapes) -> bool:
         first, _ = next(iter(self._seen))
-        if self._per_shape is False or self._batch_sizes == _MAX_BATCH_SIZES:
+        if self.is_eager or self._batch_sizes == _MAX_BATCH_SIZES:
             return False
         same = [shape[1:] for shape in shapes] == [shape[1:] for shape in first]
         self._batch_sizes += same

@@ -23,7 +23,7 @@ class Ledger:
     """Adds up steps, off the training thread. The caller serialises access."""
 
     def __init__(self, stopwatch: Stopwatch, compiles_per_shape: bool | None) -> None:
-        self._stopwatch, self._is_eager = stopwatch, compiles_per_shape is False
+        self._stopwatch = stopwatch
         self._splitter = Splitter()
         self.all = Totals()
         self.steady = Totals()
@@ -121,7 +121,8 @@ class Ledger:
 
     def fill(self, report: Report, total_s: float) -> Report:
         """Return `report` with everything about time filled in."""
-        time_s, detail = self._account(total_s)
+        stall_s = self._first_step_stall_s()
+        time_s, detail = self._account(total_s, stall_s)
         if self.steady.is_split:
             detail = replace(
                 detail,
@@ -134,9 +135,9 @@ class Ledger:
                 epoch_end_compute_ms=_median_ms(self._last_computes_s),
                 device_sync_s=self._sync_s,
                 epoch_start_wait_s=self._epoch_start_wait_s,
-                first_epoch_wait_s=self._first_epoch_wait_s + self._first_step_stall_s(),
+                first_epoch_wait_s=self._first_epoch_wait_s + stall_s,
                 first_step_wait_s=self._first_step_wait_s,
-                first_step_stall_s=self._first_step_stall_s() or None,
+                first_step_stall_s=stall_s or None,
                 paused_steps=self._paused_steps,
                 loader_cpu_ms=1000 * self._batch_cpu_s / self.steady.steps or None,
                 latest_fetches_ms=tuple(round(1000 * s, 2) for s in self._fetches_s),
@@ -160,7 +161,7 @@ class Ledger:
 
     def _first_step_stall_s(self) -> float:
         """An eager step compiles nothing, but stalls on the GIL while a loader fills its queue."""
-        known = self._is_eager and self.all.is_split
+        known = self.compiles.is_eager and self.all.is_split
         return min(self.compiles.first_s(), self.gil.longest_stall_s) if known else 0.0
 
     def _add_validation(self, step: Step, split: Split, compute_s: float) -> None:
@@ -193,7 +194,7 @@ class Ledger:
             totals.wait_s += moved_s
             totals.compute_s += (new.compute or 0.0) - (old.compute or 0.0)
 
-    def _account(self, total_s: float) -> tuple[FitSeconds, TimeDetail]:
+    def _account(self, total_s: float, stall_s: float) -> tuple[FitSeconds, TimeDetail]:
         watch = self._stopwatch
         callbacks = self._callbacks()
         callbacks_s = sum(callback.total_s for callback in callbacks)
@@ -208,7 +209,6 @@ class Ledger:
         in_validation_s = max(watch.validation_so_far_s() - self._backlog.seconds, 0.0)
         validation_compile_s = min(self._validation_compiles.first_s(), in_validation_s)
         validation_s = in_validation_s - validation_compile_s
-        stall_s = self._first_step_stall_s()
         compile_s += validation_compile_s - stall_s
         validation = Validation(
             watch.validations, self._validation.steps, stalls_s=watch.validation_stalls_s or None

@@ -29,12 +29,14 @@ def describe_pipeline(dataset: Any, continues: bool = False) -> Loader:
             stages.append(stage)
         pending += getattr(node, "_inputs", list)()
     stages.reverse()
+    options = dataset.options()
+    untuned = options.autotune.enabled is False
     return Loader(
         "tf.data",
         stages=tuple(stages),
-        overlapped=_is_overlapped(dataset, stages),
+        overlapped=_ends_in_background(stages) or (not untuned and _injects_prefetch(options)),
         continues=continues,
-        untuned=dataset.options().autotune.enabled is False,
+        untuned=untuned,
     )
 
 
@@ -86,18 +88,22 @@ def _integer(value: Any) -> int | None:
     return None if value is None else int(value)
 
 
-def _is_overlapped(dataset: Any, stages: list[Stage]) -> bool:
-    """Whether the pipeline's work goes on in the background, by the user's doing or tf.data's."""
+def _ends_in_background(stages: list[Stage]) -> bool:
+    """Whether the user's own stages make batches in the background."""
     for stage in reversed(stages):
         if stage.kind in _ASYNC_KINDS or stage.parallel_calls is not None:
             return True
         if stage.kind not in ("Take", "Repeat", "Skip", "AssertCardinality"):
             break
-    options = dataset.options()
+    return False
+
+
+def _injects_prefetch(options: Any) -> bool:
+    """Whether tf.data adds a prefetch to a pipeline that it autotunes."""
     optimization = options.experimental_optimization
     inject = getattr(optimization, "inject_prefetch", False)  # old releases have no such option
     if inject is None:  # the default has changed, and only its description tells which applies
         described = type(optimization).inject_prefetch.__doc__ or ""
         inject = "defaults to False" not in described
         inject &= optimization.apply_default_optimizations is not False
-    return bool(inject) and options.autotune.enabled is not False
+    return bool(inject)
