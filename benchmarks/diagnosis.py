@@ -1,10 +1,11 @@
 """Are the findings and gains right? `python benchmarks/diagnosis.py [--planted] [CASE ...]`.
 
 The cause is judged on one watched fit. In each round, a watched fit predicts, and unwatched fits
-without and with its fix measure, each less its first compilation. The geometric means of
-`--rounds=N` rounds count, 8 by default. A shared machine keeps a speed for minutes, so rounds in a
-row would agree on a wrong figure: the cases take turns. With --planted, the usual model's step is a
-fixed 15 ms that leaves the cores free, as on a GPU.
+without and with its fix measure, each less its first compilation. The geometric means of the rounds
+count. A case gets `--rounds=N` of them, 8 by default, and up to four times as many while its error
+is uncertain by over 10 points, whatever that error is. A shared machine keeps a speed for minutes,
+so rounds in a row would agree on a wrong figure: the cases take turns. With --planted, the usual
+model's step is a fixed 15 ms that leaves the cores free, as on a GPU.
 """
 
 import gc
@@ -20,6 +21,8 @@ from diagnosis_cases import CASES
 from keras_gpuwatch import GPUWatch
 
 ROUNDS = option("rounds", 8)
+MOST_ROUNDS = 4 * ROUNDS
+PRECISION = 0.10  # two standard errors
 TOLERANCE = 0.15
 LEAST_GAIN = 1.05
 
@@ -111,15 +114,22 @@ def one_round(case, finding):
     return again.speedup if again else 1.0, measured_speedup(case, again or finding)
 
 
+def uncertainty(rounds):
+    errors = [math.log(predicted / measured) for predicted, measured in rounds]
+    return interval(errors)[1] if len(errors) > 1 else math.inf
+
+
+def needs_more(rounds):
+    return len(rounds) < ROUNDS or uncertainty(rounds) > PRECISION
+
+
 def compare(case, rounds):
     """Print how the predictions did. Return their error, and the measured speed-up."""
     predicted, measured = map(statistics.geometric_mean, zip(*rounds, strict=True))
     error = predicted / measured - 1
-    errors = [math.log(a / b) for a, b in rounds]
-    spread = interval(errors)[1] if len(errors) > 1 else math.inf
     print(
-        f"{case.name:<34}predicted {predicted:.2f} ({error:+.0%} ± {spread:.0%}), "
-        f"measured {measured:.2f}"
+        f"{case.name:<34}predicted {predicted:.2f} ({error:+.0%} ± {uncertainty(rounds):.0%}), "
+        f"measured {measured:.2f} in {len(rounds)} rounds"
     )
     if abs(error) > TOLERANCE:
         print("  rounds:", ", ".join(f"{a:.2f}/{b:.2f}" for a, b in rounds))
@@ -151,9 +161,13 @@ def main(names):
             else:
                 predicting[case] = finding, [(finding.speedup, measured)]
         print(line, flush=True)
-    for number in range(2, ROUNDS + 1):
-        print(f"round {number} of {ROUNDS}", flush=True)
-        for case, (finding, rounds) in predicting.items():
+    for number in range(2, MOST_ROUNDS + 1):
+        unsettled = [case for case, (_, rounds) in predicting.items() if needs_more(rounds)]
+        if not unsettled:
+            break
+        print(f"round {number}: {len(unsettled)} of {len(predicting)} cases", flush=True)
+        for case in unsettled:
+            finding, rounds = predicting[case]
             rounds.append(one_round(case, finding))
     for case, (_, rounds) in predicting.items():
         error, measured = compare(case, rounds)
