@@ -157,7 +157,21 @@ def test_filling_the_queue_is_charged_once_for_what_the_model_waits(backend, on_
     report = replace(fit(30, backend=backend), devices=devices)
     small, large = (with_batches(report, mib).findings[1] for mib in (1.0, 101.0))
     assert (large.evidence["workers"], large.evidence["max_queue_size"]) == (5, 10)
-    assert small.time_lost_s - large.time_lost_s == approx(batches * 100 * 0.0029 / 5)
+    assert small.time_lost_s - large.time_lost_s == approx(batches * 100 * 0.002 / 5)
+
+
+@pytest.mark.parametrize(
+    ("compile_s", "epochs", "batches"), [(0.0, 10, 9), (0.016, 10, 7), (5.0, 10, 4), (0.0, 100, 6)]
+)
+def test_a_queue_costs_only_as_far_as_it_fills_beside_the_steps(compile_s, epochs, batches):
+    """Five workers make a batch in 8 ms, so they gain one on the model in every five steps."""
+    report = replace(
+        fit(30, time={"compile": compile_s}), devices=Devices(placement=Placement(False))
+    )
+    detail = replace(report.time_detail, epochs=epochs, first_epoch_wait_s=30 / epochs)
+    report = replace(report, time_detail=detail)
+    small, large = (with_batches(report, mib).findings[1] for mib in (1.0, 101.0))
+    assert small.time_lost_s - large.time_lost_s == approx(batches * 100 * 0.002 / 5)
 
 
 def test_on_jax_stopping_the_workers_is_hidden_only_by_the_lead_they_have_built():
@@ -205,7 +219,7 @@ def test_a_pydatasets_workers_that_keep_up_are_blamed_only_for_holding_the_gil()
 def test_workers_leave_the_time_that_passing_a_batch_takes():
     finding = with_batches(fit(90, detail={"passing_ms": 20}), mib=18.0).findings[1]
     assert finding.evidence["batch_ms"] == approx(80)
-    filling_s = 3 * 18 * 0.0029 / 4  # three more batches in memory, on the four workers' cores
+    filling_s = 3 * 18 * 0.002 / 4  # three more batches in memory, on the four workers' cores
     assert finding.speedup == approx(100 / (30 + 0.8 + 1 + filling_s))  # a first batch, and a stop
     assert "uint8" in finding.fix
     assert ids(fit(10, detail={"passing_ms": 15})) == ["input_bound"]  # they would slow it down

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from keras_gpuwatch.diagnosis import gpu_thresholds as limits
-from keras_gpuwatch.diagnosis.common import costed
+from keras_gpuwatch.diagnosis.costs import costed
 from keras_gpuwatch.diagnosis.gpu_common import compute_s, reading, used_gpus
 from keras_gpuwatch.diagnosis.pace import behind_loader
 from keras_gpuwatch.record.devices import LayerNote, ModelTraits

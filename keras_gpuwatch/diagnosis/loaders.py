@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.common import costed
+from keras_gpuwatch.diagnosis.costs import costed
 from keras_gpuwatch.diagnosis.parallel import FEWER_BYTES
 from keras_gpuwatch.diagnosis.supply import Supply, supply_of
 from keras_gpuwatch.record.report import Finding, Report

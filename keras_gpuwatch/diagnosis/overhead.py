@@ -2,11 +2,11 @@
 
 import math
 
-from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis import iterator_stalls, thresholds
 from keras_gpuwatch.diagnosis.cold import cold_ms
-from keras_gpuwatch.diagnosis.common import costed, working_s
+from keras_gpuwatch.diagnosis.common import working_s
+from keras_gpuwatch.diagnosis.costs import costed
 from keras_gpuwatch.diagnosis.gpu_common import bulk_copy_ms, gpu_busy_ms
-from keras_gpuwatch.diagnosis.hidden_stalls import hidden_stalls_s
 from keras_gpuwatch.diagnosis.pace import behind_loader
 from keras_gpuwatch.record.report import Finding, Report, Settings
 from keras_gpuwatch.record.timing import CallbackTime, Validation
@@ -137,12 +137,13 @@ def recompiling(report: Report) -> Finding | None:
     if validation.recompiles:
         summary += f", {validation.recompiles.count} of them in validation"
         fix += f", in the validation data{' too' * (len(found) > 1)}"
-    lost_s += _stalls_after_s(report, validation.recompile_s or 0.0)
+    lost_s += iterator_stalls.after_validation_s(report, validation.recompile_s or 0.0)
     finding = costed(
         report,
         "recompiling",
         lost_s=max(lost_s - padding_s, 0.0),
         predicts=costliest.padding_ms is not None,  # else no step ever ran without compiling
+        early_s=lost_s,
         summary=f"{summary}." + (f" What varies is {varying[0]}." if varying else ""),
         fix=f"{fix}.",
         recompiles=count,
@@ -180,11 +181,11 @@ def _slow_callback(report: Report, callback: CallbackTime) -> Finding | None:
             "every step and loading no longer overlaps compute."
         )
         fix = "Remove that hook, or set `async_safe = True` if it may run late on another thread."
-    in_steps_s = _in_hooks_s(callback, "on_train_batch")
+    in_steps_s = callback.in_hooks_s("on_train_batch")
     steps = max(report.steps, 1)
     cold_s = cold_ms(report, 1000 * (in_steps_s + overlap_s) / steps) * steps / 1000
-    stalls_s = _stalls_after_s(report, _in_hooks_s(callback, "on_test_"))
-    hidden_s = hidden_stalls_s(report, _in_hooks_s(callback, "on_epoch_"))
+    stalls_s = iterator_stalls.after_validation_s(report, callback.in_hooks_s("on_test_"))
+    hidden_s = iterator_stalls.hidden_s(report, callback.in_hooks_s("on_epoch_"))
     if hidden_s > thresholds.MENTION_SHARE * (whole_s - lost_s):
         summary += " Without that pause, TensorFlow's stalls between epochs take some of the gain."
     finding = costed(
@@ -206,11 +207,12 @@ def validation_heavy(report: Report) -> Finding | None:
         return None
     # Validating less compiles no less, but it does call the callbacks' hooks less.
     recompile_s = validation.recompile_s or 0.0
-    spent_s = (report.time_s.validation or 0.0) - recompile_s - _stalls_after_s(report, recompile_s)
+    recompile_s += iterator_stalls.after_validation_s(report, recompile_s)
+    spent_s = (report.time_s.validation or 0.0) - recompile_s
     if spent_s < thresholds.VALIDATION_HEAVY * whole_s:
         return None
     hooks = "on_test_" if validation.runs > 1 else "on_test_batch_"
-    hooks_s = sum(_in_hooks_s(callback, hooks) for callback in report.time_detail.callbacks)
+    hooks_s = sum(callback.in_hooks_s(hooks) for callback in report.time_detail.callbacks)
     goal_s = (whole_s - spent_s) * thresholds.VALIDATION_GOAL
     factor = max(math.ceil(spent_s / max(goal_s, 1e-9)), 2)
     steps = max(validation.steps // validation.runs, 1)
@@ -237,17 +239,3 @@ def validation_heavy(report: Report) -> Finding | None:
         validation_share=spent_s / whole_s,
         **change,  # type: ignore[arg-type]
     )
-
-
-def _stalls_after_s(report: Report, part_s: float) -> float:
-    """TensorFlow's stalls after validation grow with its length: this much with `part_s` of it."""
-    detail = report.time_detail
-    if detail.validation is None or not (stalls_s := detail.validation.stalls_s):
-        return 0.0
-    hooks_s = sum(_in_hooks_s(callback, "on_test_") for callback in detail.callbacks)
-    length_s = (report.time_s.validation or 0.0) - stalls_s + hooks_s
-    return stalls_s * part_s / max(length_s, part_s, 1e-9)
-
-
-def _in_hooks_s(callback: CallbackTime, prefix: str) -> float:
-    return sum(seconds for hook, seconds in callback.hooks_s.items() if hook.startswith(prefix))

@@ -1,7 +1,7 @@
 """Findings that advise workers for a loader written in Python: how many, and of which kind."""
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.common import costed
+from keras_gpuwatch.diagnosis.costs import costed
 from keras_gpuwatch.diagnosis.slowdown import slowdown
 from keras_gpuwatch.diagnosis.supply import Supply, supply_of
 from keras_gpuwatch.diagnosis.worker_plan import WorkerPlan, plan_workers, processes_for_threads

@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.common import costed, working_s
+from keras_gpuwatch.diagnosis.common import working_s
+from keras_gpuwatch.diagnosis.costs import costed
 from keras_gpuwatch.diagnosis.remedies import PREFETCH, remedy_for
 from keras_gpuwatch.diagnosis.supply import Supply, supply_of
 from keras_gpuwatch.record.inputs import Stage

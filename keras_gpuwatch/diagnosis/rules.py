@@ -12,7 +12,7 @@ from keras_gpuwatch.diagnosis import (
     slowdown,
     thresholds,
 )
-from keras_gpuwatch.diagnosis.common import ranked
+from keras_gpuwatch.diagnosis.costs import ranked
 from keras_gpuwatch.diagnosis.drag import without_drag
 from keras_gpuwatch.record.report import Finding, Report, Verdict
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.common import costed
+from keras_gpuwatch.diagnosis.costs import costed
 from keras_gpuwatch.record.report import Finding, Report
 from keras_gpuwatch.record.timing import Window
 

@@ -55,7 +55,7 @@ def plan_workers(supply: Supply) -> WorkerPlan:
         cpu_ms=cpu_ms + threads * supply.busy_ms if threads else math.inf,
     )
     saved_s -= _cost_of_workers_s(supply, workers, batch_ms, last_batch_ms)
-    saved_s -= _first_filling_s(supply, workers, queue)
+    saved_s -= _first_filling_s(supply, workers, queue, batch_ms)
     saved_s -= held_ms * supply.report.steps / 1000
     moving_ms = passing_ms + pickling_ms
     slowest_ms = None if pool == usual else max(batches_ms(supply, work_ms))
@@ -125,10 +125,18 @@ def _epoch_waits_ms(
     return 0.0, 0.0 if all_ordered_at_once else max(one_ms - supply.busy_ms, 0.0)
 
 
-def _first_filling_s(supply: Supply, workers: int, queue: int) -> float:
+def _first_filling_s(supply: Supply, workers: int, queue: int, batch_ms: float) -> float:
     """What the queue's memory costs once. A GPU waits at most for each worker's first batch."""
-    batches = queue if model_is_on_cpu(supply.report) else workers * (not supply.keeps_surplus)
-    batches = min(batches, supply.report.steps) - (supply.loader.workers or 1)
+    report = supply.report
+    batches: float = min(workers * (not supply.keeps_surplus), report.steps)
+    if model_is_on_cpu(report):
+        # Later batches fill it as far as they outrun the model. Beside the compiler, that is free.
+        epoch_steps = report.steps / max(report.time_detail.epochs, 1)
+        gained = epoch_steps * max(1 - batch_ms / supply.busy_ms, 0.0)
+        beside_compiler = 1000 * (report.time_s.compile or 0.0) / batch_ms
+        room = max(min(queue, epoch_steps) - workers - beside_compiler, 0.0)
+        batches = min(workers, epoch_steps) + min(gained, room)
+    batches -= supply.loader.workers or 1
     fresh_mib = max(batches, 0) * supply.batch_mib
     return thresholds.FRESH_MS_PER_MIB * fresh_mib / min(workers, supply.cores) / 1000
 

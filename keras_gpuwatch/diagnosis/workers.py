@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.common import costed, ranked
+from keras_gpuwatch.diagnosis.costs import costed, ranked
 from keras_gpuwatch.record.report import Finding, Report, WorkerSummary
 
 

@@ -36,6 +36,9 @@ class CallbackTime:
     total_s: float
     hooks_s: dict[str, float] = field(default_factory=dict)
 
+    def in_hooks_s(self, prefix: str) -> float:
+        return sum(seconds for hook, seconds in self.hooks_s.items() if hook.startswith(prefix))
+
 
 @dataclass(frozen=True)
 class Recompiles:

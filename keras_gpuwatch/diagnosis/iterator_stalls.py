@@ -1,0 +1,61 @@
+"""What a fix does to TensorFlow's stalls as it frees an iterator.
+
+A stall lasts until tf.data's autotuner next wakes, and its sleep grows with the iterator's age. The
+last epoch's training iterator outlives the fit, so it adds no stall.
+"""
+
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.common import model_is_on_cpu, working_s
+from keras_gpuwatch.record.report import Report
+
+
+def unstalled_s(report: Report) -> float:
+    return max(working_s(report) - (report.time_detail.iterator_stalls_s or 0.0), 1e-9)
+
+
+def remaining_s(report: Report, after_s: float, early_s: float) -> float:
+    """What would be left of the stalls after epochs, if `unstalled_s` became `after_s`.
+
+    `early_s` of the time that goes lies in the first epochs.
+    """
+    stalls_s, compile_s = report.time_detail.iterator_stalls_s or 0.0, report.time_s.compile or 0.0
+    before_s = _sleep_s(report, unstalled_s(report) - early_s, compile_s + early_s)
+    return stalls_s * _sleep_s(report, after_s, compile_s) / before_s
+
+
+def hidden_s(report: Report, pauses_s: float) -> float:
+    """A pause at the end of an epoch hides stalls: these return once `pauses_s` is gone."""
+    epochs = report.time_detail.epochs
+    if epochs < 2 or not _can_stall(report):
+        return 0.0
+    sleep_s = _sleep_s(report, unstalled_s(report) - pauses_s)
+    hidden = 1 - (1 - min(pauses_s / epochs / sleep_s, 1.0)) ** 2  # short ones are most common
+    return (epochs - 1) * thresholds.STALL_SHARE * sleep_s * hidden
+
+
+def after_validation_s(report: Report, part_s: float) -> float:
+    """The stalls after validation that come with `part_s` of its length."""
+    detail = report.time_detail
+    if detail.validation is None or not (stalls_s := detail.validation.stalls_s):
+        return 0.0
+    hooks_s = sum(callback.in_hooks_s("on_test_") for callback in detail.callbacks)
+    length_s = (report.time_s.validation or 0.0) - stalls_s + hooks_s
+    return stalls_s * part_s / max(length_s, part_s, 1e-9)
+
+
+def _sleep_s(report: Report, even_s: float, early_s: float = 0.0) -> float:
+    """The longest stall after a mean epoch. All share `even_s`, and all but the last `early_s`."""
+    epochs = max(report.time_detail.epochs, 1)
+    age_s = even_s / epochs + early_s / max(epochs - 1, 1)
+    return min(max(age_s, 1e-9), thresholds.LONGEST_STALL_S)
+
+
+def _can_stall(report: Report) -> bool:
+    """Whether an autotuned iterator is freed after each epoch, beside a model that is busy."""
+    settings, loader, load = report.environment.settings, report.inputs.loader, report.inputs.load
+    if settings.backend != "tensorflow" or settings.keras2 or settings.loop != "fit":
+        return False
+    if loader.untuned or loader.continues or (loader.kind == "PyDataset" and loader.workers):
+        return False
+    busy = load is not None and load.process_cores >= thresholds.STALL_BUSY * load.cores
+    return busy and model_is_on_cpu(report)
