@@ -33,7 +33,7 @@ def fit(
 ):
     """A fit of 1,000 steps in 10 epochs, so that a ms per step is a second of the fit."""
     parts = {"input_wait": wait, "compute": compute, **dict(time)}
-    detail = {"fetch_ms": wait, "first_epoch_wait_s": wait / 10, **dict(detail)}
+    detail = {"epochs": 10, "fetch_ms": wait, "first_epoch_wait_s": wait / 10, **dict(detail)}
     return diagnose(
         Report(
             "id",
@@ -43,7 +43,7 @@ def fit(
             step_ms=StepMs(wait + compute, wait, compute, 0.0),
             input_wait_share=wait / (wait + compute),
             time_s=FitSeconds(total=sum(parts.values()), **parts),
-            time_detail=TimeDetail(epochs=10, steady_steps=999, **detail),
+            time_detail=TimeDetail(steady_steps=999, **detail),
             inputs=Inputs(loader, load, slow),
             environment=Environment(settings=Settings(**{"backend": "tensorflow", **settings})),
         )
@@ -165,20 +165,18 @@ def test_filling_the_queue_is_charged_once_for_what_the_model_waits(backend, on_
 )
 def test_a_queue_costs_only_as_far_as_it_fills_beside_the_steps(compile_s, epochs, batches):
     """Five workers make a batch in 8 ms, so they gain one on the model in every five steps."""
-    report = replace(
-        fit(30, time={"compile": compile_s}), devices=Devices(placement=Placement(False))
-    )
-    detail = replace(report.time_detail, epochs=epochs, first_epoch_wait_s=30 / epochs)
-    report = replace(report, time_detail=detail)
+    detail = {"epochs": epochs, "first_epoch_wait_s": 30 / epochs}
+    report = fit(30, time={"compile": compile_s}, detail=detail)
+    report = replace(report, devices=Devices(placement=Placement(False)))
     small, large = (with_batches(report, mib).findings[1] for mib in (1.0, 101.0))
     assert small.time_lost_s - large.time_lost_s == approx(batches * 100 * 0.002 / 5)
 
 
 def test_on_jax_stopping_the_workers_is_hidden_only_by_the_lead_they_have_built():
     def after_s(epochs):
-        report = fit(30, loader=replace(PYTHON, overlapped=False), backend="jax")
-        detail = replace(report.time_detail, epochs=epochs, fetch_ms=40, first_epoch_wait_s=0.0)
-        return 40 / diagnose(replace(report, time_detail=detail)).findings[1].speedup
+        detail = {"epochs": epochs, "fetch_ms": 40, "first_epoch_wait_s": 0.0}
+        report = fit(30, loader=replace(PYTHON, overlapped=False), detail=detail, backend="jax")
+        return 40 / report.findings[1].speedup
 
     # Five workers gain 2 ms a step on the device, 2 s in all. A last batch costs 30 ms.
     assert after_s(10) == approx(10)
@@ -189,9 +187,9 @@ def test_on_jax_stopping_the_workers_is_hidden_only_by_the_lead_they_have_built(
     ("loop", "epochs", "wait_s"), [("fit", 10, 0.02), ("fit", 100, 0), ("custom", 10, 0.03)]
 )
 def test_on_torch_an_epoch_longer_than_the_queue_waits_for_its_last_batch(loop, epochs, wait_s):
-    report = fit(30, loader=replace(PYTHON, overlapped=False), backend="torch", loop=loop)
-    detail = replace(report.time_detail, epochs=epochs, first_epoch_wait_s=0.0)
-    finding = diagnose(replace(report, time_detail=detail)).findings[1]
+    loader = replace(PYTHON, overlapped=False)
+    detail = {"epochs": epochs, "first_epoch_wait_s": 0.0}
+    finding = fit(30, loader=loader, detail=detail, backend="torch", loop=loop).findings[1]
     assert 40 / finding.speedup == approx(10 + epochs * (wait_s + 0.1))
 
 

@@ -8,7 +8,6 @@ from test_cold import on
 from test_findings import IDLE, PIPELINE, PYTHON, fit
 from test_pace import found, with_callback
 
-from keras_gpuwatch.diagnosis.rules import diagnose
 from keras_gpuwatch.record.inputs import Loader
 from keras_gpuwatch.record.timing import CallbackTime, Recompiles
 
@@ -48,11 +47,8 @@ def test_none_are_expected_elsewhere(changes):
 
 
 def stalled(id, stalls_s, epochs, time, detail, compute=10.0):
-    detail = {"iterator_stalls": 1, "iterator_stalls_s": stalls_s, **detail}
-    report = fit(compute=compute, time={"other": stalls_s, **time}, detail=detail)
-    return found(
-        diagnose(replace(report, time_detail=replace(report.time_detail, epochs=epochs))), id
-    )
+    detail = {"epochs": epochs, "iterator_stalls": 1, "iterator_stalls_s": stalls_s, **detail}
+    return found(fit(compute=compute, time={"other": stalls_s, **time}, detail=detail), id)
 
 
 def test_a_stall_shrinks_with_the_first_epoch_where_that_recompiled():

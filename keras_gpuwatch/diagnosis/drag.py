@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from keras_gpuwatch.diagnosis.common import epoch_steps
 from keras_gpuwatch.record.report import Report
 
 
@@ -36,6 +37,5 @@ def without_drag(report: Report) -> Report:
 
 def _early_share(report: Report) -> float:
     """The share of the captures that began in the first epoch."""
-    epoch_steps = report.steps / report.time_detail.epochs
-    early = [capture.first_step <= epoch_steps for capture in report.captures]
+    early = [capture.first_step <= epoch_steps(report) for capture in report.captures]
     return sum(early) / len(early) if early else 1.0

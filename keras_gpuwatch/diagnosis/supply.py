@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.cold import cold_ms
-from keras_gpuwatch.diagnosis.common import model_is_on_cpu, working_s
+from keras_gpuwatch.diagnosis.common import epoch_steps, model_is_on_cpu, working_s
 from keras_gpuwatch.record.inputs import Load, Loader, Stage
 from keras_gpuwatch.record.report import Report
 
@@ -181,12 +181,12 @@ class Supply:
     @property
     def buffered_batches(self) -> float | None:
         """The batches' worth of data that the pipeline's last shuffle holds, if that is several."""
-        per_batch, epoch_steps = 1, self.report.steps / self.report.time_detail.epochs
+        per_batch, steps = 1, epoch_steps(self.report)
         for stage in reversed(self.loader.stages):
             if stage.kind in ("Batch", "PaddedBatch"):
                 per_batch *= stage.size or 1
             elif stage.kind == "Shuffle" and stage.size:
-                held = min(stage.size / per_batch, epoch_steps) if stage.size > 0 else epoch_steps
+                held = min(stage.size / per_batch, steps) if stage.size > 0 else steps
                 return held if held >= 2 else None
         return None
 

@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.common import model_is_on_cpu
+from keras_gpuwatch.diagnosis.common import epoch_steps, model_is_on_cpu
 from keras_gpuwatch.diagnosis.crowding import crowding_ms, torch_threads
 from keras_gpuwatch.diagnosis.supply import Supply
 from keras_gpuwatch.diagnosis.uneven import batches_ms, pool_for, with_room
@@ -128,14 +128,15 @@ def _epoch_waits_ms(
 def _first_filling_s(supply: Supply, workers: int, queue: int, batch_ms: float) -> float:
     """What the queue's memory costs once. A GPU waits at most for each worker's first batch."""
     report = supply.report
-    batches: float = min(workers * (not supply.keeps_surplus), report.steps)
     if model_is_on_cpu(report):
         # Later batches fill it as far as they outrun the model. Beside the compiler, that is free.
-        epoch_steps = report.steps / max(report.time_detail.epochs, 1)
-        gained = epoch_steps * max(1 - batch_ms / supply.busy_ms, 0.0)
+        steps = epoch_steps(report)
+        gained = steps * max(1 - batch_ms / supply.busy_ms, 0.0)
         beside_compiler = 1000 * (report.time_s.compile or 0.0) / batch_ms
-        room = max(min(queue, epoch_steps) - workers - beside_compiler, 0.0)
-        batches = min(workers, epoch_steps) + min(gained, room)
+        room = max(min(queue, steps) - workers - beside_compiler, 0.0)
+        batches = min(workers, steps) + min(gained, room)
+    else:
+        batches = min(workers * (not supply.keeps_surplus), report.steps)
     batches -= supply.loader.workers or 1
     fresh_mib = max(batches, 0) * supply.batch_mib
     return thresholds.FRESH_MS_PER_MIB * fresh_mib / min(workers, supply.cores) / 1000
