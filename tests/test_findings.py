@@ -605,7 +605,8 @@ def test_stalls_are_named_once_they_repeat_and_cost_something():
 def test_stalls_add_to_a_gain_only_where_the_fix_turns_the_autotuner_off(more, factor):
     ceiling, cause = stalling(30, 1, 20.0, **more).findings
     expected = [factor * finding.speedup for finding in fit(30, **more).findings]
-    assert [ceiling.speedup, cause.speedup] == approx(expected)
+    remains = factor == 1  # it then shrinks with its epoch, give or take the autotuner's wakes
+    assert [ceiling.speedup, cause.speedup] == approx(expected, rel=0.01 if remains else None)
 
 
 def test_on_tensorflow_a_slow_restart_is_the_loaders_only_if_spent_in_its_hooks():

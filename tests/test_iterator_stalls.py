@@ -46,24 +46,58 @@ def test_none_are_expected_elsewhere(changes):
     assert "stalls" not in finding(**changes).summary
 
 
-def stalled(id, stalls_s, epochs, time, detail, compute=10.0):
-    detail = {"epochs": epochs, "iterator_stalls": 1, "iterator_stalls_s": stalls_s, **detail}
+def stalled(id, stalls_s, epochs, time, detail, compute=10.0, count=1):
+    detail = {"epochs": epochs, "iterator_stalls": count, "iterator_stalls_s": stalls_s, **detail}
     return found(fit(compute=compute, time={"other": stalls_s, **time}, detail=detail), id)
 
 
-def test_a_stall_shrinks_with_the_first_epoch_where_that_recompiled():
-    recompiles = {"recompiles": Recompiles(9, ("axis 1",), 0.0)}
-    finding = stalled("recompiling", 14.0, 2, {"recompile": 30.0}, recompiles)
-    assert finding.speedup == approx(54 / (10 + 2))  # that epoch goes from 35 s to 5
+def left_by_hook(stalls_s, before_s, after_s, compile_s=0.0, epochs=2, count=1):
+    """The stalls that remain when removing a hook takes each epoch from `before_s` to `after_s`."""
+    hook_s, compute_s = epochs * (before_s - after_s), epochs * after_s
+    hooks = {"callbacks": (CallbackTime("Upload", hook_s, {"on_train_batch_end": hook_s}),)}
+    time = {"compile": compile_s, "callbacks": hook_s}
+    finding = stalled("slow_callback", stalls_s, epochs, time, hooks, compute_s, count)
+    return (hook_s + compute_s + stalls_s) / finding.speedup - compute_s
 
 
-@pytest.mark.parametrize(
-    ("compile_s", "half_s", "left"), [(0.0, 10.0, 0.5), (10.0, 10.0, 0.75), (0.0, 500.0, 1.0)]
-)
-def test_halving_the_epochs_leaves_the_stall_that_compiling_or_the_longest_sleep_sets(
-    compile_s, half_s, left
-):
-    hooks = {"callbacks": (CallbackTime("Upload", half_s, {"on_train_batch_end": half_s}),)}
-    time = {"compile": compile_s, "callbacks": half_s}
-    finding = stalled("slow_callback", 8.0, 2, time, hooks, compute=half_s)
-    assert finding.speedup == approx((2 * half_s + 8) / (half_s + 8 * left))
+def until(wake_s, age_s):
+    """For ages from a sixth less to a fifth more, all of which wait for the same wake."""
+    return wake_s - (age_s / 1.2 + age_s * 1.2) / 2
+
+
+@pytest.mark.parametrize(("after_s", "wake_s"), [(4, 5.1), (7, 10.22), (8, 10.22), (13, 20.46)])
+def test_a_stall_lasts_from_the_epochs_new_end_to_the_next_wake(after_s, wake_s):
+    assert left_by_hook(until(40.94, 30), 30, after_s) == approx(until(wake_s, after_s))
+
+
+def test_a_shorter_epoch_can_stall_for_longer():
+    assert left_by_hook(until(40.94, 34), 34, 25) == approx(until(40.94, 25))
+
+
+def test_compiling_ages_the_first_epochs_iterator_alone():
+    before_s = until(40.94, 26 + 7) + 2 * until(40.94, 26)
+    after_s = until(20.46, 8 + 7) + 2 * until(10.22, 8)
+    assert left_by_hook(before_s, 26, 8, compile_s=7, epochs=4, count=3) == approx(after_s)
+
+
+def test_a_prediction_does_not_jump_at_a_wake():
+    just_before, just_after = (left_by_hook(until(40.94, 30), 30, end) for end in (10.2, 10.24))
+    assert just_before == approx(just_after, rel=0.05)
+
+
+def test_what_the_wakes_do_not_explain_shrinks_with_the_epoch_but_not_below_nothing():
+    assert left_by_hook(until(40.94, 28) + 4, 28, 7) == approx(until(10.22, 7) + 1)
+    assert left_by_hook(0.1, 25, 17) == approx(0, abs=1e-9)
+
+
+def test_a_stall_stays_where_the_epoch_still_takes_minutes():
+    assert left_by_hook(8.0, 1000, 500) == approx(8, abs=0.5)
+
+
+@pytest.mark.parametrize("work_s", [None, 17.0])
+def test_a_stall_shrinks_with_the_first_epoch_where_that_recompiled(work_s):
+    """That epoch goes from 30 s to 7, or to 8.5 where the loader then sets the pace."""
+    detail = {"recompiles": Recompiles(9, ("axis 1",), 0.0), "loader_work_s": work_s}
+    stall_s, after_s = until(40.94, 30), work_s or 14.0
+    finding = stalled("recompiling", stall_s, 2, {"recompile": 23.0}, detail, compute=14.0)
+    assert finding.speedup == approx((37 + stall_s) / (after_s + until(10.22, after_s / 2)))

@@ -1,7 +1,7 @@
 """What a fix does to TensorFlow's stalls as it frees an iterator.
 
-A stall lasts until tf.data's autotuner next wakes, and its sleep grows with the iterator's age. The
-last epoch's training iterator outlives the fit, so it adds no stall.
+A stall lasts until tf.data's autotuner next wakes, and each of its sleeps is twice the one before.
+The last epoch's training iterator outlives the fit, so it adds no stall.
 """
 
 from keras_gpuwatch.diagnosis import thresholds
@@ -16,11 +16,16 @@ def unstalled_s(report: Report) -> float:
 def remaining_s(report: Report, after_s: float, early_s: float) -> float:
     """What would be left of the stalls after epochs, if `unstalled_s` became `after_s`.
 
-    `early_s` of the time that goes lies in the first epochs.
+    `early_s` of the time that goes lies in the first epochs. As many epochs would stall, each until
+    the wake after its new end. What the wakes do not explain shrinks with the epochs.
     """
-    stalls_s, compile_s = report.time_detail.iterator_stalls_s or 0.0, report.time_s.compile or 0.0
-    before_s = _sleep_s(report, unstalled_s(report) - early_s, compile_s + early_s)
-    return stalls_s * _sleep_s(report, after_s, compile_s) / before_s
+    detail, compile_s = report.time_detail, report.time_s.compile or 0.0
+    if not detail.iterator_stalls or not detail.iterator_stalls_s:
+        return 0.0
+    before, after = (unstalled_s(report) - early_s, compile_s + early_s), (after_s, compile_s)
+    unexplained_s = detail.iterator_stalls_s - detail.iterator_stalls * _stall_s(report, *before)
+    unexplained_s *= _sleep_s(report, *after) / _sleep_s(report, *before)
+    return max(detail.iterator_stalls * _stall_s(report, *after) + unexplained_s, 0.0)
 
 
 def hidden_s(report: Report, pauses_s: float) -> float:
@@ -48,6 +53,28 @@ def _sleep_s(report: Report, even_s: float, early_s: float = 0.0) -> float:
     epochs = max(report.time_detail.epochs, 1)
     age_s = even_s / epochs + early_s / max(epochs - 1, 1)
     return min(max(age_s, 1e-9), thresholds.LONGEST_STALL_S)
+
+
+def _stall_s(report: Report, even_s: float, early_s: float) -> float:
+    """The mean stall after an epoch. All share `even_s`, and the first has `early_s` as well."""
+    epochs = max(report.time_detail.epochs, 1)
+    epoch_s, later = even_s / epochs, max(epochs - 2, 0)
+    return (_until_wake_s(epoch_s + early_s) + later * _until_wake_s(epoch_s)) / (1 + later)
+
+
+def _until_wake_s(age_s: float) -> float:
+    """The mean time to the autotuner's next wake, over iterators of about this age."""
+    age_s = max(age_s, 1e-9)
+    young_s, old_s = age_s / thresholds.EPOCH_SPREAD, age_s * thresholds.EPOCH_SPREAD
+    return (_until_wake_integral(old_s) - _until_wake_integral(young_s)) / (old_s - young_s)
+
+
+def _until_wake_integral(age_s: float) -> float:
+    area, sleep_s = 0.0, thresholds.FIRST_SLEEP_S
+    while age_s > sleep_s:
+        area, age_s = area + sleep_s**2 / 2, age_s - sleep_s
+        sleep_s = min(2 * sleep_s, thresholds.LONGEST_STALL_S)
+    return area + age_s * (sleep_s - age_s / 2)
 
 
 def _can_stall(report: Report) -> bool:

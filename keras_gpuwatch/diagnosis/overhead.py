@@ -149,7 +149,7 @@ def recompiling(report: Report) -> Finding | None:
         recompiles=count,
         varying=list(varying),
     )
-    return behind_loader(report, finding, between_steps_s=lost_s)
+    return behind_loader(report, finding, between_steps_s=lost_s, early_s=lost_s)
 
 
 def slow_callbacks(report: Report) -> list[Finding]:

@@ -10,10 +10,13 @@ from keras_gpuwatch.diagnosis.supply import Supply, supply_of
 from keras_gpuwatch.record.report import Finding, Report
 
 
-def behind_loader(report: Report, finding: Finding, between_steps_s: float = 0.0) -> Finding:
+def behind_loader(
+    report: Report, finding: Finding, between_steps_s: float = 0.0, early_s: float = 0.0
+) -> Finding:
     """Cut a finding's gain by the part that would only turn into input wait.
 
-    `between_steps_s` is how much of its lost time lies outside the steady steps.
+    `between_steps_s` is how much of its lost time lies outside the steady steps. `early_s` is
+    as in `costed`.
     """
     supply = supply_of(report)
     if supply is None or not supply.loader.overlapped or supply.loader.kind == "arrays":
@@ -32,6 +35,7 @@ def behind_loader(report: Report, finding: Finding, between_steps_s: float = 0.0
         finding.id,
         lost_s=saved_s,
         predicts=finding.speedup is not None and not competes,
+        early_s=early_s,
         summary=(
             f"{finding.summary} But the input works meanwhile and needs {batch_ms:.3g} ms per "
             f"batch, so {'part' if gains else 'nearly all'} of the time saved would become waiting."

@@ -66,7 +66,8 @@ CROWDING, CROWDING_ON_TORCH = 1.3, 2.0
 # TensorFlow's stalls as it frees an iterator. benchmarks/iterator_stalls.py measures them.
 STALL_SHARE = 0.2  # of an epoch, on average
 STALL_BUSY = 0.5  # of the cores, below which none are expected
-LONGEST_STALL_S = 60.0
+FIRST_SLEEP_S, LONGEST_STALL_S = 0.02, 60.0  # the autotuner's, in `Model::OptimizeLoop`
+EPOCH_SPREAD = 1.2  # an epoch may be that much longer or shorter than predicted
 
 # What starting one step costs, in ms, whatever its size: per call and per weight tensor.
 DISPATCH_MS = {"tensorflow": (0.9, 0.015), "jax": (0.35, 0.004), "torch": (1.5, 0.15)}
