@@ -74,3 +74,15 @@ def test_a_cache_saves_only_the_wait_after_the_first_epoch(first_step):
 def test_the_report_keeps_the_times_as_they_were_measured():
     time = dragged(2.0).time_s
     assert (time.compute, time.input_wait, time.watcher) == (15.0, 28.0, None)
+
+
+def test_an_epoch_that_ends_under_a_capture_does_not_tell_the_step_beside_a_resting_loader():
+    played = Fit()
+    played.step(compute=9)
+    for ends_profiled in (True, True, False):
+        for _ in range(10):
+            played.step(wait=1, compute=2)
+        played.step(compute=1, profiled=ends_profiled)
+        played.stopwatch.begin_epoch()
+    played.step(wait=1, compute=2)
+    assert played.report().time_detail.epoch_end_compute_ms == approx(1000)

@@ -86,6 +86,7 @@ class Ledger:
             self._fetches_s.append((step.fetch_s or 0.0) / step.batches)
         if step.profiled:
             self._profiled.add(step, split)
+            self._last_compute_s = None  # the steps before it ran while the loader was still busy
             return split, False
 
         self.steady.add(step, split)
@@ -132,7 +133,7 @@ class Ledger:
                 copy_ms=1000 * self._copy_s / self.steady.steps or None,
                 input_restart_s=self._restart_s,
                 loader_hooks_s=self._stopwatch.loader_hooks_s or None,
-                epoch_end_compute_ms=_median_ms(self._last_computes_s),
+                epoch_end_compute_ms=self._epoch_end_compute_ms(),
                 device_sync_s=self._sync_s,
                 epoch_start_wait_s=self._epoch_start_wait_s,
                 first_epoch_wait_s=self._first_epoch_wait_s + stall_s,
@@ -154,6 +155,11 @@ class Ledger:
             time_detail=detail,
             timeline=self.timeline.windows(),
         )
+
+    def _epoch_end_compute_ms(self) -> float | None:
+        """Known from the third epoch on, by those epochs that ended outside a capture."""
+        known = self._epochs > 2 and self._last_computes_s
+        return 1000 * statistics.median(self._last_computes_s) if known else None
 
     def _fetch_with_profiled_ms(self) -> float | None:
         steps, fetch_s = self._profiled.totals.steps, self._fetch_s + self._profiled.fetch_s
