@@ -129,7 +129,7 @@ class Ledger:
                 detail,
                 fetch_ms=1000 * self._fetch_s / self.steady.steps,
                 handover_ms=1000 * self._handover_s / self.steady.steps or None,
-                passing_ms=_median_ms(self._passings_s),
+                passing_ms=_median_ms(self._passings_s, least=2),
                 copy_ms=1000 * self._copy_s / self.steady.steps or None,
                 input_restart_s=self._restart_s,
                 loader_hooks_s=self._stopwatch.loader_hooks_s or None,
@@ -158,8 +158,7 @@ class Ledger:
 
     def _epoch_end_compute_ms(self) -> float | None:
         """Known from the third epoch on, by those epochs that ended outside a capture."""
-        known = self._epochs > 2 and self._last_computes_s
-        return 1000 * statistics.median(self._last_computes_s) if known else None
+        return _median_ms(self._last_computes_s, least=1) if self._epochs > 2 else None
 
     def _fetch_with_profiled_ms(self) -> float | None:
         steps, fetch_s = self._profiled.totals.steps, self._fetch_s + self._profiled.fetch_s
@@ -271,5 +270,5 @@ class Ledger:
         return tuple(sorted(times, key=lambda callback: -callback.total_s))
 
 
-def _median_ms(seconds: Collection[float]) -> float | None:
-    return 1000 * statistics.median(seconds) if len(seconds) > 1 else None
+def _median_ms(seconds: Collection[float], least: int) -> float | None:
+    return 1000 * statistics.median(seconds) if len(seconds) >= least else None
