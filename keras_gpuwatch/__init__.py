@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from keras_gpuwatch.record.report import Report
     from keras_gpuwatch.reports import load_report
 
-__version__ = "0.1.10"
+__version__ = "0.1.11"
 __all__ = [
     "DevicePlacement",
     "GPUMonitor",

@@ -101,3 +101,14 @@ def test_a_stall_shrinks_with_the_first_epoch_where_that_recompiled(work_s):
     stall_s, after_s = until(40.94, 30), work_s or 14.0
     finding = stalled("recompiling", stall_s, 2, {"recompile": 23.0}, detail, compute=14.0)
     assert finding.speedup == approx((37 + stall_s) / (after_s + until(10.22, after_s / 2)))
+
+
+def test_a_first_epoch_that_recompiled_for_minutes_does_not_shrink_the_later_epochs_stalls():
+    """Of ten stalls, the fix cuts only the first one's bound, from a minute to the others' 8 s."""
+    detail = {"recompiles": Recompiles(9, ("axis 1",), 0.0)}
+
+    def left_s(stalls_s):
+        finding = stalled("recompiling", stalls_s, 11, {"recompile": 310.0}, detail, 88.0, 10)
+        return (398 + stalls_s) / finding.speedup - 88
+
+    assert left_s(90.0) - left_s(80.0) == approx(10 * (10 * 8) / (60 + 9 * 8))

@@ -4,6 +4,8 @@ A stall lasts until tf.data's autotuner next wakes, and each of its sleeps is tw
 The last epoch's training iterator outlives the fit, so it adds no stall.
 """
 
+from collections.abc import Callable
+
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.common import model_is_on_cpu, working_s
 from keras_gpuwatch.record.report import Report
@@ -16,7 +18,7 @@ def unstalled_s(report: Report) -> float:
 def remaining_s(report: Report, after_s: float, early_s: float) -> float:
     """What would be left of the stalls after epochs, if `unstalled_s` became `after_s`.
 
-    `early_s` of the time that goes lies in the first epochs. As many epochs would stall, each until
+    `early_s` of the time that goes lies in the first epoch. As many epochs would stall, each until
     the wake after its new end. What the wakes do not explain shrinks with the epochs.
     """
     detail, compile_s = report.time_detail, report.time_s.compile or 0.0
@@ -49,22 +51,25 @@ def after_validation_s(report: Report, part_s: float) -> float:
 
 
 def _sleep_s(report: Report, even_s: float, early_s: float = 0.0) -> float:
-    """The longest stall after a mean epoch. All share `even_s`, and all but the last `early_s`."""
-    epochs = max(report.time_detail.epochs, 1)
-    age_s = even_s / epochs + early_s / max(epochs - 1, 1)
-    return min(max(age_s, 1e-9), thresholds.LONGEST_STALL_S)
+    """The longest that a stall could be, on average over the epochs."""
+    return _mean_at_ends(report, even_s, early_s, lambda age: min(age, thresholds.LONGEST_STALL_S))
 
 
 def _stall_s(report: Report, even_s: float, early_s: float) -> float:
-    """The mean stall after an epoch. All share `even_s`, and the first has `early_s` as well."""
+    return _mean_at_ends(report, even_s, early_s, _until_wake_s)
+
+
+def _mean_at_ends(
+    report: Report, even_s: float, early_s: float, at_age: Callable[[float], float]
+) -> float:
+    """Average over the freed iterators. All epochs share `even_s`; the first has `early_s` too."""
     epochs = max(report.time_detail.epochs, 1)
-    epoch_s, later = even_s / epochs, max(epochs - 2, 0)
-    return (_until_wake_s(epoch_s + early_s) + later * _until_wake_s(epoch_s)) / (1 + later)
+    epoch_s, later = max(even_s / epochs, 1e-9), max(epochs - 2, 0)
+    return (at_age(epoch_s + early_s) + later * at_age(epoch_s)) / (1 + later)
 
 
 def _until_wake_s(age_s: float) -> float:
     """The mean time to the autotuner's next wake, over iterators of about this age."""
-    age_s = max(age_s, 1e-9)
     young_s, old_s = age_s / thresholds.EPOCH_SPREAD, age_s * thresholds.EPOCH_SPREAD
     return (_until_wake_integral(old_s) - _until_wake_integral(young_s)) / (old_s - young_s)
 
