@@ -8,7 +8,8 @@ from test_cold import on
 from test_findings import IDLE, PIPELINE, PYTHON, fit
 from test_pace import found, with_callback
 
-from keras_gpuwatch.record.inputs import Loader
+from keras_gpuwatch.diagnosis.iterator_stalls import remaining_s
+from keras_gpuwatch.record.inputs import Loader, SlowStage, Stage
 from keras_gpuwatch.record.timing import CallbackTime, Recompiles
 
 FULL = {"load": replace(IDLE, process_cores=6.0), "loader": Loader("arrays")}
@@ -85,13 +86,41 @@ def test_a_prediction_does_not_jump_at_a_wake():
     assert just_before == approx(just_after, rel=0.05)
 
 
-def test_what_the_wakes_do_not_explain_shrinks_with_the_epoch_but_not_below_nothing():
-    assert left_by_hook(until(40.94, 28) + 4, 28, 7) == approx(until(10.22, 7) + 1)
-    assert left_by_hook(0.1, 25, 17) == approx(0, abs=1e-9)
+@pytest.mark.parametrize(("before_s", "wake_s"), [(20.3, 20.46), (20.6, 40.94)])
+def test_which_side_of_a_wake_an_epoch_ended_on_is_lost_on_a_far_shorter_one(before_s, wake_s):
+    assert left_by_hook(wake_s - before_s, before_s, 7) == approx(until(10.22, 7))
 
 
-def test_a_stall_stays_where_the_epoch_still_takes_minutes():
-    assert left_by_hook(8.0, 1000, 500) == approx(8, abs=0.5)
+@pytest.mark.parametrize(("before_s", "wake_s"), [(20.3, 20.46), (20.6, 40.94)])
+def test_a_fix_that_saves_next_to_nothing_leaves_the_stall_as_it_was(before_s, wake_s):
+    stall_s = wake_s - before_s
+    detail = {"epochs": 2, "iterator_stalls": 1, "iterator_stalls_s": stall_s}
+    report = fit(compute=2 * before_s, time={"other": stall_s}, detail=detail)
+    assert remaining_s(report, 2 * before_s - 0.01, 0.0, False) == approx(stall_s, abs=0.02)
+
+
+@pytest.mark.parametrize("stall_s", [0.1, 20.0])
+def test_a_stall_that_no_wake_explains_shrinks_with_the_epoch(stall_s):
+    assert left_by_hook(stall_s, 28, 7) == approx(stall_s / 4)
+
+
+def test_a_stall_lasts_half_a_minute_where_the_epoch_still_takes_minutes():
+    assert left_by_hook(8.0, 1000, 500) == approx(30, abs=1)
+
+
+@pytest.mark.parametrize("id", ["slow_stage", "shuffle_refill"])
+def test_a_cache_leaves_the_first_epoch_and_its_stall_as_they_are(id):
+    """Two epochs of 28 s, of which the second will take 2."""
+    stages, stall_s = (Stage("FlatMap"), Stage("Shuffle", size=500)), until(40.94, 28)
+    detail = {"epochs": 2, "first_epoch_wait_s": 26.0}
+    detail |= {"iterator_stalls": 1, "iterator_stalls_s": stall_s}
+    if id == "shuffle_refill":
+        detail["epoch_start_wait_s"] = 26.0
+    loader, slow = replace(PIPELINE, stages=stages), SlowStage(stages[0], 1.0)
+    report = fit(52.0, 4.0, loader, slow=slow, time={"other": stall_s}, detail=detail)
+    finding = found(report, id)
+    assert finding.evidence["remedy"] == "cache"
+    assert finding.speedup == approx((56 + stall_s) / (56 - finding.time_lost_s + stall_s))
 
 
 @pytest.mark.parametrize("work_s", [None, 17.0])
@@ -106,9 +135,5 @@ def test_a_stall_shrinks_with_the_first_epoch_where_that_recompiled(work_s):
 def test_a_first_epoch_that_recompiled_for_minutes_does_not_shrink_the_later_epochs_stalls():
     """Of ten stalls, the fix cuts only the first one's bound, from a minute to the others' 8 s."""
     detail = {"recompiles": Recompiles(9, ("axis 1",), 0.0)}
-
-    def left_s(stalls_s):
-        finding = stalled("recompiling", stalls_s, 11, {"recompile": 310.0}, detail, 88.0, 10)
-        return (398 + stalls_s) / finding.speedup - 88
-
-    assert left_s(90.0) - left_s(80.0) == approx(10 * (10 * 8) / (60 + 9 * 8))
+    finding = stalled("recompiling", 1.0, 11, {"recompile": 310.0}, detail, 88.0, 10)
+    assert finding.speedup == approx((398 + 1) / (88 + 10 * 8 / (60 + 9 * 8)))

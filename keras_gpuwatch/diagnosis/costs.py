@@ -18,11 +18,13 @@ def costed(
     predicts: bool = True,
     ends_stalls: bool = False,
     early_s: float = 0.0,
+    fills_cache: bool = False,
     **evidence: Any,
 ) -> Finding:
     """Build a finding whose fix saves `lost_s`. Without `predicts`, that figure only ranks it.
 
-    `early_s` is time that the fix takes out of the first epochs, and not evenly out of all.
+    `early_s` is time that the fix takes out of the first epoch, and not evenly out of all. A fix
+    whose first epoch `fills_cache` takes none out of that one.
     """
     whole_s = working_s(report)
     share = lost_s / whole_s
@@ -32,7 +34,7 @@ def costed(
     rest_s = iterator_stalls.unstalled_s(report)
     after_s = max(rest_s - lost_s, rest_s / 1000)
     if not ends_stalls:
-        after_s += iterator_stalls.remaining_s(report, after_s, early_s)
+        after_s += iterator_stalls.remaining_s(report, after_s, early_s, fills_cache)
     gain = whole_s / after_s if predicts else None
     return Finding(id, severity, summary, fix, evidence, gain, lost_s)
 
