@@ -99,6 +99,10 @@ def test_a_fix_that_saves_next_to_nothing_leaves_the_stall_as_it_was(before_s, w
     assert remaining_s(report, 2 * before_s - 0.01, 0.0, False) == approx(stall_s, abs=0.02)
 
 
+def test_a_lucky_stall_is_not_predicted_to_become_less_than_nothing():
+    assert left_by_hook(20.46 - 20.3, 20.3, 17) == approx(0, abs=1e-9)
+
+
 @pytest.mark.parametrize("stall_s", [0.1, 20.0])
 def test_a_stall_that_no_wake_explains_shrinks_with_the_epoch(stall_s):
     assert left_by_hook(stall_s, 28, 7) == approx(stall_s / 4)
