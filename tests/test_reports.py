@@ -18,6 +18,7 @@ from keras_gpuwatch.record.timing import FitSeconds, StepMs, Window
 from keras_gpuwatch.reports import MAX_REPORT_BYTES
 
 FORMAT_1 = Path(__file__).parent / "fixtures" / "report-format-1.json"
+STORED = [FORMAT_1, *sorted(FORMAT_1.parent.glob("*/*.json"))]
 number = st.floats(0, 1e12)
 step_ms = st.builds(StepMs, *[st.none() | number] * 4)
 count = st.integers(0, 10**12)
@@ -53,17 +54,20 @@ def test_round_trip(report):
     assert Report.from_dict(json.loads(json.dumps(report.to_dict()))) == report
 
 
-def test_format_1_opens_whole():
-    def holds(new, old):
-        if isinstance(old, dict):
-            return all(holds(new[key], value) for key, value in old.items())
-        if isinstance(old, list):
-            return len(new) == len(old) and all(map(holds, new, old))
-        return new == old
+def leaves(value, path=()):
+    if isinstance(value, (dict, list)) and value:
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            yield from leaves(item, (*path, key))
+    else:
+        yield path, value
 
-    report = load_report(FORMAT_1)
-    assert report.verdict == "input_bound"
-    assert holds(report.to_dict(), json.loads(FORMAT_1.read_text()))
+
+@pytest.mark.parametrize("path", STORED, ids=lambda path: path.stem)
+def test_every_stored_value_survives_loading(path):
+    loaded = dict(leaves(load_report(path).to_dict()))
+    stored = dict(leaves(json.loads(path.read_text())))
+    assert len(stored) > 200
+    assert {key: loaded.get(key, "lost") for key in stored} == stored
 
 
 def test_the_latest_fit_wins_whatever_its_folder_is_called(tmp_path):
