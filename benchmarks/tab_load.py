@@ -14,8 +14,8 @@ from pathlib import Path
 
 from keras_gpuwatch import GPUWatch
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from viewing import chromium, fenced_page, tensorboard
+sys.path.insert(0, str(Path(__file__).parents[1]))
+from tests.support.viewing import chromium, fenced_page, tensorboard
 
 TARGET_S = 2.0
 

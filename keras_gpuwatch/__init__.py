@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from keras_gpuwatch.callbacks.step_timer import StepTimer
     from keras_gpuwatch.record.codec import ReportError
     from keras_gpuwatch.record.report import Report
-    from keras_gpuwatch.reports import load_report
+    from keras_gpuwatch.store.reports import load_report
 
 __version__ = "0.1.11"
 __all__ = [
@@ -39,7 +39,7 @@ _HOMES = {
     "StepTimer": "callbacks.step_timer",
     "disable": "autoload",
     "enable": "autoload",
-    "load_report": "reports",
+    "load_report": "store.reports",
 }
 
 

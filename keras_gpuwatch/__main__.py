@@ -1,3 +1,3 @@
-from keras_gpuwatch.cli import main
+from keras_gpuwatch.commands.cli import main
 
 raise SystemExit(main())

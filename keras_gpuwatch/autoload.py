@@ -56,7 +56,7 @@ def watching_all() -> bool:
 def _hook_keras() -> None:
     global _hooked
     if not _hooked:
-        from keras_gpuwatch.backends.keras_import import call_before_every_fit
+        from keras_gpuwatch.backends.keras.imports import call_before_every_fit
 
         _hooked = True
         call_before_every_fit(_before_fit)
@@ -65,6 +65,6 @@ def _hook_keras() -> None:
 def _before_fit(callback_list: Any) -> None:
     if watching_all():
         with Console().guard("Watching"):
-            from keras_gpuwatch.attach import watch_fit
+            from keras_gpuwatch.watch.attach import watch_fit
 
             watch_fit(callback_list=callback_list)

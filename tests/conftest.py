@@ -1,24 +1,12 @@
 import os
-import threading
-import time
 
 import pytest
+
+from tests.support.waiting import our_threads, within
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 for name in [name for name in os.environ if name.startswith("KERAS_GPUWATCH")]:
     del os.environ[name]
-
-
-def our_threads():
-    return [thread.name for thread in threading.enumerate() if "gpuwatch" in thread.name]
-
-
-def within(seconds, condition):
-    """Whether `condition` comes true in time."""
-    deadline = time.monotonic() + seconds
-    while not condition() and time.monotonic() < deadline:
-        time.sleep(0.01)
-    return bool(condition())
 
 
 @pytest.fixture(autouse=True)

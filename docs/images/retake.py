@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-sys.path.insert(0, str(HERE.parents[1] / "tests"))
-from viewing import chromium, fenced_page, open_tab, tensorboard  # noqa: E402
+sys.path.insert(0, str(HERE.parents[1]))
+from tests.support.viewing import chromium, fenced_page, open_tab, tensorboard  # noqa: E402
 
 WIDTH = 1100
 

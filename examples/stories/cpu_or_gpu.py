@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from keras_gpuwatch import GPUWatch
-from keras_gpuwatch.cli import main
+from keras_gpuwatch.commands.cli import main
 
 images, labels = np.random.rand(5000, 28, 28, 1), np.random.randint(10, size=5000)
 

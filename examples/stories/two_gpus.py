@@ -7,7 +7,7 @@ import keras
 import numpy as np
 
 from keras_gpuwatch import DevicePlacement
-from keras_gpuwatch.cli import main
+from keras_gpuwatch.commands.cli import main
 
 main(["doctor"])
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, Protocol, cast
 
-from keras_gpuwatch.backends import layers
+from keras_gpuwatch.backends.keras import layers
 from keras_gpuwatch.record.devices import Framework, LayerPlacement, Placement
 from keras_gpuwatch.system.gpus import Accelerator
 

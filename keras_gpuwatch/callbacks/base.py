@@ -3,12 +3,13 @@
 import threading
 from typing import TYPE_CHECKING, Any
 
-from keras_gpuwatch import files, options
-from keras_gpuwatch.backends.keras_import import import_keras
+from keras_gpuwatch import options
+from keras_gpuwatch.backends.keras.imports import import_keras
 from keras_gpuwatch.console import Console
-from keras_gpuwatch.plan import Plan
 from keras_gpuwatch.record.report import Report
-from keras_gpuwatch.run import Outcome, Run
+from keras_gpuwatch.store import files
+from keras_gpuwatch.watch.plan import Plan
+from keras_gpuwatch.watch.run import Outcome, Run
 
 if TYPE_CHECKING:
     from keras.callbacks import Callback
@@ -56,7 +57,7 @@ class WatchCallback(Callback):  # type: ignore[misc]
         self._trained = model  # reading `self.model` would force a state sync on JAX
 
     def on_train_begin(self, logs: Any = None) -> None:
-        from keras_gpuwatch.attach import watch_fit
+        from keras_gpuwatch.watch.attach import watch_fit
 
         with Console().guard("Watching"):
             watch_fit(self)

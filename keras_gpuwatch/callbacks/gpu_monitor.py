@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 from keras_gpuwatch import options
 from keras_gpuwatch.callbacks.base import WatchCallback
-from keras_gpuwatch.hardware import monitor_options
-from keras_gpuwatch.plan import Plan
+from keras_gpuwatch.watch.hardware import monitor_options
+from keras_gpuwatch.watch.plan import Plan
 
 
 class GPUMonitor(WatchCallback):

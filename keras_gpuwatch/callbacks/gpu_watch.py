@@ -8,10 +8,10 @@ from typing import Any
 from keras_gpuwatch import options
 from keras_gpuwatch.callbacks.base import WatchCallback
 from keras_gpuwatch.console import Console
-from keras_gpuwatch.hardware import MonitorOptions
-from keras_gpuwatch.loop import Loop
-from keras_gpuwatch.plan import Plan
-from keras_gpuwatch.run import Run
+from keras_gpuwatch.watch.hardware import MonitorOptions
+from keras_gpuwatch.watch.loop import Loop
+from keras_gpuwatch.watch.plan import Plan
+from keras_gpuwatch.watch.run import Run
 
 
 class GPUWatch(WatchCallback):

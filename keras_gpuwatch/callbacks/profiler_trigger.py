@@ -5,7 +5,7 @@ from typing import Any
 
 from keras_gpuwatch import options
 from keras_gpuwatch.callbacks.base import WatchCallback
-from keras_gpuwatch.plan import Plan
+from keras_gpuwatch.watch.plan import Plan
 
 
 class ProfilerTrigger(WatchCallback):

@@ -4,7 +4,7 @@ import os
 
 from keras_gpuwatch import options
 from keras_gpuwatch.callbacks.base import WatchCallback
-from keras_gpuwatch.plan import Plan
+from keras_gpuwatch.watch.plan import Plan
 
 
 class StepTimer(WatchCallback):

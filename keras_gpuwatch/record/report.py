@@ -126,11 +126,11 @@ class Report:
         return f"<Report {self.fit_id}: {self.verdict}, {self.steps} steps>"
 
     def __str__(self) -> str:
-        from keras_gpuwatch.output.terminal import summary
+        from keras_gpuwatch.views.terminal import summary
 
         return summary(self)
 
     def _repr_html_(self) -> str:
-        from keras_gpuwatch.output.html import notebook_html
+        from keras_gpuwatch.views.html import notebook_html
 
         return notebook_html(self)

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 from jax._src import xla_bridge
 
-from keras_gpuwatch.backends.layers import optimizer_variables
+from keras_gpuwatch.backends.keras.layers import optimizer_variables
 from keras_gpuwatch.record.devices import Framework
 from keras_gpuwatch.system.gpus import Accelerator
 from keras_gpuwatch.system.nvml import MIB

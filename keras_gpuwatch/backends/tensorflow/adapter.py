@@ -24,8 +24,8 @@ from keras_gpuwatch.backends.tensorflow.profiler import TensorFlowProfiler
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.measure.captures import Profiler
 from keras_gpuwatch.measure.completion import Fence
+from keras_gpuwatch.measure.per_model import PerModel
 from keras_gpuwatch.measure.step import Shapes, Step, samples_in, shapes_of
-from keras_gpuwatch.per_model import PerModel
 
 _EAGER_TENSOR = tf.__internal__.EagerTensor
 _ASYNCHRONOUS = "GPU"

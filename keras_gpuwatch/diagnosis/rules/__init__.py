@@ -1,0 +1,1 @@
+"""The rules, by subject. Each is a function from a report to its causes."""

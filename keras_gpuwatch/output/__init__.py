@@ -1,1 +1,0 @@
-"""Ways to show a record: event files, the terminal, HTML and the TensorBoard tab."""

@@ -1,0 +1,1 @@
+"""Run folders, event files, and finding and opening reports and captures."""

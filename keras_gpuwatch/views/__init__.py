@@ -1,0 +1,1 @@
+"""Ways to show a report: the terminal, the page and the TensorBoard tab."""

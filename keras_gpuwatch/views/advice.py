@@ -1,0 +1,65 @@
+"""The page's findings: what to change, and which change to make first."""
+
+import json
+
+from keras_gpuwatch.record.report import Finding, Report
+from keras_gpuwatch.views import words
+from keras_gpuwatch.views.markup import Html, folded, note, prose, section, table, tag
+
+
+def mood(report: Report) -> str:
+    """The verdict's colour: "good" only where the fit was measured in full and needs nothing."""
+    severities = {finding.severity for finding in report.findings}
+    if "critical" in severities:
+        return "critical"
+    if "warning" in severities or report.verdict in ("input_bound", "overhead_bound"):
+        return "warning"
+    measured = report.verdict == "compute_bound" and report.input_wait_share is not None
+    return "good" if measured else "info"
+
+
+def findings_section(report: Report) -> Html:
+    if not report.findings:
+        found = "Nothing stands out in this fit." if mood(report) == "good" else "No findings."
+        return section("What to change", tag("p", found))
+    first = _first_to_fix(report)
+    ordered = sorted(report.findings, key=lambda finding: finding is not first)
+    return section("What to change", *(_card(finding, finding is first) for finding in ordered))
+
+
+def _first_to_fix(report: Report) -> Finding | None:
+    """The gravest cause. `input_bound` ranks highest, but is the symptom that the verdict gave."""
+    serious = [finding for finding in report.findings if finding.severity != "info"]
+    return min(
+        serious,
+        key=lambda finding: (finding.id == "input_bound", finding.severity != "critical"),
+        default=None,
+    )
+
+
+def _card(finding: Finding, first: bool) -> Html:
+    gain = words.finding_gain(finding)
+    evidence = [(key, _evidence(value)) for key, value in finding.evidence.items()]
+    return tag(
+        f"article.finding.{finding.severity}{'.first' if first else ''}",
+        tag(
+            "div.what",
+            tag("p.start", "Start here") if first else None,
+            tag("p.summary", prose(finding.summary)),
+            tag("p.fix", tag("b", "Fix: "), prose(finding.fix)),
+            folded(
+                f"{finding.severity} · {finding.id}",
+                table((), evidence) if evidence else note("No further evidence."),
+                key=finding.id,
+            ),
+        ),
+        tag("div.gain", gain, title="The whole fit, without first compilation") if gain else None,
+    )
+
+
+def _evidence(value: object) -> str:
+    if value is None:
+        return words.UNAVAILABLE
+    if isinstance(value, float):
+        return words.number(value)
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

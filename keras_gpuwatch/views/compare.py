@@ -1,0 +1,157 @@
+"""`keras-gpuwatch compare`: two fits side by side, and a gate on throughput for CI."""
+
+import json
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from keras_gpuwatch.console import printable, show
+from keras_gpuwatch.record.codec import ReportError, encode
+from keras_gpuwatch.record.report import Finding, Report
+from keras_gpuwatch.store.reports import load_report
+from keras_gpuwatch.views import words
+
+
+def run_compare(before: str, after: str, *, as_json: bool, max_slowdown: float | None) -> int:
+    """Print the comparison. Return 1 if throughput fell by over `max_slowdown` percent, else 0.
+
+    Raises:
+        ReportError: A report cannot be read, or the gate cannot be judged.
+    """
+    if max_slowdown is not None and not 0 <= max_slowdown < math.inf:
+        raise ReportError(f"--max-slowdown takes a percentage of 0 or more, not {max_slowdown:g}.")
+    old, new = load_report(before), load_report(after)
+    result = compare(old, new, max_slowdown)
+    show(json.dumps(result, indent=2) if as_json else _text(old, new, result))
+    if max_slowdown is not None and result["passed"] is None:
+        lacking = after if old.samples_per_s else before
+        raise ReportError(f"cannot apply --max-slowdown: {lacking!r} has no throughput figure.")
+    return 1 if result["passed"] is False else 0
+
+
+def compare(old: Report, new: Report, max_slowdown: float | None = None) -> dict[str, Any]:
+    """Return the comparison as JSON values."""
+    speedup = slowdown_pct = passed = None
+    if old.samples_per_s and new.samples_per_s is not None:
+        speedup = new.samples_per_s / old.samples_per_s
+        slowdown_pct = round(100 * (1 - speedup), 9)  # so that a fall of exactly the limit passes
+        passed = None if max_slowdown is None else slowdown_pct <= max_slowdown
+    result = {
+        "before": _side(old),
+        "after": _side(new),
+        "speedup": speedup,
+        "slowdown_pct": slowdown_pct,
+        "max_slowdown_pct": max_slowdown,
+        "passed": passed,
+        "findings": {
+            "came": _findings(new, old, shared=False),
+            "went": _findings(old, new, shared=False),
+            "stayed": _findings(new, old, shared=True),
+        },
+        "versions": _differences(old.environment.versions, new.environment.versions),
+        "settings": _differences(words.settings(old), words.settings(new)),
+        "notes": _notes(old, new),
+    }
+    values: dict[str, Any] = encode(result)
+    return values
+
+
+def _side(report: Report) -> dict[str, Any]:
+    keys = "fit_id started_at complete verdict steps samples_per_s step_ms input_wait_share time_s"
+    return {key: getattr(report, key) for key in keys.split()}
+
+
+def _findings(report: Report, other: Report, *, shared: bool) -> list[Finding]:
+    others = {finding.id for finding in other.findings}
+    return [finding for finding in report.findings if (finding.id in others) == shared]
+
+
+def _differences(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, Any]:
+    return {
+        name: {"before": old.get(name), "after": new.get(name)}
+        for name in {**old, **new}
+        if old.get(name) != new.get(name)
+    }
+
+
+def _notes(old: Report, new: Report) -> list[str]:
+    notes = []
+    if old == new:
+        notes.append("Both sides are the same fit: a log folder stands for its latest one.")
+    for name, report in (("before", old), ("after", new)):
+        if not report.complete:
+            notes.append(f"The fit {name} is incomplete: it is still running, or ended early.")
+        if report.verdict == "too_short" and report.samples_per_s is not None:
+            notes.append(f"The fit {name} has too few steps for a reliable throughput.")
+    if old.steps != new.steps:
+        notes.append("The fits differ in length, so compare the times per step, not the totals.")
+    if old.workers or new.workers:
+        notes.append("Where a fit has several workers, its figures are those of the first.")
+    return notes
+
+
+def _text(old: Report, new: Report, result: dict[str, Any]) -> str:
+    rows = [
+        ("", "before", "after", "change"),
+        ("Verdict", old.verdict, new.verdict, ""),
+        ("Steps", f"{old.steps:,}", f"{new.steps:,}", ""),
+        _row("Samples per second", old.samples_per_s, new.samples_per_s, words.number),
+    ]
+    for key, value in vars(old.step_ms).items():
+        label = "Time per step" if key == "total" else f"  {key.replace('_', ' ')}"
+        rows.append(_row(label, value, getattr(new.step_ms, key), words.milliseconds))
+    rows.append(_row("Whole fit", old.time_s.total, new.time_s.total, words.duration))
+    new_parts = words.all_parts(new)
+    for label, seconds in words.all_parts(old).items():
+        if seconds or new_parts[label]:
+            rows.append(_row(f"  {label}", seconds, new_parts[label], words.duration))
+    lines = [_headline(result), f"  before: {_name(old)}", f"  after:  {_name(new)}", ""]
+    lines += _columns(rows)
+    for key, title in (("came", "New"), ("went", "Gone"), ("stayed", "Still there")):
+        if found := result["findings"][key]:
+            lines += ["", f"{title}:", *(f"  {one['id']}: {one['summary']}" for one in found)]
+    for key in ("versions", "settings"):
+        lines += ["", f"{key.capitalize()} that differ:{'' if result[key] else ' none'}"]
+        for name, sides in result[key].items():
+            was, now = (value or words.UNAVAILABLE for value in sides.values())
+            lines.append(f"  {name}: {was} -> {now}")
+    closing = [f"Note: {note}" for note in result["notes"]]
+    if result["passed"] is not None:
+        outcome = (
+            "Passed: throughput did not fall" if result["passed"] else "FAILED: throughput fell"
+        )
+        closing.append(f"{outcome} by more than {result['max_slowdown_pct']:g}%.")
+    return "\n".join(map(printable, [*lines, *([""] if closing else []), *closing]))
+
+
+def _name(report: Report) -> str:
+    return f"{report.model_name}, started {report.started_at[:19].replace('T', ' ')} UTC"
+
+
+def _headline(result: dict[str, Any]) -> str:
+    speedup = result["speedup"]
+    if speedup is None:
+        return "Throughput cannot be compared: it is unavailable for at least one fit."
+    if abs(speedup - 1) < 0.0005:
+        return "Throughput is unchanged."
+    if speedup < 1:
+        return f"Throughput fell by {result['slowdown_pct']:.1f}%."
+    return f"Throughput rose: {words.gain(speedup)}."
+
+
+def _row(
+    label: str, old: float | None, new: float | None, form: Callable[[float | None], str]
+) -> tuple[str, str, str, str]:
+    """The change is a difference, not a ratio, so that the part which matters stands out."""
+    change = ""
+    if old is not None and new is not None and form(old) != form(new):
+        change = ("+" if new > old else "-") + form(abs(new - old))
+    return label, form(old), form(new), change
+
+
+def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
+    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
+    return [
+        "   ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
+        for label, *cells in rows
+    ]

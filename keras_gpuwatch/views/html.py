@@ -1,0 +1,148 @@
+"""Renders a report as HTML: the one view behind the tab, the shared file and the notebook."""
+
+import functools
+from collections.abc import Callable
+from importlib import resources
+
+from keras_gpuwatch.record.report import Capture, Report
+from keras_gpuwatch.views import sections, timeline, words
+from keras_gpuwatch.views.advice import findings_section, mood
+from keras_gpuwatch.views.markup import Html, legend, note, prose, section, tag
+
+_COLOURS = {
+    "input wait": "wait",
+    "compute": "compute",
+    "callbacks": "callbacks",
+    "validation": "validation",
+    "first compile": "compile",
+    "recompiling": "recompile",
+    "between epochs": "gaps",
+    words.STALLS: "stalls",
+    "watcher": "watcher",
+}
+
+
+def page_html(report: Report) -> str:
+    """Return a whole document that needs no other file and runs no script."""
+    policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+    return (
+        (
+            '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
+            f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
+            '<meta name="viewport" content="width=device-width, initial-scale=1">'
+            '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
+            f"{tag('title', f'GPUWatch: {report.model_name}')}"
+            f"</head><body>{notebook_html(report)}</body></html>\n"
+        )
+        .encode("ascii", "xmlcharrefreplace")
+        .decode()
+    )  # safe to write in any encoding
+
+
+def notebook_html(report: Report) -> str:
+    """Return a fragment whose styles reach only itself. Text takes its colour from the host."""
+    return f"<style>{static_text('view.css')}</style>{view_html(report)}"
+
+
+def view_html(
+    report: Report,
+    incomplete: str = "Incomplete: still running, or ended early",
+    locate: Callable[[Capture], str] = lambda capture: tag("code", capture.path),
+) -> Html:
+    """Return the view without its styles.
+
+    Args:
+        incomplete: What to call a fit that is not complete.
+        locate: Says where to open a capture.
+    """
+    return tag(
+        # The other two classes stop a notebook from reading `$` in a name as mathematics.
+        "div.gpuwatch.tex2jax_ignore.mathjax_ignore",
+        _header(report, incomplete),
+        findings_section(report),
+        sections.workers(report),
+        _whole_fit(report),
+        timeline.step_time(report),
+        sections.gpus(report),
+        sections.placement(report),
+        sections.captures(report, locate),
+        sections.setup(report),
+    )
+
+
+def message_html(title: str, *paragraphs: str) -> Html:
+    """Return what stands in place of a report. Backticks in `paragraphs` mark code."""
+    body = (tag("p", prose(paragraph)) for paragraph in paragraphs)
+    return tag("div.gpuwatch", tag("div.message", tag("h1", title), *body))
+
+
+@functools.cache
+def static_text(name: str) -> str:
+    return (resources.files(__package__) / "static" / name).read_text(encoding="utf-8")
+
+
+def _header(report: Report, incomplete: str) -> Html:
+    figures = [
+        (words.number(report.samples_per_s), "samples per second"),
+        (words.milliseconds(report.step_ms.total), "per step"),
+        (words.percent(report.input_wait_share), "of a step is input wait"),
+    ]
+    started = report.started_at[:16].replace("T", " ")
+    facts = [report.model_name, f"{report.steps:,} steps", f"started {started} UTC"]
+    if report.workers:
+        facts.append(f"figures of worker {report.worker}")
+    return tag(
+        f"header.{mood(report)}",
+        tag("h1", words.verdict_sentence(report)),
+        tag(
+            "p",
+            None if report.complete else tag("span.status", incomplete),
+            tag("b", report.devices.summary or "Device not known"),
+            tag("span.note", "".join(f" · {fact}" for fact in facts)),
+        ),
+        tag(
+            "div.figures",
+            *(
+                tag("span.note", f"{name}: {value}")
+                if value == words.UNAVAILABLE
+                else tag("span", tag("b", value), f" {name}")
+                for value, name in figures
+            ),
+        ),
+    )
+
+
+def _whole_fit(report: Report) -> Html | None:
+    total_s, parts = report.time_s.total, words.fit_parts(report)
+    if total_s <= 0 or not parts:
+        return None
+    segments, names = [], []
+    for label, seconds in parts:
+        colour, share = _COLOURS.get(label, "other"), seconds / total_s
+        text = f"{label} {words.duration(seconds)} ({words.percent(share)})"
+        inside = f"{label} {words.percent(share)}" if share >= 0.13 else None
+        segments.append(tag(f"div.{colour}", inside, title=text, style=f"width:{share:.3%}"))
+        names.append((colour, text))
+    return section(
+        f"Where the whole fit's {words.duration(total_s)} went",
+        tag("div.fit-bar", *segments),
+        legend(names),
+        *map(note, _remarks(report)),
+    )
+
+
+def _remarks(report: Report) -> list[str]:
+    detail, remarks = report.time_detail, []
+    notable = [one for one in detail.callbacks[:5] if one.total_s >= 0.01 * report.time_s.total]
+    if notable:
+        listed = ", ".join(f"{one.name} {words.duration(one.total_s)}" for one in notable)
+        remarks.append(f"Slowest callbacks: {listed}.")
+    if (detail.iterator_stalls_s or 0.0) >= 0.01 * report.time_s.total:
+        remarks.append(
+            "TensorFlow stalls at random as it frees an epoch's input iterator, watched or not. "
+            f"It did so after {detail.iterator_stalls} of {detail.epochs} epochs."
+        )
+    if detail.validation is not None and detail.validation.input_wait_s is not None:
+        waited = words.duration(detail.validation.input_wait_s)
+        remarks.append(f"Validation includes {waited} of its own input wait.")
+    return remarks

@@ -1,0 +1,149 @@
+"""The summary at the end of a fit: plain text, for a terminal, a log file or a notebook."""
+
+import contextlib
+import os
+import shlex
+import subprocess
+import textwrap
+
+from keras_gpuwatch.console import printable
+from keras_gpuwatch.diagnosis.rules.hardware import utilization_sentence
+from keras_gpuwatch.record.report import Finding, Report
+from keras_gpuwatch.views import words
+
+_WIDTH = 100
+_LABEL = 10
+_BAR = 40
+_FINDINGS_SHOWN = 3
+_WORKERS_SHOWN = 8
+_ALERT_AFTER_S = 1.5  # of steady steps; sooner, a finding may be a passing one
+
+
+def summary(report: Report, every_finding: bool = False) -> str:
+    state = "" if report.complete else " (incomplete)"
+    title = f"{report.model_name}, {report.steps:,} steps in {words.duration(report.time_s.total)}"
+    lines = [f"== keras-gpuwatch: {printable(title)}{state} ".ljust(_WIDTH, "=")]
+    lines += _row("Device", report.devices.summary or words.UNAVAILABLE)
+    lines += _row("Verdict", words.verdict_sentence(report))
+    lines += _step_rows(report)
+    lines += _row("Whole fit", _whole_fit(report))
+    lines += _row("GPU", utilization_sentence(report))
+    lines += _worker_rows(report)
+    lines += _finding_rows(report, every_finding)
+    for capture in report.captures[:_FINDINGS_SHOWN]:
+        where = f"see {capture.path}" if capture.profiler == "torch" else "see the Profile tab"
+        lines += _row("Capture", f"steps {capture.first_step}-{capture.last_step}: {where}")
+    if report.run_dir is not None:
+        lines.append(f"{'More':<{_LABEL}}tensorboard --logdir {_log_dir(report)}")
+    return "\n".join(lines)
+
+
+def as_markdown(report: Report) -> str:
+    """An indented code block, inside which users' names are only text."""
+    return textwrap.indent(summary(report, every_finding=True), "    ")
+
+
+def ended_early(report: Report) -> str:
+    return (
+        f"keras-gpuwatch: the fit ended early, after {report.steps:,} steps. "
+        f"For its report: keras-gpuwatch report {_log_dir(report)}"
+    )
+
+
+def new_alerts(report: Report, announced: set[str]) -> list[str]:
+    """Return a line for each critical finding that is not yet in `announced`, and add it there."""
+    steady_s = report.time_detail.steady_steps * (report.step_ms.total or 0.0) / 1000
+    if report.verdict == "too_short" or steady_s < _ALERT_AFTER_S:
+        return []
+    new = [f for f in report.findings if f.severity == "critical" and f.id not in announced]
+    announced.update(finding.id for finding in new)
+    return [
+        finding.summary + ("" if finding.id == "input_bound" else f" {finding.fix}")
+        for finding in new
+    ]
+
+
+def _row(label: str, text: str) -> list[str]:
+    return textwrap.wrap(
+        printable(text),
+        _WIDTH,
+        initial_indent=label.ljust(_LABEL),
+        subsequent_indent=" " * _LABEL,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def _step_rows(report: Report) -> list[str]:
+    step, rate = report.step_ms, report.samples_per_s
+    text = words.milliseconds(step.total)
+    if step.total is not None:
+        text += f", {words.number(rate)} samples/s" if rate else ", samples/s unavailable"
+    if not step.total or step.input_wait is None:
+        return _row("Step", f"{text}; input wait unavailable" if step.total else text)
+    parts = [
+        ("░", "input wait", step.input_wait),
+        ("█", "compute", step.compute or 0.0),
+        ("▒", "other", step.other or 0.0),
+    ]
+    bar, so_far = "", 0.0
+    for glyph, _, ms in parts:
+        so_far += ms
+        bar = bar.ljust(round(_BAR * so_far / step.total), glyph)
+    legend = "   ".join(
+        f"{glyph} {name} {words.milliseconds(ms)} ({words.percent(ms / step.total)})"
+        for glyph, name, ms in parts
+    )
+    return [f"{'Step':<{_LABEL}}[{bar}] {text}", " " * _LABEL + legend]
+
+
+def _whole_fit(report: Report) -> str:
+    total_s = report.time_s.total or 1.0
+    parts = sorted(words.fit_parts(report), key=lambda part: -part[1])
+    shown = [f"{name} {words.percent(s / total_s)}" for name, s in parts if s >= 0.01 * total_s]
+    return ", ".join(shown) or words.UNAVAILABLE
+
+
+def _worker_rows(report: Report) -> list[str]:
+    slowest = sorted(report.workers, key=lambda worker: -(worker.step_ms.input_wait or 0.0))
+    lines: list[str] = []
+    for worker in sorted(slowest[:_WORKERS_SHOWN], key=lambda worker: worker.worker):
+        wait, compute = map(words.milliseconds, (worker.step_ms.input_wait, worker.step_ms.compute))
+        text = f"{worker.worker} on {worker.host_name}: input wait {wait}, compute {compute}"
+        lines += _row("" if lines else "Workers", text)
+    count = report.environment.settings.workers
+    if count > 1 and not report.workers:
+        lines += _row(
+            "Workers",
+            f"This is worker {report.worker} of {count}, which sees a slower worker as compute. "
+            "`keras-gpuwatch report` merges them all.",
+        )
+    return lines
+
+
+def _finding_rows(report: Report, every_finding: bool) -> list[str]:
+    findings = list(report.findings)
+    if not every_finding and report.verdict == "input_bound":
+        # The verdict has said so; spend the lines on its cause, if one is known.
+        causes = [f for f in findings if f.id != "input_bound" and f.severity != "info"]
+        findings = [f for f in findings if f.id != "input_bound" or not causes]
+    shown = findings if every_finding else findings[:_FINDINGS_SHOWN]
+    lines = [line for finding in shown for line in _finding(finding)]
+    if len(findings) > len(shown):
+        more = ", ".join(finding.id for finding in findings[len(shown) :])
+        lines += _row("Also", f"{more}: see `keras-gpuwatch report {_log_dir(report)}`")
+    return lines
+
+
+def _finding(finding: Finding) -> list[str]:
+    gain = words.finding_gain(finding)
+    fix = f"{finding.fix} Expect {gain}." if gain else finding.fix
+    return _row(finding.severity.capitalize(), finding.summary) + _row("  Fix", fix)
+
+
+def _log_dir(report: Report) -> str:
+    """The log folder as a shell argument, relative where it is under the working directory."""
+    path = report.environment.settings.log_dir or "logs"
+    with contextlib.suppress(OSError):  # the working directory may have been deleted
+        path = path.removeprefix(os.getcwd() + os.sep)
+    return printable(subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(path))

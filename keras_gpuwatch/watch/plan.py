@@ -1,0 +1,44 @@
+"""Which parts of a run are switched on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from keras_gpuwatch.options import ProfileSteps, StepRanges, UpdateFreq, parse_profile_steps
+from keras_gpuwatch.watch.hardware import MonitorOptions
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What one callback asks for. Steps are always measured, since every part needs their axis."""
+
+    log_dirs: tuple[str, ...]  # each gets the scalars and the report
+    update_freq: UpdateFreq | None = None  # None writes no step-time scalars
+    monitor: MonitorOptions | None = None
+    placement: bool = False
+    profile_steps: ProfileSteps = ()
+    capture_dir: str | None = None
+    summary: bool = False
+    verbose: bool = True
+    implicit: bool = False  # only the flag or `enable()` asks for this fit
+
+    @property
+    def ranges(self) -> StepRanges:
+        return () if self.profile_steps == "auto" else self.profile_steps
+
+
+def combine(plans: Sequence[Plan]) -> Plan:
+    """Merge the plans of one fit. A single-purpose callback's choices beat `GPUWatch`'s."""
+    specific_first = sorted(plans, key=lambda plan: plan.summary)
+    ranges = parse_profile_steps([pair for plan in plans for pair in plan.ranges])
+    profiling = [p for p in specific_first if (p.ranges if ranges else p.profile_steps)]
+    return Plan(
+        log_dirs=tuple(dict.fromkeys(d for p in reversed(specific_first) for d in p.log_dirs)),
+        update_freq=next((p.update_freq for p in specific_first if p.update_freq), None),
+        monitor=next((p.monitor for p in specific_first if p.monitor), None),
+        placement=any(plan.placement for plan in plans),
+        profile_steps=ranges or ("auto" if profiling else ()),
+        capture_dir=profiling[0].log_dirs[0] if profiling else None,
+        summary=any(plan.summary for plan in plans),
+        verbose=all(plan.verbose for plan in plans),
+        implicit=all(plan.implicit for plan in plans),
+    )

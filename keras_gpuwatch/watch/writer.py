@@ -1,0 +1,174 @@
+"""The thread that does all of a run's file access, so that a slow disk cannot stall training."""
+
+import atexit
+import collections
+import contextlib
+import queue
+import threading
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+from keras_gpuwatch.console import Console
+from keras_gpuwatch.record.report import Capture, Report
+from keras_gpuwatch.store import events, files
+from keras_gpuwatch.store.folder import RunFolder
+from keras_gpuwatch.views import terminal
+from keras_gpuwatch.views.placement import placement_markdown
+from keras_gpuwatch.watch.plan import Plan
+
+_THREAD_NAME = "gpuwatch-writer"
+_FLUSH_S = 1.0
+_REPORT_S = 5.0  # the first few come sooner
+_MAX_POINTS = 20_000  # held while the disk is stuck; older ones are dropped
+_QUICK_S, _USUAL_S, _PATIENT_S = 0.9, 3.0, 50.0  # how long the end of a fit waits for the disk
+
+
+@atexit.register
+def _wait_for_late_writers() -> None:
+    deadline = time.monotonic() + _USUAL_S
+    for thread in threading.enumerate():
+        if thread.name == _THREAD_NAME:
+            thread.join(max(deadline - time.monotonic(), 0.0))
+
+
+class Writer:
+    """Writes scalars as they come, and the report every few seconds.
+
+    A folder that fails gets one warning and no more writes in this fit.
+    """
+
+    def __init__(
+        self, folders: list[RunFolder], plan: Plan, report: Callable[[], Report], console: Console
+    ) -> None:
+        self._folders, self._plan, self._console = folders, plan, console
+        self._report: Callable[[], Report] | None = report
+        self._fit_numbers: dict[RunFolder, int] = {}  # of the folders that work
+        self._points: collections.deque[tuple[int, float, dict[str, float]]]
+        self._points = collections.deque(maxlen=_MAX_POINTS)
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
+        self._placement_text = ""
+        self._announced: set[str] = set()
+        self._limit_s = _QUICK_S
+        self._jobs_left = 0
+
+    @property
+    def run_dir(self) -> str | None:
+        return self._folders[0].path if self._folders[0] in self._fit_numbers else None
+
+    @property
+    def saves_captures(self) -> bool:
+        return self._capture_folder() is not None
+
+    @property
+    def is_busy(self) -> bool:
+        return self._thread.is_alive()
+
+    def start(self) -> None:
+        if self._thread.ident is None:
+            self._thread.start()
+
+    def add_scalars(self, step: int, when: float, values: dict[str, float]) -> None:
+        self._points.append((step, when, values))
+        if len(self._points) == _MAX_POINTS // 10:
+            self._jobs.put(self._flush)
+
+    def add_job(self, job: Callable[[], None]) -> None:
+        """Run `job`, which may take long, on this thread."""
+        self._jobs_left += 1
+
+        def counted() -> None:
+            job()
+            self._jobs_left -= 1
+
+        self._jobs.put(counted)
+
+    def save_capture(self, capture: Capture) -> str | None:
+        """Return the capture's new folder. For jobs only."""
+        if folder := self._capture_folder():
+            with self._writing(folder):
+                return folder.save_capture(capture, self._fit_numbers[folder])
+        return None
+
+    def catch_up(self, patient: bool) -> None:
+        """Wait for the jobs so far. With `patient`, allow for captures and for remote folders."""
+        slow = self._jobs_left or any(files.is_remote(f.log_dir) for f in self._folders)
+        self._limit_s = (_PATIENT_S if slow else _USUAL_S) if patient else _QUICK_S
+        reached = threading.Event()
+        self._jobs.put(reached.set)
+        if self.is_busy and not reached.wait(self._limit_s):
+            self._limit_s = 0.0
+
+    def close(self, final: Report | None) -> None:
+        self._report = None
+        if final is not None:
+            self._jobs.put(lambda: self._write_report(final, last=True))
+        self._jobs.put(None)
+        if not self.is_busy:
+            return
+        self._thread.join(self._limit_s)
+        if self.is_busy:
+            log_dir = self._folders[0].log_dir
+            self._console.warn(log_dir, f"{log_dir} is slow to write; the logs may be incomplete.")
+        elif final is not None and not final.complete and self._plan.summary and self.run_dir:
+            self._console.print(terminal.ended_early(final))
+
+    def _run(self) -> None:
+        for folder in self._folders:
+            with self._writing(folder):
+                self._fit_numbers[folder] = folder.open()
+        began = flushed = time.monotonic()
+        report_due = began + _FLUSH_S
+        while True:
+            with self._console.guard("Logging"):
+                try:
+                    job = self._jobs.get(timeout=_FLUSH_S)
+                except queue.Empty:
+                    job = self._flush
+                if job is None:
+                    return
+                job()
+                now = time.monotonic()
+                if now - flushed >= _FLUSH_S:
+                    flushed = now
+                    self._flush()
+                if now >= report_due and (report := self._report):
+                    report_due = now + min(max((now - began) / 2, _FLUSH_S / 2), _REPORT_S)
+                    self._write_report(report(), last=False)
+
+    def _flush(self, more: bytes = b"") -> None:
+        points = [self._points.popleft() for _ in range(len(self._points))]
+        if self._fit_numbers and (records := events.scalar_records(points) + more):
+            for folder in list(self._fit_numbers):
+                with self._writing(folder):
+                    folder.write_events(records)
+
+    def _write_report(self, report: Report, last: bool) -> None:
+        step, texts = report.step_offset + report.steps, b""
+        if self._plan.placement and (report.steps or last):
+            text = placement_markdown(report.devices)
+            if text != self._placement_text:
+                self._placement_text = text
+                texts += events.text_record("placement/layers", step, text)
+        if self._plan.summary and last:
+            texts += events.text_record("gpuwatch/summary", step, terminal.as_markdown(report))
+        elif self._plan.summary and not self._jobs_left:
+            for line in terminal.new_alerts(report, self._announced):
+                self._console.say(line)
+        self._flush(texts)
+        for folder, number in list(self._fit_numbers.items()):
+            with self._writing(folder):
+                folder.write_report(number, replace(report, run_dir=folder.path))
+
+    def _capture_folder(self) -> RunFolder | None:
+        wanted = self._plan.capture_dir or self._plan.log_dirs[0]
+        return next((f for f in list(self._fit_numbers) if f.log_dir == wanted), None)
+
+    @contextlib.contextmanager
+    def _writing(self, folder: RunFolder) -> Iterator[None]:
+        def drop() -> None:
+            self._fit_numbers.pop(folder, None)
+
+        with self._console.guard(f"Logging to {folder.log_dir}", drop):
+            yield

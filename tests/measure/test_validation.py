@@ -1,0 +1,110 @@
+"""What the findings make of the time in and around validation."""
+
+from dataclasses import replace
+
+import pytest
+from pytest import approx
+
+from keras_gpuwatch.record.timing import CallbackTime, Recompiles, Validation
+from tests.diagnosis.test_findings import fit, ids
+from tests.measure.test_ledger import Fit
+
+LENGTHS = Recompiles(20, ("axis 1 of input 0 (10 to 30)",), padding_ms=1.0)
+RECOMPILING = Validation(runs=10, steps=200, recompile_s=8.0, recompiles=LENGTHS)
+
+
+def test_the_validation_steps_recompiling_is_measured_within_validation():
+    run = Fit(compiles_per_shape=True)
+    for epoch in range(2):
+        run.stopwatch.begin_epoch()
+        run.step()
+        run.stopwatch.begin_validation()
+        for length in (10, 20, 30):
+            run.step(compute=1 if epoch else 6, shape=(8, length))
+        run.stopwatch.end_validation()
+    report = run.report()
+    validation = report.time_detail.validation
+    assert (validation.recompiles.count, validation.recompile_s) == (2, approx(10))
+    assert (report.time_s.validation, report.time_s.recompile) == approx((16, 0))
+
+
+def queued_step(run, host_s, done, length=4):
+    """The host is through in `host_s`, and the device at the moment `done`."""
+    step = run.stopwatch.begin_step()
+    step.batches, step.samples, step.shapes, step.fetch_s = 1, 8, ((8, length),), 0.0
+    run.now += host_s
+    step.launched, step.busy_s, step.done = run.now, host_s, done
+    run.stopwatch.end_step(step, run.now)
+    run.ledger.add(run.stopwatch.finished.popleft())
+
+
+def validating_behind_queued_steps(beside_s, lengths, compiles_per_shape=True):
+    """Steps take 1 s. Six are queued as three validation calls begin, and take `beside_s` each."""
+    run = Fit(compiles_per_shape)
+    for done in (1, 2, 3, 4, *(4 + beside_s * n for n in range(1, 7))):
+        queued_step(run, 0.0, done)
+    run.now, trained = 4.0, done
+    run.stopwatch.begin_validation()
+    for number, length in enumerate(lengths):
+        queued_step(run, 2 * beside_s * (number < 3), trained + 0.25 * (number + 1), length)
+    run.now = trained + 0.25 * len(lengths)
+    run.stopwatch.end_validation()
+    return run.report()
+
+
+def test_what_queued_training_steps_lose_to_validations_compiling_counts_as_that():
+    report = validating_behind_queued_steps(2.0, (10, 20, 30) * 2)
+    time, validation = report.time_s, report.time_detail.validation
+    assert (validation.recompiles.count, validation.recompile_s) == (2, approx(4))
+    assert (time.compile, time.compute, time.validation, time.other) == approx((2, 10, 5.5, 0))
+    assert (report.step_ms.compute, report.samples_per_s) == approx((1000, 8))
+
+
+def test_compiling_that_leaves_the_queued_steps_their_speed_costs_nothing():
+    report = validating_behind_queued_steps(1.0, (10, 20, 30) * 2)
+    assert report.time_detail.validation.recompiles is None
+    assert (report.time_s.compute, report.time_s.validation) == approx((10, 1.5))
+
+
+@pytest.mark.parametrize(("lengths", "per_shape"), [((10,) * 6, True), ((10, 20, 30) * 2, None)])
+def test_slow_queued_steps_are_not_put_down_to_calls_that_need_not_compile(lengths, per_shape):
+    report = validating_behind_queued_steps(2.0, lengths, per_shape)
+    assert report.time_detail.validation.recompiles is None
+    assert report.time_s.validation == approx(1.5)
+
+
+def test_validation_that_recompiles_needs_padding_and_not_fewer_runs():
+    report = fit(time={"validation": 9.0}, detail={"validation": RECOMPILING})
+    assert ids(report) == ["recompiling"]
+    assert report.findings[0].fix.endswith("in the validation data.")
+    assert report.findings[0].speedup == approx(19 / 11.2)
+
+
+def test_a_stall_after_validation_shrinks_with_its_recompiling():
+    stalled = replace(RECOMPILING, stalls_s=9.0)
+    report = fit(time={"validation": 18.0}, detail={"validation": stalled})
+    assert ids(report) == ["recompiling"]  # a ninth of the stall does not make validation heavy
+    assert report.findings[0].speedup == approx(28 / 12.2)
+
+
+def test_a_stall_after_validation_shrinks_with_its_hooks():
+    hooks = (CallbackTime("Plotter", 6.0, {"on_test_batch_end": 6.0}),)
+    detail = {"validation": Validation(runs=10, steps=200, stalls_s=2.0), "callbacks": hooks}
+    (finding,) = fit(time={"validation": 4.0, "callbacks": 6.0}, detail=detail).findings
+    assert (finding.id, finding.time_lost_s) == ("slow_callback", approx(6 + 1.5))
+
+
+def test_padding_gains_in_training_and_in_validation():
+    time, detail = {"validation": 9.0, "recompile": 12.0}, {"recompiles": LENGTHS}
+    (finding,) = fit(time=time, detail={"validation": RECOMPILING, **detail}).findings
+    assert "40 more times, for new input shapes, 20 of them in validation" in finding.summary
+    assert finding.fix.endswith("in the validation data too.")
+    assert finding.speedup == approx(31 / 12.2)
+
+
+def test_validating_less_also_saves_the_callbacks_validation_hooks():
+    plotter = CallbackTime("Plotter", 5.0, {"on_test_end": 4.0, "on_epoch_end": 1.0})
+    detail = {"validation": Validation(runs=10, steps=200), "callbacks": (plotter,)}
+    finding = fit(time={"validation": 15.0, "callbacks": 5.0}, detail=detail).findings[0]
+    assert finding.evidence["validation_freq"] == 10
+    assert finding.time_lost_s == approx(0.9 * 19)
