@@ -1,37 +1,40 @@
-"""The flag, `enable()` and `disable()`: watching fits that name no callback.
+"""The flag, `enable()` and `disable()`: watching calls that name no callback.
 
 With KERAS_GPUWATCH set, `keras_gpuwatch.pth` calls `from_environment` as Python starts.
 """
 
+import functools
+import os
+import sys
 from typing import Any
 
 from keras_gpuwatch import options
 from keras_gpuwatch.console import Console
 
 _enabled: bool | None = None  # None follows the flag
-_hooked = False
 
 
 def enable(*, enabled: bool = True, **settings: Any) -> None:
-    """Watch every later `fit` in this process, as if it had a `GPUWatch`.
+    """Watch every later `fit`, `evaluate` and `predict`, as if it had a `GPUWatch`.
 
     Args:
         enabled: False is the same as `disable()`.
-        **settings: `log_dir`, `profile_steps`, `update_freq` and `verbose`, as for `GPUWatch`.
-            They also become the defaults of explicit callbacks.
+        **settings: `log_dir`, `profile_steps`, `update_freq`, `verbose` and `epoch_logs`, as for
+            `GPUWatch`. They also become the defaults of explicit callbacks.
 
     Example:
         >>> keras_gpuwatch.enable(log_dir="logs/run1")
         >>> model.fit(x, y)
     """
     global _enabled
-    unknown = settings.keys() - vars(options.Options()).keys()
-    if unknown:
+    known = vars(options.Options())
+    if unknown := settings.keys() - known:
         raise TypeError(
-            f"enable() has no option {min(unknown)!r}. "
-            "It takes log_dir, profile_steps, update_freq, verbose and enabled."
+            f"enable() has no option {min(unknown)!r}. It takes {', '.join(known)} and enabled."
         )
     checked = options.check(**settings)
+    if stories := sys.modules.get("keras_gpuwatch.watch.stories"):
+        stories.end_all()
     options.set_for_process(checked if enabled else options.Options())
     _enabled = bool(enabled)
     if enabled:
@@ -39,32 +42,49 @@ def enable(*, enabled: bool = True, **settings: Any) -> None:
 
 
 def disable() -> None:
-    """Stop watching fits that have no callback of ours, and forget `enable()`'s options."""
+    """Stop watching calls that have no callback of ours, and forget `enable()`'s options."""
     enable(enabled=False)
 
 
 def from_environment() -> None:
     with Console().guard("KERAS_GPUWATCH"):
-        if options.flag():
+        if os.environ.get("KERAS_GPUWATCH_TRY"):
+            from keras_gpuwatch.trials.child import take_over
+
+            take_over()
+        elif options.flag():
             _hook_keras()
 
 
-def watching_all() -> bool:
-    return bool(options.flag()) if _enabled is None else _enabled
-
-
+@functools.cache
 def _hook_keras() -> None:
-    global _hooked
-    if not _hooked:
-        from keras_gpuwatch.backends.keras.imports import call_before_every_fit
+    from keras_gpuwatch.backends.keras.imports import patch_keras
 
-        _hooked = True
-        call_before_every_fit(_before_fit)
+    patch_keras(_around_call, _on_begin)
 
 
-def _before_fit(callback_list: Any) -> None:
-    if watching_all():
-        with Console().guard("Watching"):
-            from keras_gpuwatch.watch.attach import watch_fit
+def _around_call(kind: Any, method: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    if flag := _flag_module():
+        return flag.around_call(kind, method, model, args, kwargs)
+    return method(model, *args, **kwargs)
 
-            watch_fit(callback_list=callback_list)
+
+def _on_begin(kind: Any, callback_list: Any) -> None:
+    if flag := _flag_module():
+        flag.on_begin(kind, callback_list)
+
+
+def _flag_module() -> Any:
+    """None while calls are not watched. It is imported late, to keep Python's start quick."""
+    flag = options.flag()
+    if options.is_suspended() or flag is False or not (flag if _enabled is None else _enabled):
+        return None
+    return _imported_flag_module()
+
+
+@functools.cache
+def _imported_flag_module() -> Any:
+    with Console().guard("Watching"):
+        from keras_gpuwatch.watch import flag
+
+        return flag

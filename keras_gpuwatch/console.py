@@ -2,9 +2,12 @@
 
 import contextlib
 import logging
+import os
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterator
+from typing import Any
 
 logger = logging.getLogger("keras_gpuwatch")
 
@@ -13,17 +16,37 @@ _said_once: set[str] = set()
 
 
 def show(text: str) -> None:
-    """Print `text`, in ASCII where the console cannot encode it."""
-    stream = sys.stdout
-    if stream is None:  # pythonw
-        return
+    """Print a command's answer, in ASCII where the console cannot encode it."""
+    if sys.stdout is not None:  # pythonw has none
+        print(_encodable(text, sys.stdout), flush=True)
+
+
+def tell(text: str) -> None:
+    """Print during someone else's program, which owns standard output."""
+    if notebook() is not None:  # there, standard error looks like a failure
+        sys.modules["IPython"].display.display({"text/plain": text.strip("\n")}, raw=True)
+    elif sys.stderr is not None:
+        stream: Any = sys.stderr
+        line = _encodable(text, stream) + "\n"
+        with ignoring(OSError, ValueError):  # a closed pipe or stream
+            if stream is sys.__stderr__ and os.name == "posix":
+                # Past the buffer: Python exits with 120 if it cannot flush that.
+                os.write(stream.fileno(), line.encode(stream.encoding))
+            else:
+                print(line, end="", file=stream, flush=True)
+
+
+def notebook() -> Any:
+    """The IPython shell, if its output goes to a notebook."""
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
+    return shell if hasattr(shell, "kernel") else None
+
+
+def _encodable(text: str, stream: Any) -> str:
     encoding = getattr(stream, "encoding", None) or "utf-8"
-    try:
-        text.encode(encoding)
-    except UnicodeEncodeError:
-        text = text.translate(_ASCII).encode(encoding, "replace").decode(encoding)
-    stream.write(text + "\n")
-    stream.flush()
+    if text.encode(encoding, "replace").decode(encoding) != text:
+        return text.translate(_ASCII).encode(encoding, "replace").decode(encoding)
+    return text
 
 
 def printable(text: str) -> str:
@@ -33,7 +56,35 @@ def printable(text: str) -> str:
 
 def warn(message: str) -> None:
     """Warn through `logging`, since `warnings.warn` would end a fit run with `-W error`."""
-    logger.warning("keras-gpuwatch: %s", message)
+    if logger.hasHandlers():
+        logger.warning("keras-gpuwatch: %s", message)
+    elif logger.isEnabledFor(logging.WARNING):
+        tell(f"keras-gpuwatch: {message}")
+
+
+def pass_on_interruption(error: BaseException | None) -> None:
+    """Raise `error` again if a signal handler raised it, as for a time limit: it is the user's.
+
+    Python calls a handler with the frame that it interrupts, and no other function gets that.
+    """
+    outside = None if error is None else error.__traceback__
+    for frame, _ in traceback.walk_tb(outside and outside.tb_next):
+        values = list(frame.f_locals.values())
+        values += [item for value in values if type(value) is tuple for item in value[:3]]
+        is_ours = str(frame.f_globals.get("__name__")).startswith("keras_gpuwatch.")
+        if frame.f_back and not is_ours and any(value is frame.f_back for value in values):
+            raise error  # type: ignore[misc]
+    if error is not None and error.__cause__ is not error:
+        pass_on_interruption(error.__cause__)
+
+
+@contextlib.contextmanager
+def ignoring(*kinds: type[Exception]) -> Iterator[None]:
+    """`contextlib.suppress` for the training thread, where a `TimeoutError` may be the user's."""
+    try:
+        yield
+    except kinds as error:
+        pass_on_interruption(error)
 
 
 class Console:
@@ -71,7 +122,7 @@ class Console:
 
     def print(self, text: str) -> None:
         if self.verbose:
-            self._emit(lambda: show("\n" + text if self.mid_line else text))
+            self._emit(lambda: tell("\n" + text if self.mid_line else text))
 
     def warn(self, topic: str, message: str) -> None:
         """Warn, once per `topic`."""
@@ -82,6 +133,8 @@ class Console:
         self._emit(lambda: warn(printable(message)))
 
     def failed(self, part: str, error: BaseException) -> None:
+        """Warn that `part` has failed. Every `except` for our own faults must call this."""
+        pass_on_interruption(error)
         logger.debug("%s failed", part, exc_info=error)
         cause = f"{type(error).__name__}: {error}"
         if cause not in self._warned:  # one fault may take several parts down
@@ -96,7 +149,7 @@ class Console:
         except Exception as error:  # noqa: BLE001
             self.failed(part, error)
             if turn_off is not None:
-                with contextlib.suppress(Exception):
+                with ignoring(Exception):
                     turn_off()
 
     def release(self) -> None:
@@ -110,5 +163,4 @@ class Console:
             if self._held is not None:
                 self._held.append(action)
                 return
-        with contextlib.suppress(OSError, ValueError):  # a closed pipe or stream
-            action()
+        action()

@@ -1,9 +1,10 @@
 """The watcher's options: what each accepts, and where its value comes from."""
 
+import contextlib
 import operator
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
@@ -28,7 +29,7 @@ class DefaultNumber(int):
     """The same, for a number."""
 
 
-AUTO, VERBOSE = Default("auto"), DefaultNumber(1)
+AUTO, VERBOSE, EPOCH_LOGS = Default("auto"), DefaultNumber(1), DefaultNumber(False)
 
 
 @dataclass(frozen=True)
@@ -39,27 +40,36 @@ class Options:
     profile_steps: ProfileSteps | None = None
     update_freq: UpdateFreq | None = None
     verbose: int | None = None
+    epoch_logs: bool | None = None
 
     def over(self, other: "Options") -> "Options":
         return replace(other, **{k: v for k, v in vars(self).items() if v is not None})
 
 
-_DEFAULTS = Options("logs", "auto", "auto", 1)
+_DEFAULTS = Options("logs", "auto", "auto", 1, False)
 _process_options = Options()
+_suspended = False
 _reported: set[str] = set()
 
 
 def check(
-    log_dir: Any = None, profile_steps: Any = AUTO, update_freq: Any = AUTO, verbose: Any = VERBOSE
+    log_dir: Any = None,
+    profile_steps: Any = AUTO,
+    update_freq: Any = AUTO,
+    verbose: Any = VERBOSE,
+    epoch_logs: Any = EPOCH_LOGS,
 ) -> Options:
     """Return the options as given, or raise `ValueError` naming the accepted forms."""
     if verbose not in (0, 1, 2):
         raise ValueError(f"verbose={verbose!r} is not valid. Use 1 to print, or 0 to stay silent.")
+    if epoch_logs not in (True, False):
+        raise ValueError(f"epoch_logs={epoch_logs!r} is not valid. Use True or False.")
     return Options(
         None if log_dir is None else parse_log_dir(log_dir),
         None if isinstance(profile_steps, Default) else parse_profile_steps(profile_steps),
         None if isinstance(update_freq, Default) else parse_update_freq(update_freq),
         None if verbose is VERBOSE else verbose,
+        None if epoch_logs is EPOCH_LOGS else bool(epoch_logs),
     )
 
 
@@ -73,13 +83,30 @@ def resolve(given: Options) -> Options:
     environment = Options(
         _variable("KERAS_GPUWATCH_LOG_DIR", parse_log_dir),
         _variable("KERAS_GPUWATCH_PROFILE_STEPS", parse_profile_steps),
+        verbose=_variable("KERAS_GPUWATCH_VERBOSE", _parse_verbose),
+        epoch_logs=_variable("KERAS_GPUWATCH_EPOCH_LOGS", _parse_switch),
     )
     return given.over(_process_options.over(environment.over(_DEFAULTS)))
 
 
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Keep the flag from watching the calls made inside."""
+    global _suspended
+    before, _suspended = _suspended, True
+    try:
+        yield
+    finally:
+        _suspended = before
+
+
+def is_suspended() -> bool:
+    return _suspended
+
+
 def flag() -> bool | None:
     """The value of KERAS_GPUWATCH: on, off, or None where it is unset or not valid."""
-    return _variable("KERAS_GPUWATCH", _parse_flag)
+    return _variable("KERAS_GPUWATCH", _parse_switch)
 
 
 def parse_log_dir(value: Any) -> str:
@@ -168,12 +195,16 @@ def _integer(value: Any) -> int | None:
         return None
 
 
-def _parse_flag(text: str) -> bool:
+def _parse_switch(text: str) -> bool:
     if text.lower() in ("1", "true", "yes", "on"):
         return True
     if text.lower() in ("0", "false", "no", "off"):
         return False
-    raise ValueError("Use 1, true, yes or on to watch every fit; 0, false, no or off for none.")
+    raise ValueError("Use 1, true, yes or on; or 0, false, no or off.")
+
+
+def _parse_verbose(text: str) -> int:
+    return int(text == "2" or _parse_switch(text))
 
 
 def _variable(name: str, parse: Callable[[str], T]) -> T | None:

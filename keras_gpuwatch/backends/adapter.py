@@ -1,49 +1,55 @@
-"""What the watcher asks of a framework, and the choice of the one a model runs on."""
+"""What the watcher asks of a framework. A new backend subclasses `Adapter` in its own folder."""
 
-import importlib
-import sys
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
-from keras_gpuwatch.console import Console
+from keras_gpuwatch.backends.private import private
 from keras_gpuwatch.measure.captures import Profiler
 from keras_gpuwatch.measure.completion import Fence
-from keras_gpuwatch.measure.step import Shapes, Step, samples_in, shapes_of
+from keras_gpuwatch.measure.per_model import weakly
+from keras_gpuwatch.measure.step import Shapes, Step, dtype_name, leaves, samples_in, shapes_of
+from keras_gpuwatch.record.report import Worker
 
-FRAMEWORKS = ("tensorflow", "jax", "torch")
 
-
-class Worker(NamedTuple):
-    rank: int = 0
-    size: int = 1
-    job: str = ""  # the same text on all workers of a job
+def is_keras_own(code: Any) -> bool:
+    """Whether a function or class is Keras's own."""
+    module = getattr(getattr(code, "python_function", code), "__module__", None)
+    return str(module).partition(".")[0] in ("keras", "tf_keras")
 
 
 class Adapter:
-    """The adapter for a framework we know nothing about. Each real one overrides what it can."""
+    """The adapter for a framework we know nothing about. Each real one overrides what it can.
+
+    It keeps neither the model nor a batch alive.
+    """
 
     name: str | None = None
     fetches_before_hooks = False  # whether Keras fetches a batch before `on_train_batch_begin`
     launches_when_done = False  # whether the device starts only once the whole step is queued
 
-    def __init__(self, model: Any, clock: Callable[[], float], console: Console) -> None:
-        self.model, self.clock, self.console = model, clock, console
-        self.batch: Any = None  # a recent batch, kept while `keep_batch` is set
-        self.keep_batch = True
-        # Called just before the framework frees a training iterator, where that can stall.
-        self.on_iterator_freed: Callable[[], None] = lambda: None
+    def __init__(self, model: Any, clock: Callable[[], float]) -> None:
+        self.model, self.clock = weakly(model), clock
+        self.dtypes: tuple[str, ...] | None = None  # of the first batch's tensors that have axes
+        self.on_first_batch: Callable[[Any], None] = lambda batch: None
+        # Called, with a weak reference, just before the framework frees a training iterator.
+        self.on_iterator_freed: Callable[[Any], object] | None = None
         self._shapes: Shapes = ()
         self._samples: int | None = None
-        self.spe = self._steps_per_execution()
+        variable = private(model, "_steps_per_execution")  # Keras 2
+        in_keras3 = getattr(model, "__dict__", {}).get("steps_per_execution", 1)
+        self.spe = int(in_keras3 if variable is None else variable.numpy())
 
     def before_call(self, function: Any, args: tuple[Any, ...], step: Step) -> tuple[Any, ...]:
-        """Return the arguments with which to call Keras's train or test function."""
+        """Return the arguments with which to call the train, test or predict function.
+
+        Only Keras's own function may be given stand-ins.
+        """
         return args
 
     def after_call(self, step: Step) -> None:
         """Fill in what the call fetched, whether it returned or raised."""
 
-    def fence(self, keras_waits: bool) -> Fence | None:
+    def fence(self) -> Fence | None:
         """Return a way to learn when the device finishes, if the host may run ahead of it."""
         return None
 
@@ -53,18 +59,33 @@ class Adapter:
     def worker(self) -> Worker:
         return Worker()
 
+    def replicas(self) -> int:
+        return 1
+
     def is_eager(self) -> bool | None:
-        """Whether a step that is normally compiled runs op by op."""
+        """Whether a step of Keras's that is normally compiled runs op by op."""
         return None
 
+    def eager_check(self) -> Callable[[], bool | None]:
+        """Call before a hand-written step, and the result after it: whether that ran op by op."""
+        return lambda: None
+
+    def compiling_s(self) -> float:
+        """The time that this process has spent tracing or compiling, as far as it is told."""
+        return 0.0
+
     def shapes(self, batch: Any) -> Shapes:
+        if self.dtypes is None:
+            self.meet_batch(batch)
         return shapes_of(batch)
 
-    def count(self, step: Step, batch: Any, stacked: bool = False) -> None:
-        """Add a batch to `step`, or several that are `stacked` along a leading axis."""
-        shapes, batches = self.shapes(batch), 1
-        if stacked:
-            shapes, batches = tuple(shape[1:] for shape in shapes), shapes[0][0] or 1
+    def meet_batch(self, batch: Any) -> None:
+        tensors = (leaf for leaf in leaves(batch) if len(getattr(leaf, "shape", None) or ()))
+        self.dtypes = tuple(map(dtype_name, tensors))
+        self.on_first_batch(batch)
+
+    def count(self, step: Step, shapes: Shapes, batches: int = 1) -> None:
+        """Add `batches` of these shapes to `step`."""
         if shapes != self._shapes:
             self._shapes, self._samples = shapes, samples_in(shapes)
         if self._samples is not None and (step.samples is not None or not step.batches):
@@ -73,29 +94,3 @@ class Adapter:
             step.samples = None
         step.shapes = self._shapes
         step.batches += batches
-        if self.keep_batch:
-            self.batch = batch
-
-    def _steps_per_execution(self) -> int:
-        fields = getattr(self.model, "__dict__", {})
-        variable = fields.get("_steps_per_execution")  # Keras 2
-        return int(fields.get("steps_per_execution", 1) if variable is None else variable.numpy())
-
-
-def adapter_for(model: Any, clock: Callable[[], float], console: Console) -> Adapter:
-    name = _framework_of(model)
-    if name not in FRAMEWORKS:
-        return Adapter(model, clock, console)
-    module = importlib.import_module(f"keras_gpuwatch.backends.{name}.adapter")
-    adapter: Adapter = module.ADAPTER(model, clock, console)
-    return adapter
-
-
-def _framework_of(model: Any) -> str | None:
-    """Go by the model's base classes, and otherwise by Keras's backend. Imports nothing."""
-    packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
-    for name in FRAMEWORKS:
-        if name in packages:
-            return name
-    keras = sys.modules.get("keras") or sys.modules.get("tf_keras")
-    return str(keras.backend.backend()) if keras else None

@@ -1,17 +1,16 @@
 """Where a model is, on any framework. Looking never starts or reserves a device."""
 
 import collections
-import importlib
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable
 from itertools import islice
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 from keras_gpuwatch.backends.keras import layers
+from keras_gpuwatch.measure.step import leaves
 from keras_gpuwatch.record.devices import Framework, LayerPlacement, Placement
 from keras_gpuwatch.system.gpus import Accelerator
 
-BACKENDS = ("tensorflow", "jax", "torch")
 CPU = "CPU:0"
 
 _MAX_LAYERS = 300
@@ -19,7 +18,7 @@ _MAX_NAME = 120
 _MAX_BATCH_PARTS = 64
 
 
-class Adapter(Protocol):
+class DeviceView(Protocol):
     """The functions of `backends/<framework>/devices.py`. A device is a label like "GPU:0"."""
 
     def locate(self, value: Any) -> tuple[str, ...]:
@@ -47,20 +46,17 @@ class Adapter(Protocol):
         """For `doctor`: start the framework, and return its GPUs."""
 
     def multiply(self) -> tuple[tuple[str, ...], float]:
-        """For `doctor`: square an 8 x 8 matrix of ones; return where that ran, and the sum."""
+        """For `doctor`: convolve and square an 8 x 8 matrix of ones, compiled as Keras would.
 
-
-def adapter(backend: str | None) -> Adapter | None:
-    if backend not in BACKENDS:
-        return None
-    return cast(Adapter, importlib.import_module(f"keras_gpuwatch.backends.{backend}.devices"))
+        That takes cuDNN and the compiler, which fail on their own. Returns where it ran, and the sum.
+        """
 
 
 def is_gpu(label: str) -> bool:
     return label.startswith(("GPU", "MPS", "XPU"))
 
 
-def look(devices: Adapter, model: Any, stepped: bool) -> Placement | None:
+def look(devices: DeviceView, model: Any, stepped: bool) -> Placement | None:
     """Return where `model` is, or None if that cannot be told yet."""
     in_flight = devices.values_in_flight(model)
 
@@ -96,19 +92,11 @@ def look(devices: Adapter, model: Any, stepped: bool) -> Placement | None:
     )
 
 
-def batch_devices(devices: Adapter, batch: Any) -> tuple[str, ...]:
+def batch_devices(devices: DeviceView, batch: Any) -> tuple[str, ...]:
     found: set[str] = set()
-    for part in islice(_leaves(batch), _MAX_BATCH_PARTS):
+    for part in islice(leaves(batch), _MAX_BATCH_PARTS):
         found.update([CPU] if type(part).__module__ == "numpy" else devices.locate(part))
     return _ordered(found)
-
-
-def _leaves(value: Any) -> Iterator[Any]:
-    if isinstance(value, (Mapping, list, tuple)):
-        for item in value.values() if isinstance(value, Mapping) else value:
-            yield from _leaves(item)
-    else:
-        yield value
 
 
 def _size(weight: Any) -> int:

@@ -1,35 +1,29 @@
 """What the callbacks share: they name a plan, and the run does the work."""
 
-import threading
 from typing import TYPE_CHECKING, Any
 
 from keras_gpuwatch import options
 from keras_gpuwatch.backends.keras.imports import import_keras
 from keras_gpuwatch.console import Console
-from keras_gpuwatch.record.report import Report
+from keras_gpuwatch.record.report import Kind, Report
 from keras_gpuwatch.store import files
-from keras_gpuwatch.watch.plan import Plan
-from keras_gpuwatch.watch.run import Outcome, Run
+from keras_gpuwatch.watch.attach import Member, attach
+from keras_gpuwatch.watch.run import Outcome
 
 if TYPE_CHECKING:
     from keras.callbacks import Callback
 else:
     Callback = import_keras().callbacks.Callback
 
-_batch_end_lock = threading.Lock()  # that hook may come on any thread
 
-
-class WatchCallback(Callback):  # type: ignore[misc]
+class WatchCallback(Member, Callback):  # type: ignore[misc]
     async_safe = True  # or Keras would wait for the device after every step
 
     def __init__(self, given: options.Options) -> None:
         super().__init__()
-        self.enabled = True
         self._supports_tf_logs = True  # Keras 2's equivalent of `async_safe`
         self._given = given
-        self._trained: Any = None
-        self._outcome = Outcome()
-        self._drives = False
+        self.outcome = Outcome()
 
     @property
     def log_dir(self) -> str:
@@ -38,60 +32,56 @@ class WatchCallback(Callback):  # type: ignore[misc]
 
     @property
     def report(self) -> Report | None:
-        """The last fit's report; during a fit, the report so far. None before the first."""
-        return self._outcome.report()
-
-    @property
-    def _run(self) -> Run | None:
-        return self._outcome.run
-
-    def _plan(self) -> Plan:
-        raise NotImplementedError
-
-    def _join(self, run: Run, drives: bool) -> None:
-        self._outcome = run.outcome
-        self._drives = drives
+        """The last call's report; during one, the report so far. None before the first."""
+        return self.outcome.report()
 
     def set_model(self, model: Any) -> None:
         super().set_model(model)
-        self._trained = model  # reading `self.model` would force a state sync on JAX
+        self.trained = model  # reading `self.model` would force a state sync on JAX
 
     def on_train_begin(self, logs: Any = None) -> None:
-        from keras_gpuwatch.watch.attach import watch_fit
+        self._attach("fit")
 
+    def on_test_begin(self, logs: Any = None) -> None:
+        if self.bare_hooks and self.outcome.run:
+            self.bare_hooks.listener.validation_began()
+        else:
+            self._attach("evaluate")
+
+    def on_predict_begin(self, logs: Any = None) -> None:
+        self._attach("predict")
+
+    def _attach(self, kind: Kind) -> None:
         with Console().guard("Watching"):
-            watch_fit(self)
+            attach(kind, self)
 
     # These hooks matter only where the run could not hook into Keras's callback list.
 
     def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
-        if self._drives and (run := self._run):
-            run.begin_epoch()
+        if self.bare_hooks:
+            self.bare_hooks.listener.epoch_began()
 
     def on_train_batch_end(self, batch: int, logs: Any = None) -> None:
-        if self._drives and (run := self._run):
-            with _batch_end_lock:  # all that can be known is when a step ended
-                step = run.begin_step(fetched_already=True)
-                step.batches = run.adapter.spe
-                run.end_step(step, run.stopwatch.clock())
-
-    def on_test_begin(self, logs: Any = None) -> None:
-        if self._drives and (run := self._run):
-            run.stopwatch.begin_validation()
+        if self.bare_hooks:
+            self.bare_hooks.batch_ended()
 
     def on_test_end(self, logs: Any = None) -> None:
-        if self._drives and (run := self._run):
-            run.stopwatch.end_validation()
+        if self.bare_hooks:
+            self.bare_hooks.listener.validation_ended()
+
+    def on_epoch_end(self, epoch: int, logs: Any = None) -> None:
+        if self.bare_hooks and logs is not None:
+            logs.update(self.bare_hooks.listener.epoch_figures())
 
     def on_train_end(self, logs: Any = None) -> None:
-        if self._drives and (run := self._run):
-            run.finish(complete=True)
-        self._drives = False
+        bare_hooks, self.bare_hooks = self.bare_hooks, None
+        if bare_hooks:
+            bare_hooks.listener.finished()
 
     # Keras 2 asks these of every callback.
 
     def _implements_train_batch_hooks(self) -> bool:
-        return self._drives
+        return self.bare_hooks is not None
 
     def _implements_test_batch_hooks(self) -> bool:
         return False
@@ -101,5 +91,5 @@ class WatchCallback(Callback):  # type: ignore[misc]
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy keeps the options and the last report, but neither the model nor a live run."""
-        state = dict(vars(self), _outcome=Outcome(self._outcome.final), _drives=False)
-        return state | dict.fromkeys(state.keys() & {"_trained", "_model", "model"})
+        state = dict(vars(self), outcome=Outcome(self.outcome.final), bare_hooks=None)
+        return state | dict.fromkeys(state.keys() & {"trained", "_model", "model"})

@@ -20,5 +20,5 @@ class DevicePlacement(WatchCallback):
     def __init__(self, log_dir: "str | os.PathLike[str] | None" = None) -> None:
         super().__init__(options.check(log_dir))
 
-    def _plan(self) -> Plan:
+    def plan(self) -> Plan:
         return Plan((self.log_dir,), placement=True)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from keras_gpuwatch import options
 from keras_gpuwatch.callbacks.base import WatchCallback
-from keras_gpuwatch.watch.hardware import monitor_options
+from keras_gpuwatch.system.monitor_options import monitor_options
 from keras_gpuwatch.watch.plan import Plan
 
 
@@ -31,5 +31,5 @@ class GPUMonitor(WatchCallback):
         super().__init__(options.check(log_dir))
         self._monitor = monitor_options(devices, interval_s)
 
-    def _plan(self) -> Plan:
+    def plan(self) -> Plan:
         return Plan((self.log_dir,), monitor=self._monitor)

@@ -8,9 +8,8 @@ from typing import Any
 from keras_gpuwatch import options
 from keras_gpuwatch.callbacks.base import WatchCallback
 from keras_gpuwatch.console import Console
-from keras_gpuwatch.watch.hardware import MonitorOptions
 from keras_gpuwatch.watch.loop import Loop
-from keras_gpuwatch.watch.plan import Plan
+from keras_gpuwatch.watch.plan import Plan, full_plan
 from keras_gpuwatch.watch.run import Run
 
 
@@ -19,7 +18,8 @@ class GPUWatch(WatchCallback):
 
     It combines `StepTimer`, `GPUMonitor`, `DevicePlacement` and `ProfilerTrigger`, and ends the
     fit with a summary. An option that is not given comes from `enable()`, else from
-    KERAS_GPUWATCH_LOG_DIR or KERAS_GPUWATCH_PROFILE_STEPS, else from its default.
+    its variable, such as KERAS_GPUWATCH_LOG_DIR, else from its default. It watches `evaluate` and
+    `predict` too.
 
     Args:
         log_dir: Where TensorBoard's files and the report go. Defaults to "logs".
@@ -29,13 +29,18 @@ class GPUWatch(WatchCallback):
             there is something to see, and None takes none.
         update_freq: Steps per scalar point. "auto" is every step of 10 ms or more, and an
             average of faster ones.
-        verbose: 1, the default, prints the device and the summary. 0 prints only warnings.
+        verbose: 1, the default, prints the device and the summary, to standard error. 0 prints
+            only warnings.
+        epoch_logs: True adds a few figures under `gpuwatch/` to each epoch's `logs`, for
+            `History`, `CSVLogger` and other trackers.
 
     Example:
         >>> watch = GPUWatch(log_dir="logs/run1")
         >>> model.fit(dataset, epochs=5, callbacks=[watch])
         >>> watch.report.verdict
     """
+
+    replaces_flag = True
 
     def __init__(
         self,
@@ -45,8 +50,9 @@ class GPUWatch(WatchCallback):
         profile_steps: Any = options.AUTO,
         update_freq: int | str = options.AUTO,
         verbose: int = options.VERBOSE,
+        epoch_logs: bool | int = options.EPOCH_LOGS,
     ) -> None:
-        super().__init__(options.check(log_dir, profile_steps, update_freq, verbose))
+        super().__init__(options.check(log_dir, profile_steps, update_freq, verbose, epoch_logs))
         if enabled not in (True, False):
             raise ValueError(f"enabled={enabled!r} is not valid. Use True or False.")
         self.enabled = bool(enabled)
@@ -67,24 +73,16 @@ class GPUWatch(WatchCallback):
         run = None
         if self.enabled and options.flag() is not False:
             with Console().guard("Watching"):
-                run = Run(self._plan(), model, stands_for_model=self)
+                run = Run(self.plan(), model, stands_for_model=self)
                 run.start()
-                self._join(run, drives=False)
-        loop, complete = Loop(run), False
+                self.outcome = run.outcome
+        loop = Loop(run)
         try:
             yield loop
-            complete = True
-        finally:
-            loop.close(complete)
+        except BaseException as error:
+            loop.close(error)
+            raise
+        loop.close(None)
 
-    def _plan(self) -> Plan:
-        chosen = options.resolve(self._given)
-        return Plan(
-            log_dirs=(self.log_dir,),
-            update_freq=chosen.update_freq,
-            monitor=MonitorOptions(),
-            placement=True,
-            profile_steps=chosen.profile_steps or (),
-            summary=True,
-            verbose=bool(chosen.verbose),
-        )
+    def plan(self) -> Plan:
+        return full_plan(self._given)

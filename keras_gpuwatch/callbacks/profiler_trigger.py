@@ -24,6 +24,6 @@ class ProfilerTrigger(WatchCallback):
     ) -> None:
         super().__init__(options.check(log_dir, profile_steps))
 
-    def _plan(self) -> Plan:
+    def plan(self) -> Plan:
         steps = options.resolve(self._given).profile_steps or ()
         return Plan((self.log_dir,), profile_steps=steps, capture_dir=self.log_dir)

@@ -26,5 +26,5 @@ class StepTimer(WatchCallback):
     ) -> None:
         super().__init__(options.check(log_dir, update_freq=update_freq))
 
-    def _plan(self) -> Plan:
+    def plan(self) -> Plan:
         return Plan((self.log_dir,), update_freq=options.resolve(self._given).update_freq)

@@ -1,26 +1,31 @@
-"""The `keras-gpuwatch` command."""
+"""The `keras-gpuwatch` command: its arguments, and which module answers them."""
 
 import argparse
-import json
+import importlib
 import math
+import os
 import sys
-from collections.abc import Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Callable, Sequence
 
 from keras_gpuwatch import __version__
-from keras_gpuwatch.console import printable, show
+from keras_gpuwatch.console import printable
 from keras_gpuwatch.record.codec import ReportError
-from keras_gpuwatch.store import files
-from keras_gpuwatch.store.reports import load_report
+
+
+class Refusal(Exception):
+    """A command cannot do what was asked. The message says why."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Exit 0 on success, 1 where `--max-slowdown` is exceeded, and 2 for bad usage or input."""
     arguments = _parser().parse_args(argv)
     try:
-        return int(arguments.command(arguments))
-    except (ReportError, ImportError, OSError) as error:
+        module = importlib.import_module(f"keras_gpuwatch.commands.{arguments.module}")
+        return int(module.run(arguments))
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    except (Refusal, ReportError, ImportError, OSError) as error:
         print(f"keras-gpuwatch: {printable(str(error))}", file=sys.stderr)
         return 2
 
@@ -32,33 +37,40 @@ def _parser() -> argparse.ArgumentParser:
         epilog="To watch a training script without changing it: KERAS_GPUWATCH=1 python train.py",
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
-    commands = parser.add_subparsers(required=True, metavar="{demo,doctor,report,compare}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
-    demo = commands.add_parser("demo", help="train a small CNN with a slow loader, then fix it")
-    demo.add_argument("--log-dir", default="logs/demo", help="default: %(default)s")
-    demo.set_defaults(command=_demo)
+    def add(name: str, purpose: str, module: str = "") -> Callable[..., object]:
+        command = commands.add_parser(name, help=purpose, description=f"{purpose.capitalize()}.")
+        command.set_defaults(module=module or name)
+        if name != "demo":
+            command.add_argument("--json", action="store_true", help="print JSON")
+        return command.add_argument
 
-    doctor = commands.add_parser("doctor", help="say whether Keras will use a GPU, or why not")
-    doctor.set_defaults(command=_doctor)
+    option = add("demo", "watch a small CNN with a slow loader, try the fixes, and apply one")
+    option("--log-dir", default="logs/demo", help="default: %(default)s")
 
-    report = commands.add_parser("report", help="show the latest fit's report")
-    report.add_argument("dir", metavar="DIR", help="a log folder, a run in it, or a report file")
-    report.add_argument("--html", metavar="FILE", help="write it as one self-contained page")
-    report.set_defaults(command=_report)
+    add("doctor", "say whether Keras will use a GPU, or why not")
 
-    compare = commands.add_parser("compare", help="show two fits side by side")
-    compare.add_argument("before", metavar="BEFORE", help="a log folder, run or report file")
-    compare.add_argument("after", metavar="AFTER", help="the same")
-    compare.add_argument(
-        "--max-slowdown",
-        metavar="PERCENT",
-        type=_percent,
-        help="exit 1 if throughput fell by more than this",
-    )
-    compare.set_defaults(command=_compare)
+    option = add("try", "run your script up to its fit, and time changes there", "try_command")
+    option("--seconds", metavar="N", type=_above_zero(float), help="for all trials; default: 120")
+    option("--fit", metavar="N", type=_above_zero(int), default=1, help="which fit; default: 1")
+    option("--only", metavar="ID,...", help="these trials, in place of the diagnosis's choice")
+    option("command", metavar="-- COMMAND", nargs=argparse.REMAINDER, help="as python train.py")
 
-    for command in (doctor, report, compare):
-        command.add_argument("--json", action="store_true", help="print JSON")
+    option = add("report", "show the latest fit's report")
+    option("dir", metavar="DIR", help="a log folder, a run in it, or a report file")
+    option("--all", action="store_true", help="list every fit, one per row")
+    option("--html", metavar="FILE", help="write it as one self-contained page")
+
+    option = add("compare", "show two fits side by side")
+    option("before", metavar="BEFORE", help="a log folder, run or report file")
+    option("after", metavar="AFTER", help="the same")
+    option("--html", metavar="FILE", help="write the comparison as one self-contained page")
+    limit = "exit 1 if throughput fell by more than this"
+    option("--max-slowdown", metavar="PERCENT", type=_percent, help=limit)
+
+    option = add("capture", "read a saved profiler capture")
+    option("path", metavar="PATH", help="its folder or file")
     return parser
 
 
@@ -72,48 +84,10 @@ def _percent(text: str) -> float:
     return value
 
 
-def _demo(arguments: argparse.Namespace) -> int:
-    from keras_gpuwatch.commands.demo import run_demo
+def _above_zero(kind: type[float]) -> Callable[[str], float]:
+    def positive_number(text: str) -> float:
+        if not 0 < kind(text) < math.inf:
+            raise ValueError(text)
+        return kind(text)
 
-    run_demo(arguments.log_dir)
-    return 0
-
-
-def _doctor(arguments: argparse.Namespace) -> int:
-    from keras_gpuwatch.commands.doctor import run_doctor
-
-    return run_doctor(arguments.json)
-
-
-def _report(arguments: argparse.Namespace) -> int:
-    from keras_gpuwatch.views.terminal import summary
-
-    report = load_report(arguments.dir)
-    if arguments.html:
-        from keras_gpuwatch.views.html import page_html
-
-        page = page_html(report)
-        Path(arguments.html).expanduser().write_text(page, encoding="utf-8", errors="replace")
-    if arguments.json:
-        show(json.dumps(report.to_dict(), indent=2))
-    elif arguments.html:
-        show(f"Wrote {arguments.html}")
-    else:
-        # The logs may have moved since the fit.
-        folder = files.resolve(arguments.dir)
-        folder = files.split(folder)[0] if folder.endswith(".json") else folder
-        settings = replace(report.environment.settings, log_dir=folder)
-        report = replace(report, environment=replace(report.environment, settings=settings))
-        show(summary(report, every_finding=True))
-    return 0
-
-
-def _compare(arguments: argparse.Namespace) -> int:
-    from keras_gpuwatch.views.compare import run_compare
-
-    return run_compare(
-        arguments.before,
-        arguments.after,
-        as_json=arguments.json,
-        max_slowdown=arguments.max_slowdown,
-    )
+    return positive_number

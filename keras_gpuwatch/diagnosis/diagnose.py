@@ -1,56 +1,98 @@
 """The verdict, and the list of rules. To add a finding, write one function and list it here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.costs import ranked
-from keras_gpuwatch.diagnosis.drag import without_drag
-from keras_gpuwatch.diagnosis.rules import hardware, overhead, pipeline, slowdown
-from keras_gpuwatch.diagnosis.rules import loaders as parallel
-from keras_gpuwatch.diagnosis.rules import supply as loaders
-from keras_gpuwatch.record.report import Finding, Report, Verdict
+from keras_gpuwatch.diagnosis.causes import Cause, findings
+from keras_gpuwatch.diagnosis.facts import working_s
+from keras_gpuwatch.diagnosis.rules import (
+    between,
+    dispatch,
+    hardware,
+    kernels,
+    layers,
+    loaders,
+    memory,
+    pipeline,
+    slowdown,
+    supply,
+)
+from keras_gpuwatch.diagnosis.supply import input_comes_first, input_loss_s, supply_of
+from keras_gpuwatch.record.report import Report, Verdict
 
-# Where two findings cost the same, the earlier one here comes first.
-RULES: tuple[Callable[[Report], Finding | list[Finding] | None], ...] = (
-    loaders.input_bound,
-    loaders.cpu_saturated,
-    loaders.slow_storage,
-    parallel.python_loader,
-    parallel.stalled_by_threads,
+# Causes of the same wait cost the same. Then the earlier one here comes first: work that need not
+# be done at all, then the cause that is most particular.
+RULES: tuple[Callable[[Report], Iterator[Cause]], ...] = (
+    memory.out_of_memory,
+    supply.input_bound,
+    pipeline.discarded_work,
+    supply.wasted_reads,
+    supply.slow_storage,
     pipeline.shuffle_refill,
+    loaders.python_loader,
+    loaders.slow_restart,
     pipeline.no_prefetch,
     pipeline.slow_stage,
+    supply.cpu_saturated,
     pipeline.iterator_stall,
-    overhead.recompiling,
-    overhead.eager_step,
-    overhead.small_steps,
-    overhead.slow_callbacks,
-    overhead.validation_heavy,
+    between.short_calls,
+    between.short_epochs,
+    between.slow_callbacks,
+    between.validation_heavy,
+    dispatch.recompiling,
+    dispatch.eager_step,
+    dispatch.small_steps,
+    dispatch.large_batches,
+    layers.costly_layers,
     slowdown.slowdown,
-    *hardware.RULES,
+    hardware.gpu_unused,
+    hardware.weights_on_cpu,
+    kernels.rnn_not_cudnn,
+    kernels.xla_disabled,
+    kernels.precision,
+    hardware.throttled,
+    hardware.gpu_shared,
+    memory.memory_pressure,
 )
 
 
 def diagnose(report: Report) -> Report:
     """Return `report` with its verdict and findings."""
-    report = replace(report, verdict=verdict(report))
-    findings: list[Finding] = []
-    undisturbed = without_drag(report)
-    for rule in RULES:
-        found = rule(undisturbed) or []
-        findings += found if isinstance(found, list) else [found]
-    return replace(report, findings=ranked(findings))
+    fed = supply_of(report)
+    competes = fed is not None and fed.competition is not None
+    report = replace(report, input_wait_is_lower_bound=competes, memory=memory.with_peak(report))
+    report = replace(report, verdict=_verdict(report))
+    return replace(report, findings=findings(report, (c for rule in RULES for c in rule(report))))
 
 
-def verdict(report: Report) -> Verdict:
+def overheads(report: Report) -> dict[str, float]:
+    """The seconds lost around the model's work, by the id of the finding that explains them."""
+    time, detail = report.time_s, report.time_detail
+    callbacks_s, in_steps = time.callbacks or 0.0, not input_comes_first(report)
+    if not in_steps:  # what is saved there would only become waiting
+        callbacks_s -= sum(callback.in_hooks_s("on_train_batch") for callback in detail.callbacks)
+    dispatching = "eager_step" if report.environment.settings.eager else "small_steps"
+    return {
+        "slow_callback": callbacks_s,
+        "validation_heavy": time.validation or 0.0,
+        "short_epochs": between.epoch_gaps_s(report),
+        "recompiling": (time.recompile or 0.0) if in_steps else 0.0,
+        dispatching: dispatch.dispatch_s(report) if in_steps else 0.0,
+    }
+
+
+def _verdict(report: Report) -> Verdict:
+    """It names the largest loss."""
+    if any(between.short_calls(report)):
+        return "overhead_bound"
     if report.steps <= thresholds.LEAST_STEPS or report.step_ms.total is None:
         return "too_short"
-    if (report.input_wait_share or 0.0) >= thresholds.INPUT_CRITICAL:
+    input_s, lost = input_loss_s(report), overheads(report)
+    serious_s = thresholds.INPUT_CRITICAL_SHARE * working_s(report)
+    if input_s >= max(serious_s, *lost.values()):
         return "input_bound"
-    time, dispatch_s = report.time_s, overhead.dispatch_s(report)
-    overhead_s = dispatch_s + sum(
-        s or 0.0 for s in (time.callbacks, time.validation, time.recompile)
-    )
-    work_s = (time.other if time.compute is None else time.compute) or 0.0
-    return "overhead_bound" if overhead_s > work_s - dispatch_s else "compute_bound"
+    time, dispatch_s = report.time_s, dispatch.dispatch_s(report)
+    work_s = ((time.other if time.compute is None else time.compute) or 0.0) - dispatch_s
+    is_overhead = sum(lost.values()) > work_s or input_s >= serious_s
+    return "overhead_bound" if is_overhead else "compute_bound"

@@ -9,6 +9,7 @@ NAMES = {"tensorflow": "TensorFlow", "jax": "JAX", "torch": "PyTorch"}
 
 _NVML_MISMATCH = 18
 _DRIVER_FOR_CUDA = {11: 450, 12: 525, 13: 580}
+_OLDEST_FOR_CUDA_12 = 5.2
 _REBOOT = "Reboot. If that does not help, reinstall the NVIDIA driver."
 _CUDA_ERRORS = {
     -1: (
@@ -27,11 +28,7 @@ _CUDA_ERRORS = {
         "Upgrade the NVIDIA driver, or remove the `cuda-compat` package.",
     ),
 }
-_INSTALL = {
-    "tensorflow": 'Run `pip install --upgrade "tensorflow[and-cuda]"`.',
-    "jax": 'Run `pip install --upgrade "jax[cuda12]"`.',
-    "torch": "Reinstall torch with the CUDA command from the Get Started page of pytorch.org.",
-}
+_FROM_PYTORCH = "Reinstall torch with the CUDA command from the Get Started page of pytorch.org."
 _ON_A_MAC = {
     "tensorflow": "Install `tensorflow-metal`, with a TensorFlow release that it supports.",
     "jax": "Use `KERAS_BACKEND=torch`, which runs on an Apple GPU.",
@@ -40,14 +37,14 @@ _ON_A_MAC = {
 
 
 @dataclass(frozen=True)
-class Cause:
+class Obstacle:
     id: str
     reason: str  # a clause, to follow "because"
     fix: str
     deliberate: bool = False
 
 
-def why_no_gpu(machine: Machine, framework: Framework) -> list[Cause]:
+def why_no_gpu(machine: Machine, framework: Framework) -> list[Obstacle]:
     """Return everything that stands in the way, the first to deal with first. Never empty."""
     causes = [*_hidden(machine, framework), *_driver(machine, framework)]
     if machine.cards or "NVIDIA" in machine.adapters or machine.nvml_error == _NVML_MISMATCH:
@@ -62,15 +59,37 @@ def is_newer_than_build(machine: Machine, framework: Framework) -> bool:
     )
 
 
+def reinstall(framework: Framework) -> str:
+    """Keep the release, which other packages may pin, and the CUDA that it is set up for."""
+    if framework.backend == "torch":
+        return _FROM_PYTORCH
+    if framework.backend == "tensorflow" and _release(framework) < [2, 14]:  # before `[and-cuda]`
+        return (
+            f'Run `pip install "tensorflow=={framework.version}"`, and install CUDA 11 and cuDNN.'
+        )
+    return f'Run `pip install "{_requirement(framework)}=={framework.version}"`.'
+
+
 def upgrade(framework: Framework) -> str:
-    return _INSTALL[framework.backend]
+    if framework.backend == "torch":
+        return _FROM_PYTORCH
+    return f'Run `pip install --upgrade "{_requirement(framework)}"`, if nothing pins its release.'
 
 
-def _hidden(machine: Machine, framework: Framework) -> Iterator[Cause]:
+def _requirement(framework: Framework) -> str:
+    is_jax = framework.backend == "jax"
+    return f"jax[cuda{framework.cuda_major or 12}]" if is_jax else "tensorflow[and-cuda]"
+
+
+def _release(framework: Framework) -> list[int]:
+    return [int(part) for part in framework.version.split(".")[:2] if part.isdecimal()]
+
+
+def _hidden(machine: Machine, framework: Framework) -> Iterator[Obstacle]:
     value = machine.cuda_visible_devices
     if machine.visible_cards == 0 and value is not None:
         deliberate = value.strip().lower() in ("", "-1", "none", "nodevfiles")
-        yield Cause(
+        yield Obstacle(
             "hidden",
             f'`CUDA_VISIBLE_DEVICES="{value}"` '
             + ("hides every GPU" if deliberate else "is not a valid list of this machine's GPUs"),
@@ -79,10 +98,10 @@ def _hidden(machine: Machine, framework: Framework) -> Iterator[Cause]:
         )
     if setting := framework.kept_on_cpu_by:
         fix = f"Remove `{setting}` to use the GPU."
-        yield Cause("kept_on_cpu", f"`{setting}` keeps it on the CPU", fix, deliberate=True)
+        yield Obstacle("kept_on_cpu", f"`{setting}` keeps it on the CPU", fix, deliberate=True)
 
 
-def _driver(machine: Machine, framework: Framework) -> Iterator[Cause]:
+def _driver(machine: Machine, framework: Framework) -> Iterator[Obstacle]:
     install = (
         "install the NVIDIA driver"
         if machine.system == "Windows"
@@ -91,39 +110,38 @@ def _driver(machine: Machine, framework: Framework) -> Iterator[Cause]:
     )
     if machine.system == "Darwin":
         reason = "macOS has no CUDA, and no support for an Apple GPU was found"
-        yield Cause("macos", reason, _ON_A_MAC[framework.backend])
+        yield Obstacle("macos", reason, _ON_A_MAC[framework.backend])
     elif machine.nvml_error == _NVML_MISMATCH:
         reason = "the loaded NVIDIA driver and its libraries differ in version, as after an upgrade"
-        yield Cause("driver_mismatch", reason, _REBOOT)
+        yield Obstacle("driver_mismatch", reason, _REBOOT)
     elif not machine.cards and "NVIDIA" in machine.adapters:
         reason = "this machine has an NVIDIA GPU, but no driver for it answers"
-        yield Cause("no_driver", reason, f"To reach it, {install}.")
+        yield Obstacle("no_driver", reason, f"To reach it, {install}.")
     elif not machine.cards and not framework.gpus:
         reason = "no NVIDIA GPU with a working driver was found"
-        yield Cause("no_gpu", reason, f"If this machine has one, {install}.")
+        yield Obstacle("no_gpu", reason, f"If this machine has one, {install}.")
     elif machine.cuda_error and machine.visible_cards:
         why, fix = _CUDA_ERRORS.get(machine.cuda_error, (f"error {machine.cuda_error}", _REBOOT))
-        yield Cause("broken_driver", f"CUDA cannot start: {why}", fix)
+        yield Obstacle("broken_driver", f"CUDA cannot start: {why}", fix)
 
 
-def _installation(machine: Machine, framework: Framework) -> Iterator[Cause]:
+def _installation(machine: Machine, framework: Framework) -> Iterator[Obstacle]:
     name = f"{NAMES[framework.backend]} {framework.version}"
     if framework.built_for_cuda is False:
-        release = [int(part) for part in framework.version.split(".")[:2] if part.isdecimal()]
-        had_cuda = framework.backend == "tensorflow" and release <= [2, 10]
+        had_cuda = framework.backend == "tensorflow" and _release(framework) <= [2, 10]
         if machine.system == "Windows" and framework.backend != "torch" and not had_cuda:
             fix = "Train inside WSL2, or use `KERAS_BACKEND=torch` with a CUDA build of torch."
-            yield Cause("native_windows", f"{name} has no GPU support on native Windows", fix)
+            yield Obstacle("native_windows", f"{name} has no GPU support on native Windows", fix)
         elif machine.system == "Windows" and had_cuda:
             fix = 'Replace it with `pip install "tensorflow<2.11"`.'
-            yield Cause("cpu_build", f"this {name} was built without CUDA", fix)
+            yield Obstacle("cpu_build", f"this {name} was built without CUDA", fix)
         else:
-            yield Cause("cpu_build", f"this {name} was built without CUDA", upgrade(framework))
+            yield Obstacle("cpu_build", f"this {name} was built without CUDA", reinstall(framework))
         return
     needed, offered = framework.cuda_major, machine.driver_cuda_major
     if needed and offered and offered < needed:
         series = _DRIVER_FOR_CUDA.get(needed)
-        yield Cause(
+        yield Obstacle(
             "old_driver",
             f"{name} needs CUDA {needed}, and driver {machine.driver_version} stops at {offered}",
             f"Upgrade the NVIDIA driver{f' to {series} or later' if series else ''}, "
@@ -131,33 +149,41 @@ def _installation(machine: Machine, framework: Framework) -> Iterator[Cause]:
         )
     best = max((card.compute_capability or 0 for card in machine.cards), default=0)
     if framework.oldest_capability and 0 < best < framework.oldest_capability:
-        yield Cause(
+        fix = f"Install an older {NAMES[framework.backend]} that was built for this card."
+        if needed == 13 and framework.backend != "tensorflow" and best >= _OLDEST_FOR_CUDA_12:
+            fix = "Install this release's build for CUDA 12, from the Get Started page of pytorch.org."
+            if framework.backend == "jax":
+                fix = (
+                    "Run `pip uninstall jax-cuda13-plugin jax-cuda13-pjrt`, then "
+                    f'`pip install "jax[cuda12]=={framework.version}"`.'
+                )
+        yield Obstacle(
             "old_card",
             f"the card has compute capability {best}, and {name} needs "
             f"{framework.oldest_capability}",
-            f"Install an older {NAMES[framework.backend]} that was built for this card.",
+            fix,
         )
     if framework.missing_libraries:
         by_hand = machine.system == "Windows" or (needed or 12) < 12  # before `[and-cuda]`
         variable = "PATH" if machine.system == "Windows" else "LD_LIBRARY_PATH"
-        yield Cause(
+        yield Obstacle(
             "missing_libraries",
             f"{name} cannot find {', '.join(framework.missing_libraries)}",
             f"Install CUDA {needed or 11} and cuDNN, and add their libraries to `{variable}`."
             if by_hand
-            else upgrade(framework),
+            else reinstall(framework),
         )
 
 
-def _unexplained(framework: Framework) -> Cause:
+def _unexplained(framework: Framework) -> Obstacle:
     name = NAMES[framework.backend]
     if framework.gpus == 0:
         reason = f"{name} lists no GPU, though the driver does"
-        return Cause(
-            "not_listed", reason, f"Read what {name} logs as it starts. {upgrade(framework)}"
+        return Obstacle(
+            "not_listed", reason, f"Read what {name} logs as it starts. {reinstall(framework)}"
         )
     move = 'Call `model.to("cuda")`, or remove' if framework.backend == "torch" else "Remove"
-    return Cause(
+    return Obstacle(
         "placed_on_cpu",
         "the program left the model on the CPU",
         f"{move} the device scope or setting that builds it there. "

@@ -1,13 +1,34 @@
-"""A small model of a fit's input: what a batch costs, and what a faster supply would save."""
+"""What was seen of a fit's input: how long the model waited, and what the loader was doing."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Literal
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.cold import cold_ms
-from keras_gpuwatch.diagnosis.common import epoch_steps, model_is_on_cpu, working_s
+from keras_gpuwatch.diagnosis.facts import epoch_steps, gpu_busy_pct, is_on_gpu, working_s
 from keras_gpuwatch.record.inputs import Load, Loader, Stage
 from keras_gpuwatch.record.report import Report
+
+Competition = Literal["cores", "gil"]
+
+_HOST_CORES = 2  # about the most that a model on a GPU keeps busy
+
+
+def competition(loader: Loader, load: Load | None, on_gpu: bool) -> Competition | None:
+    """What a loader that works beside the step visibly takes from it. That slows compute, and no
+    fetch waits for it, so the wait that was measured is then a lower bound."""
+    if load is None or loader.in_memory or not loader.overlapped:
+        return None
+    if not loader.processes and (load.loader_gil_share or 0.0) >= thresholds.GIL_COMPETES:
+        return "gil"
+    busy, loading = max(load.process_cores, load.busy_cores or 0.0), _loader_cores(load, on_gpu)
+    in_use = thresholds.CPU_SATURATED if on_gpu else thresholds.CORES_IN_USE
+    shares = loading >= thresholds.SHARES_CORES * busy and busy >= in_use * load.cores
+    return "cores" if shares else None
+
+
+def _loader_cores(load: Load, on_gpu: bool) -> float:
+    return max(load.loader_cores or 0.0, load.process_cores - _HOST_CORES if on_gpu else 0.0)
 
 
 @dataclass(frozen=True)
@@ -17,320 +38,202 @@ class Supply:
     report: Report
     loader: Loader
     load: Load | None
-    share: float
     step_ms: float
     wait_ms: float
-    wait_s: float  # in steps
-    added_cpu_ms: float = 0.0  # by the fix that is being weighed
-    starts_ms: float = 0.0  # of `wait_ms`: slow starts, which that fix leaves
+    fetch_ms: float
+    wait_s: float  # with restarting the loader between epochs
+    batches: float  # in an epoch
+
+    @property
+    def share(self) -> float:
+        return self.wait_ms / self.step_ms
 
     @property
     def busy_ms(self) -> float:
         """The step if its batch were ready."""
-        return max(self.step_ms - self.wait_ms - self.cold_ms, 0.01)
-
-    @property
-    def cold_ms(self) -> float:
-        """What the wait adds to compute."""
-        return cold_ms(self.report, self.wait_ms)
-
-    @property
-    def wait_cost_s(self) -> float:
-        """The wait in steps, and what it adds to compute."""
-        return self.wait_s + self.cold_ms * self.report.steps / 1000
+        return max(self.step_ms - self.wait_ms, 0.01)
 
     @property
     def batch_ms(self) -> float:
         """The time between batches. A loader in the background of a starved fit never rests."""
-        fetch_ms = self.report.time_detail.fetch_ms or self.wait_ms
-        steady_ms = self.step_ms if self.loader.overlapped else fetch_ms
-        return max(steady_ms + self._captured_ms - self.starts_ms, 0.01)
-
-    @property
-    def _captured_ms(self) -> float:
-        """What the batches under automatic captures add to the mean. `wait_s` holds them too.
-
-        A requested capture traces more, and can slow the loader itself.
-        """
-        detail = self.report.time_detail
-        requested = any(capture.reason == "requested" for capture in self.report.captures)
-        if requested or detail.fetch_with_profiled_ms is None or detail.fetch_ms is None:
-            return 0.0
-        return detail.fetch_with_profiled_ms - detail.fetch_ms
-
-    @property
-    def busy_cores(self) -> float | None:
-        if self.load is None:
-            return None
-        return max(self.load.process_cores, self.load.busy_cores or 0.0)
+        return self.step_ms if self.loader.overlapped else max(self.fetch_ms, 0.01)
 
     @property
     def cores(self) -> int:
         return max(int(self.load.cores), 1) if self.load else 1
 
     @property
-    def is_saturated(self) -> bool:
-        busy = self.busy_cores or 0.0
-        return self.load is not None and busy >= thresholds.CPU_SATURATED * self.load.cores
+    def busy_cores(self) -> float:
+        return max(self.load.process_cores, self.load.busy_cores or 0.0) if self.load else 0.0
 
     @property
-    def is_idle(self) -> bool:
-        """Whether the CPU rests while the fit waits, allowing a core for compute."""
-        busy = self.busy_cores
-        rests = busy is not None and busy - (1 - self.share) < thresholds.CPU_IDLE_CORES
-        return rests or self.loader_sleeps
+    def loader_cores(self) -> float | None:
+        load = self.load
+        if load is None:
+            return None
+        if load.loader_cores is None or self.report.environment.settings.backend == "tensorflow":
+            # An old TensorFlow loads on the model's own threads, so go by what that leaves over.
+            most = _HOST_CORES if is_on_gpu(self.report) else load.cores
+            return max(load.loader_cores or 0.0, load.process_cores - (1 - self.share) * most)
+        return load.loader_cores
 
     @property
     def loader_sleeps(self) -> bool:
-        """Whether the loader's threads were seen to wait far more than they compute."""
-        if self.is_gil_bound:  # what they wait for is each other
-            return False
-        cores = self.load.loader_cores if self.load else None
-        at_work = self.loader.workers or self.share  # a starved fit's workers never rest
-        return cores is not None and cores < thresholds.LOADER_SLEEPS * at_work
-
-    @property
-    def loader_crowds_model(self) -> bool:
-        """Whether a model on the CPU shares the cores with a loader that wants many of them."""
-        if self.load is None or not model_is_on_cpu(self.report):
-            return False
-        return (self.load.loader_cores or 0.0) > thresholds.LOADER_CROWDS * self.load.cores
-
-    @property
-    def gil_share(self) -> float:
-        return (self.load.loader_gil_share if self.load else None) or 0.0
+        """Whether it waits, as for files or a network, far more than it computes."""
+        at_work = self.loader.workers or self.batch_ms / self.step_ms
+        cores = self.loader_cores
+        sleeps = cores is not None and cores < thresholds.LOADER_SLEEPS * at_work
+        return sleeps and not self.is_gil_bound
 
     @property
     def is_gil_bound(self) -> bool:
-        return self.gil_share >= thresholds.GIL_BOUND
+        share = (self.load.loader_gil_share if self.load else None) or 0.0
+        at_work = 1.0 if self.loader.overlapped else self.batch_ms / self.step_ms
+        return share >= max(thresholds.GIL_BOUND * at_work, thresholds.STARVED)
 
     @property
-    def gil_ms(self) -> float:
-        """The part of a batch that threads cannot share, since it holds the GIL."""
-        taken = (self.load.gil_taken_share if self.load else None) or 0.0
-        return max(taken, self.gil_share) * self.step_ms
-
-    @property
-    def batch_mib(self) -> float:
-        return self.report.inputs.batch_mib or 0.0
-
-    @property
-    def keeps_surplus(self) -> bool:
-        """On JAX and torch, Keras reads a batch to build the model and keeps the workers' queue."""
-        settings = self.report.environment.settings
-        in_keras_pool = self.loader.kind != "DataLoader" and settings.loop == "fit"
-        return in_keras_pool and settings.backend in ("jax", "torch")
-
-    @property
-    def queued_mib(self) -> float:
-        """The memory for one place in the queue, which fills again beside such a surplus."""
-        return self.batch_mib * (1 + self.keeps_surplus)
-
-    @property
-    def workers_end_stalls(self) -> bool:
-        """Keras 3 turns tf.data's autotuner off for a PyDataset with workers."""
-        keras2 = self.report.environment.settings.keras2
-        return self.loader.kind in ("PyDataset", "generator") and not keras2
-
-    @property
-    def device_runs_behind(self) -> bool:
-        """Whether the device has queued steps to work on while the host is busy with input."""
-        settings = self.report.environment.settings
-        return settings.backend == "jax" and not settings.sync_forced_by
-
-    @property
-    def workers_keep_up(self) -> bool:
-        """Whether the wait is for receiving batches from workers, not for making them."""
-        detail = self.report.time_detail
-        if detail.handover_ms is None or detail.fetch_ms is None:
-            return False
-        return detail.fetch_ms - detail.handover_ms < self.wait_ms / 2
-
-    @property
-    def passing_ms(self) -> float:
-        """What receiving a batch would add to `busy_ms` with any number of workers."""
-        detail = self.report.time_detail
-        if detail.handover_ms is None or detail.fetch_ms is None:
-            return detail.passing_ms or 0.0
-        return max(self.wait_ms - (detail.fetch_ms - detail.handover_ms), 0.0)
-
-    def with_costs(self, step_ms: float, cpu_ms: float = 0.0) -> "Supply":
-        """The supply for a fix that leaves `step_ms` of the wait, and adds `cpu_ms` of work."""
-        wait_s = self.wait_s - step_ms * self.report.steps / 1000
-        added_ms = self.added_cpu_ms + cpu_ms
-        return replace(self, wait_ms=self.wait_ms - step_ms, wait_s=wait_s, added_cpu_ms=added_ms)
-
-    def without_slow_starts(self, at_once: float = 1) -> "Supply":
-        """The supply for a fix that leaves an epoch's set-up, such as opening files, as it is.
-
-        The loader now makes `at_once` batches at a time, so each takes that much longer.
-        """
-        detail, later = self.report.time_detail, self.report.time_detail.epochs - 1
-        batches = self.report.environment.settings.steps_per_execution * self.batches_to_restart
-        usual_s = batches * at_once * self.batch_ms / 1000
-        first_s = (detail.first_step_wait_s or 0.0) - usual_s
-        later_s = (detail.epoch_start_wait_s or 0.0) - later * usual_s
-        if first_s < thresholds.SLOW_START_S:
-            first_s = 0.0
-        # Workers finish their queue between epochs, and that cannot be told from set-up.
-        if self.loader.workers or later_s < later * thresholds.SLOW_START_S:
-            later_s = 0.0
-        wait_s = max(self.wait_s - first_s - later_s, 0.0)
-        return replace(self, wait_s=wait_s, starts_ms=1000 * later_s / self.report.steps)
-
-    @property
-    def buffered_batches(self) -> float | None:
-        """The batches' worth of data that the pipeline's last shuffle holds, if that is several."""
-        per_batch, steps = 1, epoch_steps(self.report)
-        for stage in reversed(self.loader.stages):
-            if stage.kind in ("Batch", "PaddedBatch"):
-                per_batch *= stage.size or 1
-            elif stage.kind == "Shuffle" and stage.size:
-                held = min(stage.size / per_batch, steps) if stage.size > 0 else steps
-                return held if held >= 2 else None
-        return None
-
-    @property
-    def refill_s(self) -> float:
-        """The wait that each epoch's first step has beyond the other steps', over all epochs."""
-        detail, steps = self.report.time_detail, self.report.steps
-        if detail.epochs < 2 or not detail.epoch_start_wait_s:
-            return 0.0
-        if self.report.inputs.slow_stage and self.buffered_batches is None:
-            return 0.0  # a slow pipeline is slow to restart too, and the stage is the cause
-        batches = self.report.environment.settings.steps_per_execution
-        start_s = detail.epoch_start_wait_s / (detail.epochs - 1)
-        later_steps = max(steps - detail.epochs * batches, 1)
-        usual_s = batches * max(self.wait_s - start_s * detail.epochs, 0.0) / later_steps
-        if start_s < thresholds.REFILL_STEPS * (usual_s + batches * self.busy_ms / 1000):
-            return 0.0
-        return min((start_s - usual_s) * detail.epochs, self.wait_s)
-
-    @property
-    def batches_to_restart(self) -> int:
-        """How many batches a worker makes in a row before an epoch gets its first."""
-        settings = self.report.environment.settings
-        twice = (self.loader.kind, settings.backend, settings.loop) == (
-            "DataLoader",
-            "torch",
-            "fit",
+    def is_saturated(self) -> bool:
+        """Whether the cores are full, and the loader needs them."""
+        full = (
+            self.load is not None and self.busy_cores >= thresholds.CPU_SATURATED * self.load.cores
         )
-        # There Keras starts the loader twice, and each worker first finishes what it had queued.
-        return 1 + twice * thresholds.PREFETCH_FACTOR
+        return full and not self.loader_sleeps
+
+    @property
+    def competition(self) -> Competition | None:
+        if (gpu_busy_pct(self.report) or 0.0) >= thresholds.BUSY_PCT:
+            return None  # whatever the loader takes, the GPU has enough to do
+        return competition(self.loader, self.load, is_on_gpu(self.report))
+
+    @property
+    def lost_s(self) -> float:
+        """The wait. Where that is a lower bound, a rough share of compute is added, for ranking."""
+        share = 0.0
+        if self.load and self.competition == "gil":
+            share = self.load.loader_gil_share or 0.0
+        elif self.load and self.competition:
+            share = _loader_cores(self.load, is_on_gpu(self.report)) / self.busy_cores
+        return self.wait_s + min(share, 0.9) * (self.report.time_s.compute or 0.0)
 
     @property
     def is_starved(self) -> bool:
         """Whether the supply is too slow throughout, and not only as an epoch starts."""
-        mostly_refill = self.refill_s >= thresholds.REFILL_OF_WAIT * self.wait_s
-        passing = mostly_refill or self.waits_only_at_first
-        return self.share >= thresholds.INPUT_WARNING and not passing
+        passes = self.refill_s >= self.wait_s / 2 > 0 or self.waits_only_at_first
+        return (self.share >= thresholds.STARVED or self.competition is not None) and not passes
 
     @property
     def waits_only_at_first(self) -> bool:
         """Whether the wait ends with the first epoch, as it does while a cache fills."""
-        detail = self.report.time_detail
+        detail, slow = self.report.time_detail, self.report.inputs.slow_stage
         if detail.epochs < 2:
-            slow = self.report.inputs.slow_stage
-            later = (slow.stage, *self.stages_after(slow.stage)) if slow else ()
+            later = (slow.stage, *self.stages_after(slow.stage)) if slow else self.loader.stages
             return not self.report.complete and any(stage.kind == "Cache" for stage in later)
-        per_epoch_s = self.later_epochs_wait_s / (detail.epochs - 1)
-        return per_epoch_s < thresholds.LATER_EPOCHS_WAIT * (detail.first_epoch_wait_s or 0.0)
+        first_s = detail.first_epoch_wait_s or 0.0
+        later_s = (self.wait_s - (detail.input_restart_s or 0.0) - first_s) / (detail.epochs - 1)
+        if any(stage.kind == "Cache" for stage in self.loader.stages):
+            return later_s < thresholds.LATER_EPOCHS_WAIT * first_s
+        return later_s < thresholds.LATER_EPOCHS_WAIT * first_s and self.share >= thresholds.STARVED
 
     @property
-    def later_epochs_wait_s(self) -> float:
-        return max(self.wait_s - (self.report.time_detail.first_epoch_wait_s or 0.0), 0.0)
+    def workers_keep_up(self) -> bool:
+        """Whether the wait is for receiving batches from workers, not for making them."""
+        receiving_ms = self.report.time_detail.handover_ms
+        return receiving_ms is not None and self.fetch_ms - receiving_ms < self.wait_ms / 2
 
     @property
-    def crowding_s(self) -> float:
-        """What compute loses to a loader that competes with it for the cores."""
-        alone_ms = self.report.time_detail.epoch_end_compute_ms
-        if alone_ms is None or not self.loader.overlapped or self.is_idle:
-            return 0.0
-        return max((self.report.step_ms.compute or 0.0) - alone_ms, 0.0) * self.report.steps / 1000
-
-    @property
-    def drain_s(self) -> float:
-        """The part of stopping each epoch's input that goes on batches still being made."""
+    def start_s(self) -> float:
+        """What an epoch waits for its first batch."""
         detail = self.report.time_detail
-        if not self.loader.overlapped:
-            return 0.0
-        fixed_s = thresholds.STOP_POOL_S if self.loader.workers else thresholds.STOP_ITERATOR_S
-        in_flight = max(self.buffered_batches or 0.0, thresholds.BATCHES_IN_FLIGHT)
-        if self.loader.workers:
-            # The next epoch starts with these ready, so its steps understate what a batch takes.
-            in_flight /= max(1 - in_flight * detail.epochs / self.report.steps, 0.5)
-        stopping_s = (detail.input_restart_s or 0.0) - (detail.loader_hooks_s or 0.0)
-        each_s = stopping_s / detail.epochs - fixed_s
-        return detail.epochs * min(max(each_s, 0.0), in_flight * self.batch_ms / 1000)
+        if detail.epochs > 1:
+            return (detail.epoch_start_wait_s or 0.0) / (detail.epochs - 1)
+        return (detail.first_step_wait_s or 0.0) if self.loader.stages else 0.0
 
     @property
-    def ceiling_s(self) -> float:
-        """What a perfect loader would save."""
-        return self.wait_cost_s + self.crowding_s + self.drain_s
+    def refill_s(self) -> float:
+        """The wait that each epoch's first step has beyond the other steps', over all epochs."""
+        report, epochs = self.report, self.report.time_detail.epochs
+        batches = report.environment.settings.steps_per_execution
+        in_steps_s = self.wait_s - (report.time_detail.input_restart_s or 0.0)
+        later_steps = max(report.steps - epochs * batches, 1)
+        usual_s = batches * max(in_steps_s - self.start_s * epochs, 0.0) / later_steps
+        is_slow = self.start_s >= thresholds.REFILL_STEPS * (
+            usual_s + batches * self.busy_ms / 1000
+        )
+        # A slow pipeline is slow to start too. Then its stage is the cause.
+        is_stage = report.inputs.slow_stage and not self.stage_that_fills
+        return (
+            min((self.start_s - usual_s) * epochs, self.wait_s) if is_slow and not is_stage else 0.0
+        )
 
     @property
-    def cache_saves_s(self) -> float:
-        epochs = max(self.report.time_detail.epochs, 1)
-        return self.later_epochs_wait_s + (self.ceiling_s - self.wait_s) * (epochs - 1) / epochs
+    def stage_that_fills(self) -> Stage | None:
+        """The last `shuffle` or `skip` that needs several batches' worth before it gives any."""
+        per_batch = 1
+        for stage in reversed(self.loader.stages):
+            if stage.kind in ("Batch", "PaddedBatch"):
+                per_batch *= stage.size or 1
+            elif stage.kind in ("Shuffle", "Skip") and stage.size:
+                if stage.size < 0 or stage.size >= 2 * per_batch:
+                    return stage
+        return None
 
     def stages_after(self, stage: Stage) -> tuple[Stage, ...]:
+        return self.loader.stages[len(self.stages_up_to(stage)) :]
+
+    def stages_up_to(self, stage: Stage) -> tuple[Stage, ...]:
         stages = self.loader.stages
-        return stages[stages.index(stage) + 1 :] if stage in stages else ()
+        return stages[: stages.index(stage) + 1] if stage in stages else stages
 
     def workers_for(self, work_ms: float) -> int:
-        """How many workers keep up with the model, if one needs `work_ms` for a batch."""
-        needed = math.ceil(thresholds.WORKER_HEADROOM * work_ms / self.busy_ms)
-        return min(max(needed, 2), thresholds.MAX_WORKERS)
+        """How many workers keep up with the model, if one needs `work_ms` for a batch.
 
-    def saved_s(
-        self, batch_ms: float, first_batch_ms: float, queue: int = 0, cpu_ms: float = math.inf
-    ) -> float:
-        """The gain if batches came in the background, one every `batch_ms`.
-
-        Each epoch still waits `first_batch_ms` for its first batch, and up to `queue` are made
-        while the step compiles. `cpu_ms` is a step's CPU time, where the fix lowers it.
+        Those that compute are held to the cores.
         """
-        batch_ms = max(batch_ms, self._cpu_floor_ms(cpu_ms))
-        step_ms = max(batch_ms, self.busy_ms)
-        beside_compiler_ms = max(step_ms, self._cpu_floor_ms(cpu_ms, cores_taken=1))
-        ready = min(queue, 1000 * (self.report.time_s.compile or 0.0) / beside_compiler_ms)
-        epochs = self.report.time_detail.epochs
-        left_ms = max((step_ms - self.busy_ms) * self.report.steps - step_ms * ready, 0.0)
-        left_s = (left_ms + first_batch_ms * epochs) / 1000
-        drained_s = self.drain_s * max(1 - batch_ms / self.batch_ms, 0.0)
-        if self.loader.workers and batch_ms <= self.busy_ms:
-            drained_s = self.drain_s  # workers that keep up have finished what is queued
-        return max(self.wait_cost_s + drained_s - left_s, 0.0)
-
-    def _cpu_floor_ms(self, cpu_ms: float, cores_taken: int = 0) -> float:
-        """Parallel work takes no less CPU time, and has only the cores that others leave free."""
-        load = self.load
-        if load is None:
-            return 0.0
-        busy = self.busy_cores or 0.0
-        ours = busy if self.loader.processes else load.process_cores
-        free = max(load.cores * thresholds.CPU_USABLE - (busy - ours) - cores_taken, ours, 0.01)
-        if self.loader_sleeps:  # the busy cores are the model's, or its thread pool spinning
-            ours = load.loader_cores or 0.0
-        return (min(self.step_ms * ours, cpu_ms) + self.added_cpu_ms) / free
-
-    def is_worth(self, saved_s: float) -> bool:
-        return saved_s >= thresholds.MENTION_SHARE * working_s(self.report)
+        needed = math.ceil(thresholds.WORKER_HEADROOM * work_ms / self.busy_ms)
+        at_work = self.loader.workers or self.batch_ms / self.step_ms
+        on_core = 1.0 if self.is_gil_bound else min((self.loader_cores or 0.0) / at_work, 1.0)
+        fill_the_cores = round(self.cores / on_core) if on_core else needed
+        return max(min(needed, fill_the_cores, thresholds.MAX_WORKERS), 2)
 
 
 def supply_of(report: Report) -> Supply | None:
     """None where input wait was not measured."""
-    step, detail = report.step_ms, report.time_detail
-    if step.total is None or step.input_wait is None or report.input_wait_share is None:
+    step, detail, inputs = report.step_ms, report.time_detail, report.inputs
+    if not step.total or step.input_wait is None:
         return None
     if detail.steady_steps < thresholds.LEAST_STEADY_STEPS:
         return None
-    return Supply(
-        report=report,
-        loader=report.inputs.loader,
-        load=report.inputs.load,
-        share=report.input_wait_share,
-        step_ms=step.total,
-        wait_ms=step.input_wait,
-        wait_s=max((report.time_s.input_wait or 0.0) - (detail.input_restart_s or 0.0), 0.0),
-    )
+    times_ms = step.total, step.input_wait, detail.fetch_ms or step.input_wait
+    wait_s = report.time_s.input_wait or 0.0
+    return Supply(report, inputs.loader, inputs.load, *times_ms, wait_s, epoch_steps(report))
+
+
+def validation_supply(report: Report) -> Supply | None:
+    """The same for validation's own input. The host's load is not sampled there."""
+    validation, loader = report.time_detail.validation, report.inputs.validation_loader
+    spent_s = report.time_s.validation
+    if not (validation and validation.steps and validation.input_wait_s and loader and spent_s):
+        return None
+    wait_s = min(validation.input_wait_s, spent_s)
+    step_ms, wait_ms = (1000 * seconds / validation.steps for seconds in (spent_s, wait_s))
+    batches = validation.steps / validation.runs
+    return Supply(report, loader, None, step_ms, wait_ms, wait_ms, wait_s, batches)
+
+
+def input_loss_s(report: Report) -> float:
+    """What the input costs in the long run."""
+    supply = supply_of(report)
+    if supply is None:
+        return 0.0
+    if supply.waits_only_at_first and report.time_detail.epochs > 1:
+        return max(supply.wait_s - (report.time_detail.first_epoch_wait_s or 0.0), 0.0)
+    return supply.lost_s
+
+
+def input_comes_first(report: Report) -> bool:
+    """Whether a loader in the background sets the pace, so that a faster step would only wait."""
+    supply = supply_of(report)
+    if supply is None or not supply.loader.overlapped or supply.loader.in_memory:
+        return False
+    matters = supply.wait_s >= thresholds.MENTION_SHARE * working_s(report)
+    return supply.is_starved and supply.share >= thresholds.STARVED and matters

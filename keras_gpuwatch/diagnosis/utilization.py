@@ -2,19 +2,32 @@
 
 from statistics import fmean
 
-from keras_gpuwatch.diagnosis import gpu_thresholds as limits
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.common import model_is_on_cpu
-from keras_gpuwatch.diagnosis.gpu_common import bulk_copy_ms, reading, used_gpus
+from keras_gpuwatch.diagnosis.diagnose import overheads
+from keras_gpuwatch.diagnosis.facts import is_on_cpu, of_whole, reading, used_gpus, working_s
 from keras_gpuwatch.record.devices import Gpu
 from keras_gpuwatch.record.report import Report
 
 _INSTEAD = "so go by samples per second"
+_IDLE_BECAUSE = {
+    "input_bound": "the input holds it up",
+    "small_steps": "the steps are so small that starting each one leaves the GPU idle",
+    "eager_step": "Python starts each op by itself",
+    "large_batches": "the GPU waits while each batch is copied to it",
+    "recompiling": "the GPU waits while the step is compiled again",
+    "slow_callback": "the GPU waits for callbacks",
+    "validation_heavy": "much of the fit is validation",
+    "short_epochs": "the GPU waits between epochs",
+    "weights_on_cpu": "some weights are on the CPU",
+    "rnn_not_cudnn": "a recurrent layer runs as many small kernels",
+    "xla_disabled": "without XLA, the step runs as many small kernels",
+    "costly_layer": "a part of the step does its work on the host",
+}
 
 
 def utilization_sentence(report: Report) -> str:
     devices = report.devices
-    if model_is_on_cpu(report):
+    if is_on_cpu(report):
         return "The model is not on a GPU, so there is no GPU utilization to judge."
     gpus = used_gpus(report) or list(devices.gpus)
     if devices.nvml_problem and not any("utilization_pct" in gpu.readings for gpu in gpus):
@@ -37,36 +50,31 @@ def utilization_sentence(report: Report) -> str:
 def _meaning(report: Report, gpus: list[Gpu], mean_pct: float) -> str:
     wait = report.input_wait_share
     others = (reading(gpu, "others_utilization_pct") for gpu in gpus)
-    if any(stat and stat.mean >= limits.OTHERS_UTILIZATION_PCT for stat in others):
+    if any(stat and stat.mean >= thresholds.OTHERS_UTILIZATION_PCT for stat in others):
         return f", but that includes other processes' work, {_INSTEAD}"
-    if wait is not None and wait >= thresholds.INPUT_WARNING:
-        return f", and could be higher: {wait:.0%} of each step is spent waiting for input"
-    if report.verdict == "overhead_bound":
-        return ", and could be higher: much of the fit is spent outside the model's own work"
-    if mean_pct >= limits.BUSY_PCT:
+    if wait is not None and wait >= thresholds.STARVED and mean_pct < thresholds.BUSY_PCT:
+        least = "at least " if report.input_wait_is_lower_bound else ""
+        waited = of_whole(report, report.time_s.input_wait or 0.0)
+        return f", and could be higher: {least}{waited} is spent waiting for input"
+    if mean_pct >= thresholds.BUSY_PCT:
         return ", which is healthy: the GPU is kept busy"
-    copy_share = bulk_copy_ms(report) / (report.step_ms.total or float("inf"))
-    if copy_share >= limits.COPY_SHARE:
-        return (
-            f", and could be higher: {copy_share:.0%} of each step is spent copying the batch to "
-            "the GPU, so send fewer bytes, such as `uint8` images that the model rescales"
-        )
-    if any(finding.severity != "info" for finding in report.findings):
-        return ", and the findings say what holds the fit back"
+    for finding in report.findings:
+        if finding.severity != "info" and finding.id in _IDLE_BECAUSE:
+            return f", and could be higher: {_IDLE_BECAUSE[finding.id]}"
+    cause, seconds = max(overheads(report).items(), key=lambda item: item[1])
+    if seconds >= (1 - mean_pct / 100) * working_s(report) / 2:
+        return f", and could be higher: {_IDLE_BECAUSE[cause]}"
     if wait is None:
         return "; with input wait unavailable, slow input and a small model cannot be told apart"
-    return (
-        ", which is no fault: input keeps up, and a model or batch this small leaves "
-        "the GPU idle between kernels"
-    )
+    return ", and the idle time is unexplained: input keeps up. A capture shows what the host does"
 
 
 def _fall(report: Report, gpu: Gpu) -> str | None:
     tag = f"gpu{gpu.index}/utilization_pct"
     values = [window.readings[tag] for window in report.timeline if tag in window.readings]
     third = len(values) // 3
-    if third < limits.MIN_SAMPLES:
+    if third < thresholds.MIN_SAMPLES:
         return None
     early, late = fmean(values[:third]), fmean(values[-third:])
-    fell = late < early * (1 - limits.UTILIZATION_FALL) and early - late >= 5
+    fell = late < early * (1 - thresholds.UTILIZATION_FALL) and early - late >= 5
     return f"fell from {early:.0f}% to {late:.0f}%" if fell else None

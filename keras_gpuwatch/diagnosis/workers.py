@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.costs import costed, ranked
+from keras_gpuwatch.diagnosis.causes import Cause, Change, Cost, findings, ranked
 from keras_gpuwatch.record.report import Finding, Report, WorkerSummary
 
 
@@ -62,28 +62,28 @@ def _straggler(slowest: Report, reports: Sequence[Report]) -> Finding | None:
         return None
     for_input = step.input_wait - (typical.step_ms.input_wait or 0.0) >= extra_ms / 2
     why = "waiting for its input" if for_input else "in its callbacks"
-    return costed(
-        slowest,
+    cause = Cause(
         "straggler",
-        lost_s=extra_ms * slowest.steps / 1000,
-        predicts=False,
-        summary=(
-            f"Worker {slowest.worker} holds up the rest: it spends {extra_ms:.1f} ms more per "
-            f"step {why}. The other workers see that delay as compute."
-        ),
-        fix=f"Apply worker {slowest.worker}'s own findings, and compare its host with the others.",
-        worker=slowest.worker,
-        host_name=slowest.environment.host_name,
-        cause="input_wait" if for_input else "callbacks",
-        extra_ms=extra_ms,
+        f"Worker {slowest.worker} holds up the rest: it spends {extra_ms:.1f} ms more per step "
+        f"{why}. The other workers see that delay as compute.",
+        Change(f"Apply worker {slowest.worker}'s findings, and compare its host with the others."),
+        extra_ms * slowest.steps / 1000,
+        Cost.FAULT,
+        evidence={
+            "worker": slowest.worker,
+            "host_name": slowest.environment.host_name,
+            "cause": "input_wait" if for_input else "callbacks",
+            "extra_ms": extra_ms,
+        },
     )
+    return findings(slowest, [cause])[0]
 
 
 def _hidden_straggler(reports: Sequence[Report]) -> list[Finding]:
     """TensorFlow's workers agree inside the fetch on whether data remains, so all wait alike."""
     share = min(report.input_wait_share or 0.0 for report in reports)
     chief = reports[0]
-    if chief.environment.settings.backend != "tensorflow" or share < thresholds.INPUT_WARNING:
+    if chief.environment.settings.backend != "tensorflow" or share < thresholds.STARVED:
         return []
     return [
         Finding(
@@ -91,7 +91,7 @@ def _hidden_straggler(reports: Sequence[Report]) -> list[Finding]:
             "info",
             "All workers wait about equally for input. With a finite dataset TensorFlow makes "
             "them wait for each other inside the fetch, which hides whether one is the cause.",
-            "To tell them apart, `repeat()` the dataset and pass `steps_per_epoch`.",
+            "To tell them apart, `repeat()` the dataset, and pass its length as `steps_per_epoch`.",
             {"worker": None, "least_input_wait_share": share},
         )
     ]

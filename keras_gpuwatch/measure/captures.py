@@ -15,6 +15,7 @@ from keras_gpuwatch.measure.stopwatch import Stopwatch
 from keras_gpuwatch.options import StepRanges
 from keras_gpuwatch.record.report import Capture
 
+FETCH = "IteratorGetNext"  # by this name, XProf knows a wait for input
 MAX_AUTO_CAPTURES = 3
 _AUTO_STEPS, _AUTO_LEAST_S, _AUTO_ENOUGH_S = 6, 0.05, 1.0
 _AUTO_LIMIT_S = 1.8  # ends one in mid-step, with time left to stop within 2 s
@@ -27,9 +28,12 @@ class ProfilerBusy(Exception):
 class Profiler(Protocol):
     name: str
 
-    def start(self, folder: str, host_only: bool) -> None: ...
+    def start(self, folder: str, give_way: Callable[[], None]) -> None:
+        """Until `stop` returns, `give_way` is called before anyone else's profiler starts."""
 
-    def marker(self, step: int) -> contextlib.AbstractContextManager[Any]: ...
+    def marker(self, step: int, batches: int) -> contextlib.AbstractContextManager[Any]: ...
+
+    def fetch_marker(self) -> contextlib.AbstractContextManager[Any]: ...
 
     def stop(self) -> None: ...
 
@@ -60,8 +64,10 @@ class Captures:
         stopwatch: Stopwatch,
         console: Console,
         on_capture: Callable[[Capture], None],
+        wait_for_device: Callable[[], None],
     ) -> None:
         self._make_profiler, self._on_capture = make_profiler, on_capture
+        self._wait_for_device = wait_for_device
         self._ranges = collections.deque(ranges)
         self._stopwatch, self._console = stopwatch, console
         self._lock = threading.RLock()
@@ -86,19 +92,22 @@ class Captures:
             return False
         if self._is_ending():
             return True
+        if self._open is None and self._wanted is None:
+            self._wait_for_device()  # or the capture would begin with earlier steps' work
         with self._stopwatch.watcher_time(), self._lock, self._guard():
             self._marker.close()
-            if self._open and self._open.final and self._due(first + batches - 1):
-                self._stop()
             if self._open is None and self._due(first + batches - 1):
                 self._start(first, first + batches - 1)
             if self._open and self._profiler and not self._open.final:
-                self._marker.enter_context(self._profiler.marker(first))
+                self._marker.enter_context(self._profiler.marker(first, batches))
         return self._open is not None
 
     def after_step(self, step: Step) -> None:
         if self._is_ending():
             return
+        capture = self._open
+        if capture and capture.until_step and self._stopwatch.steps >= capture.until_step:
+            self._wait_for_device()
         with self._stopwatch.watcher_time(), self._lock, self._guard():
             self._marker.close()
             capture = self._open
@@ -108,6 +117,10 @@ class Captures:
                     capture.final = step
             if not self._is_ending():
                 self.poll()
+
+    def fetch_marker(self) -> contextlib.AbstractContextManager[Any]:
+        profiler = self._profiler if self._open else None
+        return profiler.fetch_marker() if profiler else contextlib.nullcontext()
 
     def end_marker(self) -> None:
         """End a step that never finished, as when the data ran out."""
@@ -123,6 +136,11 @@ class Captures:
                 return
             finished = capture.final is not None and not capture.final.in_flight
             if finished or (capture.until_step is None and self._age_s(capture) > _AUTO_LIMIT_S):
+                self._stop()
+
+    def _give_way(self) -> None:
+        with self._lock, self._guard():
+            if self._open is not None and not self._open.stopping:
                 self._stop()
 
     def close(self) -> None:
@@ -169,12 +187,13 @@ class Captures:
             folder = tempfile.mkdtemp(prefix="keras-gpuwatch-")
             undo.callback(shutil.rmtree, folder, ignore_errors=True)
             try:
-                self._profiler.start(folder, host_only=until is None)
+                self._profiler.start(folder, self._give_way)
             except ProfilerBusy:
-                self._console.warn(
-                    "profiler busy",
-                    f"another profiler is running, so the capture at step {first} is skipped.",
-                )
+                if until is not None:
+                    skipped = f"the capture at step {first} is skipped"
+                    self._console.warn(
+                        "profiler busy", f"another profiler is running, so {skipped}."
+                    )
                 return
             self._open = _Open(folder, reason, first, until, self._stopwatch.clock())
             undo.pop_all()

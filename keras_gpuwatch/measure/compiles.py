@@ -1,8 +1,6 @@
-"""Tells compilation from compute, by which steps bring an input shape not seen before."""
+"""Tells compilation from compute: by new input shapes, and by what the framework says."""
 
-import math
-import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from keras_gpuwatch.measure.step import Shapes, Step
 from keras_gpuwatch.record.timing import Recompiles
@@ -10,16 +8,24 @@ from keras_gpuwatch.record.timing import Recompiles
 _MAX_SHAPES = 4096  # beyond these, new shapes pass for ordinary steps
 _MAX_BATCH_SIZES = 2  # a smaller last batch compiles once, like the first; so may one more
 _LEAST_COMPILE_S = 0.01
+_LATE_SIGHTINGS = 3  # a lazy compiler waits until a shape has come this often, at most
+_LATE_FACTOR = 3  # such a step takes this many times the shape's usual time
 
 
 @dataclass(slots=True)
-class _Sighting:
-    """The step that first brought a shape, and what that shape has cost since."""
+class _Shape:
+    """Seconds of compute per batch."""
 
-    compute_s: float
     batches: int
+    first_s: float
+    early_s: list[float] = field(default_factory=list)  # its next few steps
     repeat_s: float = 0.0
-    repeat_batches: int = 0
+    repeats: int = 0
+
+    def usual_s(self) -> float | None:
+        if self.repeats:
+            return self.repeat_s / self.repeats
+        return min(self.early_s, default=None)
 
 
 def _key(step: Step) -> tuple[Shapes, int]:
@@ -27,7 +33,7 @@ def _key(step: Step) -> tuple[Shapes, int]:
 
 
 class Compiles:
-    """Compilation is what a new shape's first step costs beyond its later ones.
+    """Compilation is what such a step costs beyond the later ones of its shape.
 
     Args:
         per_shape: Whether each new shape is certain to compile (XLA), or never does (eager).
@@ -36,16 +42,13 @@ class Compiles:
 
     def __init__(self, per_shape: bool | None) -> None:
         self._per_shape = per_shape
-        self._seen: dict[tuple[Shapes, int], _Sighting] = {}
-        self._warm_ups: list[_Sighting] = []
-        self._later: list[_Sighting] = []
+        self._seen: dict[tuple[Shapes, int], _Shape] = {}
+        self._warm_ups: list[_Shape] = []
+        self._later: list[_Shape] = []
         self._calls = self._batch_sizes = 0
-        self._usual = _Sighting(0.0, 0)
+        self._usual = _Shape(1, 0.0)
+        self._again, self._again_s = 0, 0.0  # for a shape that had been compiled
         self.last_was_new = False
-
-    @property
-    def is_eager(self) -> bool:
-        return self._per_shape is False
 
     def must_compile(self, step: Step) -> bool:
         return bool(self._per_shape) and _key(step) not in self._seen
@@ -53,71 +56,72 @@ class Compiles:
     def is_warm_up(self, step: Step, compute_s: float) -> bool:
         """Note a step, and return whether it belongs to first compilation."""
         self._calls += 1
-        key = _key(step)
+        key, each_s = _key(step), compute_s / step.batches
         known = self._seen.get(key)
         self.last_was_new = known is None and len(self._seen) < _MAX_SHAPES
         if self.last_was_new:
             warm_up = self._calls == 1 or self._is_another_batch_size(key[0])
-            self._seen[key] = sighting = _Sighting(compute_s, step.batches)
-            (self._warm_ups if warm_up else self._later).append(sighting)
+            self._seen[key] = shape = _Shape(step.batches, each_s)
+            (self._warm_ups if warm_up else self._later).append(shape)
             return warm_up
         # A second call compiles too where the first changed the state's types or placement.
-        may_compile = self._calls == 2 and not self.is_eager
-        if may_compile and compute_s > max(0.05, self._warm_ups[0].compute_s / 4):
-            self._warm_ups.append(_Sighting(compute_s, step.batches))
+        may_compile = self._calls == 2 and self._per_shape is not False
+        if may_compile and compute_s > 0.05 and each_s > self._warm_ups[0].first_s / 4:
+            self._warm_ups.append(_Shape(step.batches, each_s))
             return True
-        for sighting in (self._usual, known) if known else (self._usual,):
-            sighting.repeat_s += compute_s
-            sighting.repeat_batches += step.batches
+        if step.compiled and known is not None and self._compiled_again(known, step, each_s):
+            return False
+        if known is not None and len(known.early_s) < _LATE_SIGHTINGS:
+            known.early_s.append(each_s)
+            return False
+        for shape in (self._usual, known) if known else (self._usual,):
+            shape.repeat_s += each_s
+            shape.repeats += 1
         return False
 
     def first_s(self) -> float:
-        return sum(self._excess_s(sighting) for sighting in self._warm_ups)
+        return sum(self._excess_s(shape, shape.first_s) for shape in self._warm_ups)
 
     def later(self) -> tuple[float, Recompiles | None]:
-        """Return the seconds spent compiling for new shapes, and what varied."""
-        if self.is_eager:
-            return 0.0, None
+        """Return the seconds spent compiling again, and what varied."""
         costs = []
-        for sighting in self._later:
-            excess_s = self._excess_s(sighting)
+        for shape in self._later if self._per_shape is not False else ():
             # Without a repeat to compare with, a slow step may only be a large one.
-            certain = self._per_shape or sighting.repeat_batches
-            if excess_s > max(_LEAST_COMPILE_S, sighting.compute_s * (0.1 if certain else 0.9)):
-                costs.append(excess_s)
-        if not costs:
+            least = 0.1 if self._per_shape or shape.early_s else 0.9
+            late = [(each_s, 1 - 1 / _LATE_FACTOR) for each_s in shape.early_s]
+            for each_s, share in [(shape.first_s, least), *late]:
+                excess_s = self._excess_s(shape, each_s)
+                if excess_s > max(_LEAST_COMPILE_S, share * each_s * shape.batches):
+                    costs.append(excess_s)
+        if not costs and not self._again:
             return 0.0, None
-        return sum(costs), Recompiles(len(costs), self._varying(), self._padding_ms())
+        count, varying = len(costs) + self._again, self._varying() if costs else ()
+        return sum(costs) + self._again_s, Recompiles(count, varying, len(costs))
 
-    def _padding_ms(self) -> float | None:
-        repeated = [
-            (sum(math.prod(filter(None, shape)) for shape in shapes), s.repeat_s / s.repeat_batches)
-            for (shapes, _), s in self._seen.items()
-            if s.repeat_batches
-        ]
-        if not repeated:
-            return None
-        # One shape's mean is noisy, so read the largest's off a line through the larger half.
-        sizes, seconds = zip(*sorted(repeated)[len(repeated) // 2 :], strict=True)
-        largest_s = statistics.fmean(seconds)
-        if sizes[0] < sizes[-1]:
-            slope, intercept = statistics.linear_regression(sizes, seconds)
-            largest_s = max(intercept + slope * sizes[-1], largest_s)
-        return 1000 * max(largest_s - self._usual.repeat_s / self._usual.repeat_batches, 0.0)
+    def _compiled_again(self, shape: _Shape, step: Step, each_s: float) -> bool:
+        """With no ordinary step to compare, every step is compiling, and that is most of each."""
+        usual_s = shape.usual_s() or 0.0
+        if each_s < 2 * usual_s:  # what was compiled is something else
+            return False
+        self._again += 1
+        self._again_s += (each_s - usual_s) * step.batches
+        self.last_was_new = True
+        return True
 
-    def _excess_s(self, sighting: _Sighting) -> float:
-        like = sighting if sighting.repeat_batches else self._usual
-        if like.repeat_batches:
-            usual_s = like.repeat_s / like.repeat_batches
-        elif self._later and not self._per_shape:
-            usual_s = min(other.compute_s / other.batches for other in self._later[:16])
-        else:
-            usual_s = 0.0
-        return max(sighting.compute_s - usual_s * sighting.batches, 0.0)
+    def _excess_s(self, shape: _Shape, each_s: float) -> float:
+        usual_s = shape.usual_s()
+        if usual_s is None:
+            usual_s = self._usual.usual_s()
+        if usual_s is None:
+            seen = [s for other in self._seen.values() for s in other.early_s]
+            if not seen and not self._per_shape:
+                seen = [other.first_s for other in self._later[:16]]
+            usual_s = min(seen, default=0.0)
+        return max(each_s - usual_s, 0.0) * shape.batches
 
     def _is_another_batch_size(self, shapes: Shapes) -> bool:
         first, _ = next(iter(self._seen))
-        if self.is_eager or self._batch_sizes == _MAX_BATCH_SIZES:
+        if self._per_shape is False or self._batch_sizes == _MAX_BATCH_SIZES:
             return False
         same = [shape[1:] for shape in shapes] == [shape[1:] for shape in first]
         self._batch_sizes += same

@@ -1,16 +1,20 @@
 """Learns when an asynchronous device finishes each step, so the training thread need not wait."""
 
+import collections
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from keras_gpuwatch.console import Console
-from keras_gpuwatch.measure import gil
 from keras_gpuwatch.measure.step import Step
 
 _GROUP_S = 0.008
+_LONG_FETCH_S = 0.002
+# Long enough for a waiting thread to get a core. On Windows, any sleep may last 15 ms.
+_YIELD_S = 0.0 if sys.platform == "win32" else 0.0002
 
 
 class Fence(Protocol):
@@ -29,21 +33,29 @@ class Completions:
 
     def __init__(self, fence: Fence, clock: Callable[[], float], console: Console) -> None:
         self._fence, self._clock, self._console = fence, clock, console
-        self._queue: queue.SimpleQueue[tuple[Step, Any] | None] = queue.SimpleQueue()
+        self._pending: collections.deque[tuple[Step, Any]] = collections.deque()
+        self._news: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends the thread
         self._waiting = True
+        self._latest: Step | None = None
         self._thread = threading.Thread(target=self._run, name="gpuwatch-device", daemon=True)
         self._thread.start()
 
     def follow(self, step: Step, logs: Any) -> None:
         token = self._fence.mark(logs)
-        if self._waiting and self._fence.is_ready(token):
+        if self._waiting and not self._pending and self._fence.is_ready(token):
             step.done = self._clock()
         else:
-            step.in_flight = True
-            self._queue.put((step, token))
+            step.in_flight, self._latest = True, step
+            self._pending.append((step, token))
+            self._news.put(True)
+
+    def catch_up(self) -> None:
+        """Wait until the device has finished all steps so far."""
+        while self._latest is not None and self._latest.in_flight and self._thread.is_alive():
+            time.sleep(0.0005)
 
     def stop(self, timeout_s: float) -> None:
-        self._queue.put(None)
+        self._news.put(False)
         self._thread.join(timeout_s)
         self._give_up()
 
@@ -51,32 +63,43 @@ class Completions:
         self._waiting = False
 
     def _run(self) -> None:
-        free, step_s = 0.0, float("inf")
-        while (item := self._queue.get()) is not None:
+        pending, free, step_s = self._pending, 0.0, float("inf")
+        while self._news.get():  # there is one piece of news for each step
+            if not pending:
+                continue
             # Quick steps that are queued already run back to back: wake once for several.
-            group = [item]
-            while step_s * len(group) < _GROUP_S and self._queue.qsize() > 1:
-                group.append(self._queue.get() or item)  # never the last, so never the stop
-            step, token = group[-1]
-            start, done = max(free, item[0].launched), None
+            count = max(min(int(_GROUP_S / max(step_s, 1e-6)) + 1, len(pending) - 1), 1)
+            start, done = max(free, pending[0][0].launched), None
             if self._waiting:
                 with self._console.guard("Input wait", self._give_up):
-                    free = done = self._finish_time(step, token)
-                    step_s = max(done - start, 0.0) / len(group)
-            for behind, (step, _) in enumerate(reversed(group)):
+                    count, done = self._wait_for(count)
+                    free, step_s = done, max(done - start, 0.0) / count
+            for behind in reversed(range(count)):
+                step, _ = pending.popleft()
                 if done is None:
                     step.fetch_s = None  # no way to tell what the fetch overlapped
                 else:
-                    step.done = done - behind * step_s
+                    step.done = max(done - behind * step_s, step.launched)
                 step.in_flight = False
 
-    def _finish_time(self, step: Step, token: Any) -> float:
-        missed = self._fence.is_ready(token)
+    def _wait_for(self, count: int) -> tuple[int, float]:
+        """Return how many steps have finished, `count` or more, and when the last one did."""
+        fence, pending = self._fence, self._pending
+        missed = fence.is_ready(pending[count - 1][1])
         if not missed:
-            self._fence.wait(token)
-        done = self._clock()
+            fence.wait(pending[count - 1][1])
+        # If this thread was held up, later steps are done too, and they share the time.
+        while count < len(pending) and fence.is_ready(pending[count][1]):
+            count, missed = count + 1, True
+        done, step = self._clock(), pending[count - 1][0]
         # A loader in pure Python keeps the GIL, and so makes this thread late.
-        if (step.fetch_s or 0.0) > gil.LAG_S and gil.is_contended():
-            interval_s = sys.getswitchinterval()
-            done = max(done - interval_s * (0.5 if missed else 1.0), step.launched)
-        return done
+        if (step.fetch_s or 0.0) > _LONG_FETCH_S and _gil_is_kept():
+            done -= sys.getswitchinterval() * (0.5 if missed else 1.0)
+        return count, max(done, step.launched)
+
+
+def _gil_is_kept() -> bool:
+    """Whether the GIL, once let go, comes back only when Python forces it to."""
+    start = time.perf_counter()
+    time.sleep(_YIELD_S)
+    return time.perf_counter() - start > max(0.8 * sys.getswitchinterval(), _LONG_FETCH_S)

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from keras_gpuwatch.measure.step import Split, Step
+from keras_gpuwatch.measure.step import Step
 from keras_gpuwatch.measure.totals import Totals
+from keras_gpuwatch.measure.wait import Split
 from keras_gpuwatch.options import UpdateFreq
 
 _OWN_POINT_S = 0.010  # under "auto", a step this long is a point by itself

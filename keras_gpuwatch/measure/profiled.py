@@ -3,8 +3,9 @@
 import collections
 import statistics
 
-from keras_gpuwatch.measure.step import Split, Step
+from keras_gpuwatch.measure.step import Step
 from keras_gpuwatch.measure.totals import Totals
+from keras_gpuwatch.measure.wait import Split
 
 _RECENT_STEPS = 10  # the fewest that set off a capture for a slowdown
 
@@ -12,7 +13,6 @@ _RECENT_STEPS = 10  # the fewest that set off a capture for a slowdown
 class Profiled:
     def __init__(self) -> None:
         self.totals = Totals()
-        self.fetch_s = 0.0
         self._recent_s: collections.deque[float] = collections.deque(maxlen=_RECENT_STEPS)
         self._expected_s = 0.0
 
@@ -21,11 +21,10 @@ class Profiled:
 
     def add(self, step: Step, split: Split) -> None:
         self.totals.add(step, split)
-        self.fetch_s += step.fetch_s or 0.0
         if self._recent_s:
             self._expected_s += statistics.fmean(self._recent_s) * step.batches
 
-    def drag_s(self, steady: Totals) -> float | None:
+    def overhead_s(self, steady: Totals) -> float | None:
         """What taking, saving and reading captures added to these steps' compute.
 
         It is their excess over both the steps just before them and the steady state.

@@ -1,9 +1,23 @@
-"""One call of the train function as observed, and how its time divides."""
+"""One call of the train function, as observed. `wait.py` says how its time divides."""
 
+import math
+import re
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-Shapes = tuple[tuple[int | None, ...], ...]
+Shape = tuple[int | None, ...]
+Shapes = tuple[Shape, ...]
+
+
+class Overlapped(NamedTuple):
+    """The fetches of one call, where each runs beside the step before it. Seconds from its start."""
+
+    first_began: float
+    first_ready: float
+    last_began: float
+    last_ready: float
+    returned: float
 
 
 @dataclass(slots=True)
@@ -18,14 +32,10 @@ class Step:
     batches: int = 0
     samples: int | None = None
     shapes: Shapes | None = None  # of the last batch's tensors
-    batch_bytes: int = 0  # of the NumPy arrays in a Python loader's latest batch
-    batch_cpu_s: float = 0.0  # making that batch, in a loader without workers
     fetch_s: float | None = None  # None where the fetch could not be seen
-    wait_s: float = 0.0  # the part of the fetch that overlapped no compute of this call
-    handover_s: float = 0.0  # the part spent receiving a finished batch from a worker
-    from_pool: bool = False  # whether that is a PyDataset's worker, and no DataLoader's
-    passing_s: float | None = None  # in the background, one batch's way into TensorFlow
-    copy_s: float = 0.0  # after the fetch, handing the batch to the device
+    loading_s: float | None = None  # of that, in the loader; the rest is Keras's copy
+    for_workers_s: float | None = None  # of that, waiting for workers; the rest is receiving
+    overlapped: Overlapped | None = None
     busy_s: float = 0.0  # fetching, in the train function, or waiting for its logs
     sync_s: float = 0.0  # the last of those three
     hooks_s: float = 0.0  # in callbacks
@@ -34,6 +44,7 @@ class Step:
     first_of_epoch: bool = False
     restart_s: float = 0.0  # before such a step, making the epoch's iterator
     profiled: bool = False
+    compiled: bool = False  # whether the framework says that it traced or compiled something
     # Where the device works on after the host has moved on:
     launched: float = 0.0  # when the device could start on the last batch
     launched_earlier: int = 0  # batches of this call that were computing during its fetches
@@ -50,65 +61,24 @@ class InputStop(NamedTuple):
     in_flight: bool = False
 
 
-class Split(NamedTuple):
-    """A step's seconds. Wait and compute are None together."""
-
-    end: float
-    total: float
-    wait: float | None
-    compute: float | None
-    other: float | None
-    callbacks: float  # part of `other`
-    copy: float = 0.0  # part of `compute`
+def leaves(batch: Any) -> Iterator[Any]:
+    if isinstance(batch, (dict, list, tuple)):
+        for item in batch.values() if isinstance(batch, dict) else batch:
+            yield from leaves(item)
+    else:
+        yield batch
 
 
-class Splitter:
-    """Divides consecutive steps into input wait, compute and other."""
+def dtype_name(tensor: Any) -> str:
+    dtype = getattr(tensor, "dtype", None)
+    return str(getattr(dtype, "name", dtype)).removeprefix("torch.")
 
-    # Handing over a batch that is ready takes time too, and is not wait. The fastest fetch so
-    # far stands for that cost, up to this much.
-    MAX_HANDOVER_S = 0.0002
-    # From a worker it takes longer, and is measured. Beyond these it is wait all the same.
-    MAX_RECEIVING_S, MAX_RECEIVING_SHARE = 0.004, 0.2
-    MAX_FROM_POOL_S = 0.002  # lower, because worker threads that hold the GIL lengthen it
 
-    def __init__(self) -> None:
-        self.end = float("-inf")
-        self._device_free = float("-inf")
-        self._handover_s = self.MAX_HANDOVER_S
-
-    def split(self, step: Step) -> Split:
-        end = step.end if step.done is None else max(step.end, step.done)
-        total = max(end - max(step.start, self.end), 0.0)
-        self.end = end
-        if step.fetch_s is None:
-            return Split(end, total, None, None, None, min(step.hooks_s, total))
-
-        self._handover_s = min(self._handover_s, step.fetch_s / step.batches)
-        wait, copy = step.wait_s, step.copy_s
-        other = step.end - step.start - step.busy_s
-        callbacks = step.hooks_s
-        if step.done is None:
-            if step.launched_earlier:
-                wait = max(wait - step.launched_earlier * step.sync_s, wait / step.batches)
-        else:
-            # Host work costs only as much as the device stood idle meanwhile.
-            idle = step.launched - (step.start if step.first_of_epoch else self._device_free)
-            idle = max(idle - step.launched_earlier * max(step.done - step.launched, 0.0), 0.0)
-            self._device_free = step.done
-            wait = min(wait, max(idle - copy * step.copy_is_serial, 0.0))
-            copy = min(copy, idle - wait)
-            after = min(step.end_hooks_s, max(step.end - step.done, 0.0))
-            before = min(other - step.end_hooks_s, idle - wait - copy)
-            other = before + after
-            callbacks = min(step.hooks_s - step.end_hooks_s, before) + after
-        handover = self._handover_s * step.batches
-        if step.handover_s:
-            each = self.MAX_FROM_POOL_S if step.from_pool else self.MAX_RECEIVING_S
-            handover = min(step.handover_s, each * step.batches, self.MAX_RECEIVING_SHARE * total)
-        wait = min(max(wait - handover, 0.0), total)
-        other = min(max(other, 0.0), total - wait)
-        return Split(end, total, wait, total - wait - other, other, min(callbacks, other), copy)
+def size_mib(shape: Sequence[int | None], dtype: str) -> float | None:
+    bits = re.fullmatch(r"[a-z]*(?:int|float|complex)(\d+)\w*", dtype)
+    if None in shape or not (bits or dtype == "bool"):
+        return None
+    return math.prod(int(size or 0) for size in shape) * (int(bits[1]) if bits else 8) / 2**23
 
 
 def shapes_of(batch: Any) -> Shapes:

@@ -1,6 +1,7 @@
 """The training thread's side of measuring: it takes times, queues them, and does no more."""
 
 import collections
+import functools
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,18 +16,22 @@ class Stopwatch:
 
     def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
         self.clock = clock
-        self.started = clock()
+        self.made = self.started = clock()
         self.finished: collections.deque[Step | InputStop] = collections.deque()
         self.steps = 0  # batches trained
         self.watcher_s = 0.0
         self.loader_hooks_s = 0.0
         self.stalls, self.stalls_s = 0, 0.0  # in freeing the iterators of past epochs
-        self._freeing_since: float | None = None
+        self.setup_s: float | None = None
+        self.failed_s = 0.0  # in a step that raised
+        # When the last reference to an epoch's tf.data iterator went.
+        self.freed_at: collections.deque[float] = collections.deque(maxlen=1)
         self._ran_out: float | None = None  # when this epoch's input did, if no step came after
         self.times_callbacks = False
         self.runs_ahead = False  # whether the device may still be working after a step's end
         self.hooks_s = 0.0  # in all callbacks so far
-        self.hook_seconds: dict[tuple[str, str], float] = {}  # by callback and hook
+        # By callback and hook.
+        self.hook_seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
         self.validations = 0
         self.validating = False
         self.validation_stalls_s = 0.0
@@ -35,12 +40,22 @@ class Stopwatch:
         self._mark = self.started
         self._first_of_epoch = True
 
+    def start_earlier(self, called: float) -> None:
+        """Count the call's set-up too, which began at `called`."""
+        self.setup_s, self.started = self.started - called, called
+
+    def skip(self) -> None:
+        """The time since the last step has gone on the device's earlier steps."""
+        self._mark = self.clock()
+
     def begin_epoch(self) -> None:
         self._first_of_epoch, self._ran_out = True, None
         self._mark = self.clock()
 
     def begin_step(self, fetched_already: bool = False) -> Step:
         """Open a step. `fetched_already` says that the time since the last went on its batch."""
+        if self.freed_at:
+            self.end_freeing()
         step = Step(self._mark, validation=self.validating, first_of_epoch=self._first_of_epoch)
         if self._first_of_epoch and not fetched_already:
             step.start = self.clock()
@@ -55,7 +70,6 @@ class Stopwatch:
         self.finished.append(step)
 
     def input_ran_out(self) -> None:
-        """The epoch's input has wound down. A last, partial execution may still follow."""
         self._ran_out = self.clock()
 
     def end_input(self) -> None:
@@ -65,18 +79,18 @@ class Stopwatch:
             self._mark = self._ran_out
 
     def restart_input(self, since: float) -> None:
-        """The input was stopped and started again between two epochs."""
         self._mark = since
         self.end_freeing()
         self.finished.append(InputStop(self._mark, self.clock()))
 
-    def begin_freeing(self) -> None:
-        """The last reference to an epoch's tf.data iterator has gone."""
-        self._freeing_since = self.clock()
+    def freeing_callback(self) -> Callable[[object], object]:
+        """For a weak reference to that iterator. It runs no Python code, since an exception from
+        a signal would be lost there."""
+        return functools.partial(next, map(self.freed_at.append, iter(self.clock, None)))
 
     def end_freeing(self) -> None:
         """Keep a stall out of the input's time: a spent iterator has no batch left to wait for."""
-        since, self._freeing_since = self._freeing_since, None
+        since = self.freed_at.pop() if self.freed_at else None
         if since is None or since < self._mark:  # a step or a callback has had that time
             return
         if (elapsed_s := self.clock() - since) >= _LEAST_STALL_S:
@@ -98,7 +112,6 @@ class Stopwatch:
         self._mark = self.clock()
 
     def extend_validation(self, seconds: float, only_freeing: bool) -> None:
-        """Add the time after its last hook, which may hold `only_freeing` a spent iterator."""
         self._validation_s += seconds
         if only_freeing and seconds >= _LEAST_STALL_S:
             self.validation_stalls_s += seconds

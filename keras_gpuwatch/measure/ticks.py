@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from keras_gpuwatch.system.threads import times_blocked
 
-PROMPT_S = 0.001  # a shorter wait for the GIL is not counted
+_PROMPT_S = 0.001  # a shorter wait for the GIL is not counted
 
 
 def ticks(
@@ -25,4 +25,4 @@ def ticks(
         if wait(sleep_s):
             return
         # The sleep blocks once, and a wait for the GIL again. A wait for a core does not.
-        yield clock() - due > PROMPT_S and times_blocked() - blocked > 1
+        yield clock() - due > _PROMPT_S and times_blocked() - blocked > 1

@@ -2,7 +2,8 @@
 
 from dataclasses import dataclass, field
 
-from keras_gpuwatch.measure.step import Split, Step
+from keras_gpuwatch.measure.step import Step
+from keras_gpuwatch.measure.wait import Split
 from keras_gpuwatch.record.timing import StepMs, Window
 
 

@@ -3,12 +3,15 @@
 import collections
 import statistics
 
-from keras_gpuwatch.measure.step import Split, Step
+from keras_gpuwatch.measure.step import Step
 from keras_gpuwatch.measure.totals import Totals
+from keras_gpuwatch.measure.wait import Split
 
 _BOUND_SHARE, _BOUND_AFTER_S = 0.20, 0.1
 _WAITING_SHARE, _WAITING_AFTER_S = 0.10, 3.0  # a milder wait has to last longer
 _LEAST_WAIT_S = 0.0005  # per step; a capture shows nothing of a shorter one
+
+_LOOK_INSIDE_AFTER_S, _LOOK_AT_OWN_CODE_AFTER_S = 30.0, 0.5
 
 _BLOCK_STEPS, _BLOCK_S = 5, 0.1
 _SLOWER_BY, _SLOWER_FOR_S, _SLOWER_BLOCKS = 2.0, 1.0, 2
@@ -16,7 +19,8 @@ _SLOWER_BY, _SLOWER_FOR_S, _SLOWER_BLOCKS = 2.0, 1.0, 2
 
 class Triggers:
     def __init__(self) -> None:
-        self._saw_input_bound = self._looked_again = False
+        self.input_competes = self.has_own_code = False
+        self._saw_input_bound = self._looked_again = self._looked_inside = False
         self._block = Totals()
         self._usual: collections.deque[float] = collections.deque(maxlen=64)
         self._slow: list[float] = []
@@ -28,9 +32,13 @@ class Triggers:
             return None
         slowed = self._slowed(self._block)
         self._block = Totals()
-        if not self._saw_input_bound and _is_input_bound(steady):
-            self._saw_input_bound = True
+        if not self._saw_input_bound and (self.input_competes or _is_input_bound(steady)):
+            self._saw_input_bound = self._looked_inside = True
             return "input_bound"
+        after_s = _LOOK_AT_OWN_CODE_AFTER_S if self.has_own_code else _LOOK_INSIDE_AFTER_S
+        if not self._looked_inside and steady.compute_s >= after_s:
+            self._looked_inside = True
+            return "layers"
         return "slowdown" if slowed else None
 
     def look_again(self) -> None:

@@ -4,11 +4,14 @@ import dataclasses
 import functools
 import json
 import math
+import reprlib
 import types
 import typing
 from typing import Any, Literal, TypeVar
 
 T = TypeVar("T")
+
+_LARGEST = 1e30
 
 
 class ReportError(ValueError):
@@ -41,9 +44,9 @@ def decode(kind: type[T], value: Any) -> T:
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:
-    if kind is Any or (kind in (str, int, bool) and type(value) is kind):
+    if (kind is Any and _is_plain(value)) or (kind in (str, bool) and type(value) is kind):
         return value
-    if kind is float and type(value) in (int, float) and abs(value) < 1e300:
+    if kind in (int, float) and type(value) in (int, kind) and abs(value) < _LARGEST:
         return value
     origin, arguments = typing.get_origin(kind), typing.get_args(kind)
     if origin in (types.UnionType, typing.Union):  # only ever `X | None`
@@ -56,7 +59,14 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
         return {key: _decode(arguments[1], item, where) for key, item in value.items()}
     if origin is None and dataclasses.is_dataclass(kind) and isinstance(value, dict):
         return _decode_record(kind, value, where)
-    raise ReportError(f"{where} has an unexpected value, {value!r:.40}")
+    raise ReportError(f"{where} has an unexpected value, {reprlib.repr(value):.40}")
+
+
+def _is_plain(value: Any, depth: int = 8) -> bool:
+    if isinstance(value, (dict, list)):
+        items = value.values() if isinstance(value, dict) else value
+        return depth > 0 and all(_is_plain(item, depth - 1) for item in items)
+    return not isinstance(value, (int, float)) or abs(value) < _LARGEST
 
 
 def _decode_record(kind: Any, value: dict[str, Any], where: str) -> Any:

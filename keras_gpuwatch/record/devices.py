@@ -27,6 +27,7 @@ class Gpu:
     compute_capability: float | None = None
     max_sm_clock_mhz: float | None = None
     framework_devices: tuple[str, ...] = ()  # what this process calls it, such as "GPU:0"
+    earlier_peak_mib: float | None = None  # the allocator's peak as this fit began
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,10 @@ class ModelTraits:
     recurrent_layers: int = 0  # LSTM and GRU
     off_cudnn: tuple[LayerNote, ...] = ()
     without_xla: tuple[LayerNote, ...] = ()  # any one of these turns XLA off for the model
+    augmenting: tuple[str, ...] = ()  # the model's layers that are, or hold, random augmentation
+    own_layers: tuple[str, ...] = ()  # those that are, or hold, the user's own code
+    own_metrics: tuple[str, ...] = ()
+    own_loss: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,14 @@
 """What feeds the fit, and how it behaved. None means "not measured"."""
 
+import re
 from dataclasses import dataclass
 from typing import Literal
 
 LoaderKind = Literal["tf.data", "arrays", "PyDataset", "generator", "DataLoader", "grain", "other"]
 ENDLESS = -1
+
+# The last three are calls of functions that have state, which may be a random generator's.
+_RANDOM_OP = re.compile(r".*(Random|Rng|Multinomial|Truncated|Sample).*|StatefulPart.*|If|While")
 
 
 @dataclass(frozen=True)
@@ -18,6 +22,9 @@ class Stage:
     parallel_calls: int | None = None  # -1 is AUTOTUNE
     size: int | None = None  # of a batch, or of a shuffle's or a prefetch's buffer
     count: int | None = None  # the elements that it yields; -1 is endless
+    place: str | None = None  # the user's line that added it, as "train.py:12"
+    helper: str | None = None  # the library function that did so for them
+    element_mib: float | None = None
 
     @property
     def fixed_size(self) -> int:
@@ -27,6 +34,10 @@ class Stage:
     @property
     def calls_python(self) -> bool:
         return self.kind == "Generator" or any("PyFunc" in op for op in self.ops)
+
+    @property
+    def is_random(self) -> bool:
+        return self.kind == "Random" or any(map(_RANDOM_OP.fullmatch, self.ops))
 
 
 @dataclass(frozen=True)
@@ -40,6 +51,11 @@ class Loader:
     persistent: bool = False  # whether a DataLoader keeps its workers between epochs
     continues: bool = False  # whether `steps_per_epoch` has a tf.data pipeline run across epochs
     untuned: bool = False  # whether a tf.data pipeline's options turn its autotuner off
+    place: str | None = None  # where its class or generator is defined
+    batches: int | None = None  # a PyDataset's length
+    is_stream: bool = False  # whether a DataLoader's dataset is an `IterableDataset`
+    in_memory: bool = False  # whether arrays are plain ones, and not read from a file
+    uses_hdf5: bool = False  # whether h5py, which has one lock for all threads, has a dataset open
 
 
 @dataclass(frozen=True)
@@ -49,12 +65,13 @@ class SlowStage:
     stage: Stage
     share: float  # of the time spent in all stages
     op: str | None = None
-    concurrency: float = 1.0  # calls in progress at once, on average
-    later_share: float | None = None  # of the time in all stages: those that do not feed this one
-    stages_at_once: float = 1.0  # the time in all stages over the pipeline's; a prefetch raises it
-    # Of the time in all stages: those that feed this one with no buffer between.
+    kept_share: float | None = None  # of its output, what a later `filter` lets through
+    # Filled up to 0.1.11.
+    concurrency: float | None = None
+    later_share: float | None = None
+    stages_at_once: float | None = None
     feeding_share: float | None = None
-    busy_threads: float | None = None  # running the ops of any stage, on average
+    busy_threads: float | None = None
 
 
 @dataclass(frozen=True)
@@ -66,12 +83,14 @@ class Load:
     busy_cores: float | None = None  # kept busy by anyone, loader processes included
     disk_read_mib_per_s: float | None = None
     file_read_mib_per_s: float | None = None  # also counts the page cache and network mounts
-    loader_gil_share: float | None = None  # of the time, the loader's code held Python's GIL
-    loader_cores: float | None = None  # that a Python loader's threads ran on or queued for
+    gil_taken_share: float | None = None  # of the time, some thread kept Python's GIL for long
+    loader_gil_share: float | None = None  # as much of that as the loader's CPU time can explain
+    loader_cores: float | None = None  # kept busy by the input's threads and processes
     python_loop_ns: float | None = None  # one turn of a fixed loop: how fast Python ran here
-    loader_blocked: float | None = None  # threads asleep or in I/O, if the loader holds the GIL
-    gil_taken_share: float | None = None  # of the training time, by any thread
-    worker_cores: float | None = None  # kept busy by a loader's worker threads, by their clocks
+    free_memory_mib: float | None = None
+    # Filled up to 0.1.11.
+    loader_blocked: float | None = None
+    worker_cores: float | None = None
 
 
 @dataclass(frozen=True)
@@ -79,4 +98,6 @@ class Inputs:
     loader: Loader = Loader()
     load: Load | None = None
     slow_stage: SlowStage | None = None
-    batch_mib: float | None = None  # the NumPy arrays in a PyDataset's or generator's mean batch
+    batch_mib: float | None = None  # of the mean batch
+    batch_dtype: str | None = None  # of its largest tensor
+    validation_loader: Loader | None = None

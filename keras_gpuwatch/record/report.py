@@ -1,16 +1,19 @@
 """The report of one fit: format 1."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from keras_gpuwatch.record.codec import ReportError, decode, encode
 from keras_gpuwatch.record.devices import Devices
 from keras_gpuwatch.record.inputs import Inputs
-from keras_gpuwatch.record.timing import FitSeconds, StepMs, TimeDetail, Window
+from keras_gpuwatch.record.model import LayerTime, Memory, OutOfMemory
+from keras_gpuwatch.record.timing import Calls, FitSeconds, StepMs, TimeDetail, Window
+from keras_gpuwatch.record.trials import Trials
 
 FORMAT_VERSION = 1
 
 Verdict = Literal["input_bound", "overhead_bound", "compute_bound", "too_short"]
+Kind = Literal["fit", "evaluate", "predict"]
 Severity = Literal["info", "warning", "critical"]
 
 
@@ -23,8 +26,10 @@ class Finding:
     summary: str
     fix: str
     evidence: dict[str, Any] = field(default_factory=dict)
-    speedup: float | None = None  # predicted, for the fit without first compilation
+    speedup: float | None = None  # for the fit without first compilation
     time_lost_s: float | None = None  # what ranks it; rough where `speedup` is None
+    speedup_basis: Literal["bound", "measured"] | None = None
+    trial: str | None = None  # the id under which `keras-gpuwatch try` measures the fix
 
 
 @dataclass(frozen=True)
@@ -33,8 +38,14 @@ class Capture:
     last_step: int
     path: str  # its folder, whose name is the session's name in the Profile tab
     profiler: str = "tensorflow"  # or "jax" or "torch"; the Profile tab cannot read torch's
-    reason: str = "requested"  # or "input_bound" or "slowdown", when taken by "auto"
+    reason: str = "requested"  # or "input_bound", "slowdown" or "layers", when taken by "auto"
     note: str | None = None
+    original_path: str | None = None  # where `path` holds a copy that was mended for that tab
+    # As `keras-gpuwatch capture` gives them, if it was read.
+    steps: int | None = None
+    step_ms: float | None = None
+    input_wait_share: float | None = None
+    gpu_busy_share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -53,6 +64,11 @@ class Settings:
     validation_freq: int | None = None
     sync_forced_by: tuple[str, ...] = ()  # callbacks that end Keras's asynchronous dispatch
     workers: int = 1
+    replicas: int = 1  # under a TensorFlow strategy
+    epochs: int | None = None  # as planned
+    steps_per_epoch: int | None = None
+    batch_callbacks: tuple[str, ...] = ()  # those with a hook for each training batch
+    validation_readers: tuple[str, ...] = ()  # callbacks that may act on validation's figures
     # The watcher's own options, as resolved.
     log_dir: str | None = None
     profile_steps: str | None = None
@@ -64,6 +80,14 @@ class Environment:
     versions: dict[str, str] = field(default_factory=dict)
     settings: Settings = Settings()
     host_name: str | None = None
+
+
+class Worker(NamedTuple):
+    """One process of a distributed fit."""
+
+    rank: int = 0
+    size: int = 1
+    job: str = ""  # the same text on all workers of a job
 
 
 @dataclass(frozen=True)
@@ -83,17 +107,21 @@ class Report:
 
     fit_id: str
     started_at: str  # ISO 8601 in UTC, so that it sorts as text
+    kind: Kind = "fit"
     format_version: int = FORMAT_VERSION
     model_name: str = "model"
     run_dir: str | None = None
     worker: int = 0
     step_offset: int = 0  # the scalars' step is this plus the step within the fit
     complete: bool = False
+    ended_early: bool = False  # known to have ended without completing
+    ended_by: str | None = None  # the exception's class, where it was seen
     verdict: Verdict = "too_short"
     steps: int = 0
     samples_per_s: float | None = None
     step_ms: StepMs = field(default_factory=StepMs)
     input_wait_share: float | None = None
+    input_wait_is_lower_bound: bool = False  # the input also slowed compute, by an unknown amount
     time_s: FitSeconds = field(default_factory=FitSeconds)
     time_detail: TimeDetail = field(default_factory=TimeDetail)
     timeline: tuple[Window, ...] = ()
@@ -103,6 +131,11 @@ class Report:
     devices: Devices = field(default_factory=Devices)
     environment: Environment = field(default_factory=Environment)
     workers: tuple[WorkerSummary, ...] = ()  # filled when several workers' reports are merged
+    layer_times: tuple[LayerTime, ...] = ()  # costliest first
+    memory: Memory = field(default_factory=Memory)
+    out_of_memory: OutOfMemory | None = None
+    calls: tuple[Calls, ...] = ()
+    trials: Trials | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as JSON values."""
@@ -120,17 +153,24 @@ class Report:
                 f"format_version {version} is newer than this release reads "
                 f"({FORMAT_VERSION}); upgrade keras-gpuwatch"
             )
-        return decode(cls, values)
+        report = decode(cls, values)
+        steps = [report.step_ms, *(ms for w in report.timeline for ms in (w.mean_ms, w.max_ms))]
+        if not all(step.is_possible() for step in steps):
+            raise ReportError("a step's parts are longer than the step")
+        return report
 
     def __repr__(self) -> str:
         return f"<Report {self.fit_id}: {self.verdict}, {self.steps} steps>"
 
     def __str__(self) -> str:
-        from keras_gpuwatch.views.terminal import summary
-
-        return summary(self)
+        return str(_drawing().as_text(self))
 
     def _repr_html_(self) -> str:
-        from keras_gpuwatch.views.html import notebook_html
+        return str(_drawing().as_notebook_html(self))
 
-        return notebook_html(self)
+
+def _drawing() -> Any:
+    """The one import from a higher layer, by which a report prints itself."""
+    from keras_gpuwatch.views import drawing
+
+    return drawing

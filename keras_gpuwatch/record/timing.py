@@ -12,6 +12,10 @@ class StepMs:
     compute: float | None = None
     other: float | None = None
 
+    def is_possible(self) -> bool:
+        parts = [ms for ms in (self.input_wait, self.compute, self.other) if ms is not None]
+        return all(-1e-6 < ms < (self.total or 0.0) + 1e-6 for ms in parts)
+
 
 @dataclass(frozen=True)
 class FitSeconds:
@@ -42,11 +46,12 @@ class CallbackTime:
 
 @dataclass(frozen=True)
 class Recompiles:
-    """Compilations after the first, each set off by a new input shape."""
+    """Compilations after the first."""
 
     count: int
     varying: tuple[str, ...] = ()  # such as "axis 1 of input 0 (12 to 96)"
-    padding_ms: float | None = None  # what the largest shape costs per batch beyond the average
+    for_new_shapes: int | None = None  # of `count`
+    padding_ms: float | None = None  # filled up to 0.1.11
 
 
 @dataclass(frozen=True)
@@ -73,36 +78,41 @@ class TimeDetail:
     steady_steps: int = 0
     fetch_ms: float | None = None  # per batch; above input wait where it overlaps compute
     handover_ms: float | None = None  # of that, receiving it from a worker that has made it
-    epoch_end_compute_ms: float | None = None  # in an epoch's last step, when the loader rests
     device_sync_s: float | None = None  # part of `compute`: Keras waiting for a step's logs
+    # Per batch, and part of `compute`: Keras slicing and copying it while the device stands idle.
+    copy_ms: float | None = None
+    capture_drag_s: float | None = None  # part of `watcher`: what captures added to their steps
+    setup_s: float | None = None  # part of `other`: the call up to its first epoch, if seen
     # Parts of `input_wait`:
-    input_restart_s: float | None = None  # starting and stopping each epoch's iterator
+    input_restart_s: float | None = None  # starting and stopping each epoch's loader
     loader_hooks_s: float | None = None  # of that, in the loader's own epoch hooks
     epoch_start_wait_s: float | None = None  # in the first step of each epoch but the first
     first_epoch_wait_s: float | None = None  # in the steps of the first epoch
-    # Per batch, and part of `compute`: Keras copying the batch while the device stands idle.
-    copy_ms: float | None = None
+    first_step_wait_s: float | None = None  # of that, in the first step
     # Part of `between_epochs_s`: TensorFlow stalling as it frees an epoch's iterator.
     iterator_stalls: int | None = None
     iterator_stalls_s: float | None = None
-    # Summed over this process's threads, and sampled: in a loader's Python code, validation aside.
+    # Filled up to 0.1.11.
+    epoch_end_compute_ms: float | None = None
     loader_work_s: float | None = None
-    # Per batch, in steps that waited: from a loader without workers into TensorFlow.
     passing_ms: float | None = None
-    # Part of `first_epoch_wait_s`, with anything that the loader sets up for its first batch.
-    first_step_wait_s: float | None = None
-    # Of `steady_steps`, those in which the model stood idle for a millisecond or more.
     paused_steps: int | None = None
-    # Per batch: the CPU time of the thread that makes it, in a Python loader without workers.
     loader_cpu_ms: float | None = None
-    # Per batch and in order: up to 256 steady steps' fetches, without an epoch's first.
     latest_fetches_ms: tuple[float, ...] = ()
-    # `fetch_ms` over the steady steps and those under the profiler, if there were any.
     fetch_with_profiled_ms: float | None = None
-    # Part of `compute`: what the steps beside a capture took beyond the steady ones.
-    capture_drag_s: float | None = None
-    # Part of `first_epoch_wait_s`: an eager first step's stall on the GIL, inside its compute.
     first_step_stall_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Calls:
+    """Short calls of `fit`, `evaluate` or `predict` from one line. The first is only counted."""
+
+    kind: str
+    place: str  # "train.py:41"
+    count: int
+    steps: int
+    total_s: float
+    steps_s: float  # of that, inside steps; the rest is each call's set-up
 
 
 @dataclass(frozen=True)

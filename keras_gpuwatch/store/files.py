@@ -80,17 +80,13 @@ def read(path: str, limit: int) -> bytes:
         return bytes(file.read(limit))
 
 
-def append(path: str, data: bytes) -> None:
-    if is_remote(path) and exists(path):
-        with _gfile() as gfile:
-            if hasattr(gfile, "get_filesystem"):  # TensorBoard's own GFile has no append mode
-                gfile.get_filesystem(path).append(path, data, binary_mode=True)
-                return
-        mode = "ab"
-    else:
-        mode = "wb" if is_remote(path) else "ab"
-    with _open(path, mode) as file:
-        file.write(data)
+def remove(path: str) -> None:
+    if not is_remote(path):
+        os.remove(path)
+        return
+    with _gfile() as gfile:
+        if hasattr(gfile, "remove"):  # TensorBoard's own layer cannot
+            gfile.remove(path)
 
 
 def replace(path: str, data: bytes) -> None:
@@ -109,13 +105,9 @@ def replace(path: str, data: bytes) -> None:
             os.remove(partial)
 
 
-def move_in(local_file: str, path: str) -> None:
-    if not is_remote(path):
-        shutil.move(local_file, path)
-        return
+def copy_in(local_file: str, path: str) -> None:
     with open(local_file, "rb") as source, _open(path, "wb") as target:
         shutil.copyfileobj(source, target, 1 << 24)
-    os.remove(local_file)
 
 
 @contextlib.contextmanager

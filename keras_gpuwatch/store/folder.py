@@ -7,19 +7,15 @@ import re
 import shutil
 import socket
 import time
-from dataclasses import dataclass, field
+from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import NamedTuple
 
-from keras_gpuwatch.measure.per_model import PerModel
 from keras_gpuwatch.record.codec import dumps
-from keras_gpuwatch.record.report import Capture, Report
+from keras_gpuwatch.record.report import Capture, Report, Worker
 from keras_gpuwatch.store import files
 from keras_gpuwatch.store.events import file_header
 from keras_gpuwatch.store.reports import report_name
-
-if TYPE_CHECKING:
-    from keras_gpuwatch.backends.adapter import Worker
 
 _STAMP = "%Y%m%d-%H%M%S"
 _FIND_CHIEF_S = 0.8
@@ -29,7 +25,7 @@ _SAME_JOB_S = 600  # how long before this worker the chief may have begun
 class RunFolder:
     """Touches no file until `open`. Used by one writer thread at a time."""
 
-    def __init__(self, log_dir: str, model_name: str, worker: "Worker") -> None:
+    def __init__(self, log_dir: str, model_name: str, worker: Worker) -> None:
         self.log_dir, self._worker = log_dir, worker
         self.path: str | None = None
         self._name = re.sub(r"[^\w.-]+", "_", model_name)[:60].rstrip(".") or "model"
@@ -37,39 +33,53 @@ class RunFolder:
             self._name += "-" + hashlib.sha256(worker.job.encode()).hexdigest()[:4]
         self._began = time.time()
         self._event_file = ""
-        self._fits = 0
+        self._fits = self._event_files = 0
 
-    def open(self) -> int:
-        """Begin a fit, and return its number."""
+    def open(self) -> "ReportFile":
+        """Begin a fit."""
         if self.path is None or not files.exists(self.path):
-            self.path, self._fits = self._create(), 0
-            self._event_file = ""
-        if not self._event_file:
-            name = f"events.out.tfevents.{time.time_ns() // 10**9}.{socket.gethostname()}"
-            self._event_file = files.join(self.path, f"{name}.{os.getpid()}.{self._fits}")
-            self.write_events(file_header())
+            self.path, self._fits, self._event_file = self._create(), 0, ""
+        if not self._event_file:  # TensorBoard lists only folders that have one
+            self.write_events(b"")
         self._fits += 1
-        return self._fits
+        return ReportFile(self, self._fits)
 
     def write_events(self, records: bytes) -> None:
+        """An object store cannot append, so there each call writes a file of its own."""
         path, self._event_file = self._event_file, ""  # after a failed write, start a new file
-        files.append(path, records)
+        if not path:
+            name = f"events.out.tfevents.{time.time_ns() // 10**9}.{socket.gethostname()}"
+            path = files.join(self.path or "", f"{name}.{os.getpid()}.{self._event_files:06}")
+            self._event_files, records = self._event_files + 1, file_header() + records
+        if files.is_remote(path):
+            files.replace(path, records)
+            return
+        with open(path, "ab") as file:
+            file.write(records)
         self._event_file = path
 
-    def write_report(self, number: int, report: Report) -> None:
-        files.replace(files.join(self.path or "", report_name(number)), dumps(report).encode())
+    def save_capture(self, capture: Capture, fit_number: int, mended: bytes | None) -> Capture:
+        """Move a capture out of its temporary folder, and return it with its new paths.
 
-    def save_capture(self, capture: Capture, fit_number: int) -> str:
-        """Move a capture out of its temporary folder, and return its new one."""
-        # The Profile tab lists everything under plugins/profile, and cannot read torch's traces.
+        `mended` is a copy to show in its place. The Profile tab opens the last name first.
+        """
+        # That tab lists everything under plugins/profile, and cannot read torch's traces.
         place = ("torch_traces",) if capture.profiler == "torch" else ("plugins", "profile")
-        name = f"fit{fit_number}_steps_{capture.first_step}-{capture.last_step}"
-        folder = _make_unique(files.join(self.path or "", *place, name))
+        steps, original = f"{capture.first_step}-{capture.last_step}", None
+        folder = _make_unique(files.join(self.path or "", *place, f"fit{fit_number}_steps_{steps}"))
+        if mended is not None and capture.gpu_busy_share is not None:  # the copy has no GPU tools
+            name = f"fit{fit_number}_kernels_{steps}"
+            original = _make_unique(files.join(self.path or "", *place, name))
         for path in Path(capture.path).rglob("*"):
             if path.is_file() and not path.name.startswith("events.out."):
-                files.move_in(str(path), files.join(folder, path.name))
+                if original is not None:
+                    files.copy_in(str(path), files.join(original, path.name))
+                if mended is not None and path.name.endswith(".xplane.pb"):
+                    files.replace(files.join(folder, path.name), mended)
+                else:
+                    files.copy_in(str(path), files.join(folder, path.name))
         shutil.rmtree(capture.path, ignore_errors=True)
-        return folder
+        return replace(capture, path=folder, original_path=original)
 
     def _create(self) -> str:
         root = files.join(self.log_dir, "gpuwatch")
@@ -100,19 +110,15 @@ def _make_unique(path: str) -> str:
     return next(filter(files.make_folder, candidates))
 
 
-@dataclass
-class ModelHistory:
-    """What carries over from one fit of a model to its next."""
+class ReportFile(NamedTuple):
+    folder: RunFolder
+    number: int  # counts the folder's fits from 1
 
-    steps: int | None = None
-    folders: dict[str, RunFolder] = field(default_factory=dict)
+    def write(self, report: Report) -> None:
+        files.replace(self._path(), dumps(replace(report, run_dir=self.folder.path)).encode())
 
-    def folder(self, log_dir: str, model_name: str, worker: "Worker") -> RunFolder:
-        return self.folders.setdefault(log_dir, RunFolder(log_dir, model_name, worker))
+    def remove(self) -> None:
+        files.remove(self._path())
 
-
-_histories: PerModel[ModelHistory] = PerModel()
-
-
-def history_of(model: Any) -> ModelHistory:
-    return _histories.get(model) or _histories.set(model, ModelHistory())
+    def _path(self) -> str:
+        return files.join(self.folder.path or "", report_name(self.number))

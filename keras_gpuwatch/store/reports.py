@@ -1,10 +1,14 @@
 """Finds and opens stored reports. Needs no framework."""
 
+import contextlib
+import functools
 import json
 import os
 import re
+import time
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from keras_gpuwatch.console import warn
 from keras_gpuwatch.diagnosis.workers import merge_workers
@@ -15,6 +19,12 @@ from keras_gpuwatch.store import files
 MAX_REPORT_BYTES = 16 * 2**20
 
 _REPORT_NAME = re.compile(r"report-(\d+)\.json")
+_HEAD = re.compile(rb'"started_at": ?"([^"]+)",\s*"(kind|format_version)": ?"?(\w+)')
+# Enough of a report for a row of an overview.
+_BRIEF = frozenset(
+    {"format_version", "fit_id", "started_at", "kind", "model_name", "complete", "ended_early"}
+    | {"ended_by", "verdict", "steps", "samples_per_s", "time_s", "findings"}
+)
 _WORKER_NAME = re.compile(r"worker-\d+")
 
 
@@ -25,6 +35,18 @@ class StoredFit:
     run_dir: str  # without any worker-N
     number: int  # counts the model's fits from 1
     paths: tuple[str, ...]
+
+    @property
+    def name(self) -> str:
+        return f"{files.split(self.run_dir)[1]}, fit {self.number}"
+
+
+class Listed(NamedTuple):
+    """A fit with the main figures of its report, or with why that cannot be read."""
+
+    fit: StoredFit
+    report: Report | None
+    problem: str | None = None
 
 
 def report_name(number: int) -> str:
@@ -42,15 +64,21 @@ def find_fits(log_dir: str) -> list[StoredFit]:
     return [StoredFit(*key, tuple(sorted(found))) for key, found in sorted(paths.items())]
 
 
-def read_report(path: str) -> Report:
-    """Open one report file, or raise `ReportError`."""
+def read_report(path: str, brief: bool = False) -> Report:
+    """Open one report file, or raise `ReportError`. A `brief` one has only its main figures."""
     try:
         if not files.is_remote(path) and not os.path.isfile(path):
             raise ReportError("it is not a regular file")
         data = files.read(path, MAX_REPORT_BYTES + 1)
         if len(data) > MAX_REPORT_BYTES:
             raise ReportError(f"it is over the limit of {MAX_REPORT_BYTES // 2**20} MiB")
-        return Report.from_dict(json.loads(data))
+        values = json.loads(data)
+        if brief and isinstance(values, dict):
+            devices = values.get("devices")
+            values = {key: values[key] for key in _BRIEF & values.keys()}
+            if isinstance(devices, dict):
+                values["devices"] = {"summary": devices.get("summary")}
+        return Report.from_dict(values)
     except (OSError, ReportError) as error:
         raise ReportError(f"cannot read {path}: {error}") from None
     except (ValueError, RecursionError):
@@ -75,6 +103,8 @@ def read_fit(paths: Sequence[str]) -> Report:
 def load_report(log_dir: "str | os.PathLike[str]") -> Report:
     """Return the report of the latest fit under `log_dir`, with its workers merged.
 
+    Where there is no fit, it is that of the latest `evaluate` or `predict`.
+
     Args:
         log_dir: A log folder, the folder of one run or worker, or one report file.
 
@@ -84,30 +114,81 @@ def load_report(log_dir: "str | os.PathLike[str]") -> Report:
     Example:
         >>> print(load_report("logs").verdict)
     """
+    return open_latest(log_dir)[1]
+
+
+def open_latest(log_dir: "str | os.PathLike[str]") -> tuple[StoredFit, Report]:
+    """As `load_report`, and which fit that is. Of the others, only the first bytes are read."""
+    fits = fits_under(log_dir)
+    starts = {fit: _start(fit) for fit in fits}
+    damaged = [fit for fit in fits if starts[fit] is None]
+    # An unreadable newest report is an error, not a reason to answer with an older fit.
+    if (newest := max(fits, key=_by_name)) in damaged:
+        return newest, read_fit(newest.paths)
+    for fit in damaged:
+        warn(f"cannot read {fit.paths[0]}")
+    latest = max(fits, key=lambda fit: (starts[fit] or (False, ""), fit.number))
+    return latest, read_fit(latest.paths)
+
+
+def fits_under(log_dir: "str | os.PathLike[str]") -> list[StoredFit]:
+    """At least one fit, or `ReportError`."""
     path = files.resolve(log_dir)
     accepted = "Give the log_dir of a watched fit, a run folder under it, or a report file."
     try:
         if not files.exists(path):
             raise ReportError(f"{os.fspath(log_dir)!r} does not exist. {accepted}")
         if os.path.isfile(path) or (files.is_remote(path) and path.endswith(".json")):
-            return read_fit([path])
-        latest_by_run = {fit.run_dir: fit for fit in find_fits(path)}
+            folder, name = files.split(path)
+            number = _REPORT_NAME.fullmatch(name)
+            return [StoredFit(folder, int(number[1]) if number else 1, (path,))]
+        fits = find_fits(path)
     except OSError as error:
         raise ReportError(f"cannot read {path}: {error}") from None
-    if not latest_by_run:
+    if not fits:
         raise ReportError(f"{os.fspath(log_dir)!r} holds no report. {accepted}")
-    return _latest(list(latest_by_run.values()))
+    return fits
 
 
-def _latest(fits: list[StoredFit]) -> Report:
-    """Pick by start time. An unreadable report in the newest run is an error, not a reason to
-    answer with an older fit."""
-    reports = []
-    for fit in fits:
-        try:
-            reports.append(read_fit(fit.paths))
-        except ReportError as error:
-            if fit is max(fits, key=lambda other: files.split(other.run_dir)[1]):
-                raise
-            warn(str(error))
-    return max(reports, key=lambda report: report.started_at)
+def list_fits(fits: Sequence[StoredFit]) -> list[Listed]:
+    """Newest first. A report that cannot be read comes last, and costs only its own row."""
+    rows = [_listed(fit, stamp(fit)) for fit in fits]
+    return sorted(
+        rows,
+        key=lambda row: (row.report.started_at if row.report else "", row.fit.number),
+        reverse=True,
+    )
+
+
+def stamp(fit: StoredFit) -> object:
+    """A value that changes when the fit's files do. For remote ones, that is every 10 s."""
+    with contextlib.suppress(OSError):
+        if not files.is_remote(fit.run_dir):
+            stats = map(os.stat, fit.paths)
+            return tuple((stat.st_mtime_ns, stat.st_size, stat.st_ino) for stat in stats)
+    return time.monotonic() // 10
+
+
+@functools.lru_cache(maxsize=20_000)
+def _listed(fit: StoredFit, _: object) -> Listed:
+    try:
+        several = len(fit.paths) > 1
+        return Listed(fit, read_fit(fit.paths) if several else read_report(fit.paths[0], True))
+    except ReportError as error:
+        return Listed(fit, None, str(error).rpartition(": ")[2])
+
+
+def _by_name(fit: StoredFit) -> tuple[str, int]:
+    return files.split(fit.run_dir)[1], fit.number
+
+
+def _start(fit: StoredFit) -> tuple[bool, str] | None:
+    """Whether it is a `fit`, and when it began."""
+    for path in fit.paths:
+        with contextlib.suppress(OSError, ReportError):
+            is_file = files.is_remote(path) or os.path.isfile(path)
+            if head := _HEAD.search(files.read(path, 256) if is_file else b""):
+                return head[2] != b"kind" or head[3] == b"fit", head[1].decode("latin-1")
+            report = read_report(path, brief=True)
+            return report.kind == "fit", report.started_at
+    return None

@@ -111,6 +111,10 @@ class GpuSet:
                 for allocator in entry.allocators:  # several, where a card is split
                     for name, value in allocator().items():
                         values[name] = values.get(name, 0.0) + value
+            if entry.gpu.earlier_peak_mib is None and "allocator_peak_mib" in values:
+                # A first reading after the first step may hold that step's own peak.
+                peak_mib = 0.0 if steady else values["allocator_peak_mib"]
+                entry.gpu = dataclasses.replace(entry.gpu, earlier_peak_mib=peak_mib)
             entry.tally.add(values, steady)
             scalars.update({f"gpu{index}/{name}": value for name, value in values.items()})
         return scalars

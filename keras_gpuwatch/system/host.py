@@ -1,6 +1,9 @@
 """The host's CPU, memory and disk figures. One that this platform lacks is absent."""
 
 import contextlib
+import functools
+import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -46,15 +49,21 @@ class HostReader:
             # Linux counts guests' time in `user` as well.
             counters["cpu_s"] = sum(sum(c) - _seconds(c, "guest", "guest_nice") for c in cores)
         with contextlib.suppress(*_UNAVAILABLE):
-            disks = psutil.disk_io_counters(nowrap=False)
-            if disks is not None:
-                counters["read_mib"] = disks.read_bytes / _MIB
+            disks = psutil.disk_io_counters(perdisk=True, nowrap=False)
+            if read := [disk.read_bytes for name, disk in disks.items() if _is_whole_disk(name)]:
+                counters["read_mib"] = sum(read) / _MIB
         return counters
 
     def _usable(self, cores: list[Any]) -> list[Any]:
         with contextlib.suppress(IndexError, *_UNAVAILABLE):
             return [cores[number] for number in self._process.cpu_affinity()]
         return cores
+
+
+@functools.cache
+def _is_whole_disk(name: str) -> bool:
+    """On Linux, a read through a partition, LVM, RAID or LUKS is counted for the disk as well."""
+    return sys.platform != "linux" or os.path.exists(f"/sys/block/{name}/device")
 
 
 def _seconds(core: Any, *states: str) -> float:

@@ -1,19 +1,24 @@
 """How hard the host worked while steps were running."""
 
 import contextlib
+import functools
 import os
+import threading
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
 from keras_gpuwatch.record.inputs import Load
+from keras_gpuwatch.system import cgroup, threads
 
 _FIRST_CHECKPOINTS_S, _LATER_CHECKPOINTS_S = 0.05, 1.0
 _LEAST_S = 0.2  # the kernel counts CPU time in ticks, so a shorter reading is noise
+_LEAST_WAKES = 8
 _LOOP_TURNS, _LOOP_TRIES = 500, 3  # some 70 µs in all
+
+_cpu_quota = functools.cache(cgroup.cpu_quota)
 
 
 class _Counters(NamedTuple):
@@ -22,51 +27,89 @@ class _Counters(NamedTuple):
     busy_s: float = 0.0
     disk_bytes: float = 0.0
     file_bytes: float = 0.0
+    training_s: float = 0.0  # CPU time, like the next two
+    new_threads_s: float = 0.0
+    children_s: float = 0.0
+    wakes: float = 0.0
+    late_wakes: float = 0.0
     loop_ns_s: float = 0.0  # `python_loop_ns`, integrated over time
 
 
 class LoadMeter:
-    """Adds up the host's counters over stretches of steady steps. Not for the training thread."""
+    """Adds up the host's counters over stretches of steady steps.
 
-    def __init__(self) -> None:
+    Make it on the training thread, and use it on another.
+
+    Args:
+        native_loader: Whether the input may run on threads that Python did not start.
+    """
+
+    def __init__(self, native_loader: bool) -> None:
         self._process = psutil.Process()
         self._cpus = _allowed_cpus(self._process)
+        self._training_thread = threading.get_native_id()
+        self._new_threads = threads.NewThreads(native_loader)
+        self.counts_children = False  # whether the loader has processes
+        self._children_s: dict[int, float] = {}
+        self._wakes = self._late_wakes = 0
         self._mark: _Counters | None = None
         self._sums = _Counters()
         self._has_io = False
+        self._free_mib: float | None = None
+
+    @property
+    def late_wakes_are_few(self) -> bool:
+        """Whether the GIL has been seen taken, and its share is still too rough to judge by."""
+        return self._late_wakes > 0 and self._sums.wakes < 60
+
+    def woke(self, late: bool) -> None:
+        """A thread of ours woke from a sleep, and was `late` for waiting for the GIL."""
+        self._wakes += 1
+        self._late_wakes += late
 
     def pause(self) -> None:
         """Drop the time since the last checkpoint: it held compilation, the profiler or a break."""
         self._mark = None
+        self._children_s.clear()
 
-    def checkpoint(self) -> None:
-        """Count the time up to now as steady."""
+    def checkpoint(self) -> bool:
+        """Count the time up to now as steady. Return whether the counters were read."""
         mark = self._mark
         every_s = min(max(self._sums.wall_s / 4, _FIRST_CHECKPOINTS_S), _LATER_CHECKPOINTS_S)
-        if mark is None or time.perf_counter() - mark.wall_s >= every_s:
-            self._mark = now = self._read()
-            if mark is not None:
-                now = now._replace(loop_ns_s=python_loop_ns() * (now.wall_s - mark.wall_s))
-                sums = zip(self._sums, now, mark, strict=True)
-                self._sums = _Counters(*(total + new - old for total, new, old in sums))
+        if mark is not None and time.perf_counter() - mark.wall_s < every_s:
+            return False
+        self._mark = now = self._read()
+        if mark is not None:
+            now = now._replace(loop_ns_s=python_loop_ns() * (now.wall_s - mark.wall_s))
+            sums = zip(self._sums, now, mark, strict=True)
+            self._sums = _Counters(*(total + new - old for total, new, old in sums))
+        return True
 
-    def load(self, **of_loader: float | None) -> Load | None:
-        """`of_loader` are the fields that the probes of the loader supply."""
+    def load(self, wait_share: float) -> Load | None:
         sums = self._sums
         if sums.wall_s < _LEAST_S:
             return None
-        quota = _cpu_quota()
+        quota, self._free_mib = _cpu_quota(), self._free_mib or cgroup.free_memory_mib()
         limited = quota is not None and quota < len(self._cpus)
         per_mib_s = 1 / (2**20 * sums.wall_s)
+        ours_s = sums.process_s + sums.children_s
+        # What the training thread computes while the model waits for input is the loader's work.
+        in_process = sums.new_threads_s + max(sums.training_s - (1 - wait_share) * sums.wall_s, 0)
+        in_process /= sums.wall_s
+        sees_gil = threads.IS_KNOWN and sums.wakes >= _LEAST_WAKES
+        taken = sums.late_wakes / sums.wakes if sees_gil else None
         return Load(
             cores=quota if quota and limited else float(len(self._cpus)),
             process_cores=sums.process_s / sums.wall_s,
             # Under a quota, the host's figure is mostly other containers'.
-            busy_cores=None if limited else sums.busy_s / sums.wall_s,
+            busy_cores=(ours_s if limited else max(sums.busy_s, ours_s)) / sums.wall_s,
             disk_read_mib_per_s=sums.disk_bytes * per_mib_s if self._has_io else None,
             file_read_mib_per_s=sums.file_bytes * per_mib_s if self._has_io else None,
+            gil_taken_share=taken,
+            loader_gil_share=taken and min(taken, in_process),
+            loader_cores=in_process + sums.children_s / sums.wall_s if threads.IS_KNOWN else None,
             python_loop_ns=sums.loop_ns_s / sums.wall_s,
-            **of_loader,
+            free_memory_mib=self._free_mib,
         )
 
     def _read(self) -> _Counters:
@@ -77,7 +120,18 @@ class LoadMeter:
             io = self._process.io_counters()  # macOS has none
             disk, file = io.read_bytes, getattr(io, "read_chars", io.read_bytes)
             self._has_io = True
-        return _Counters(time.perf_counter(), time.process_time(), busy_s, disk, file)
+        for child in self._process.children(recursive=True) if self.counts_children else ():
+            with contextlib.suppress(psutil.Error):
+                self._children_s[child.pid] = sum(child.cpu_times()[:2])
+        new_threads_s = self._new_threads.cpu_s()
+        return _Counters(
+            *(time.perf_counter(), time.process_time(), busy_s, disk, file),
+            training_s=threads.cpu_seconds(self._training_thread) or 0.0,
+            new_threads_s=new_threads_s,
+            children_s=sum(self._children_s.values()),
+            wakes=self._wakes,
+            late_wakes=self._late_wakes,
+        )
 
 
 def python_loop_ns(clock: Callable[[], float] = time.perf_counter) -> float:
@@ -94,13 +148,3 @@ def _allowed_cpus(process: psutil.Process) -> frozenset[int]:
     with contextlib.suppress(AttributeError, OSError, psutil.Error):
         return frozenset(process.cpu_affinity() or ())
     return frozenset(range(os.cpu_count() or 1))
-
-
-def _cpu_quota() -> float | None:
-    """The cores that a container allows, under cgroup 2 or 1."""
-    for names in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            text = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in names)
-            quota, period = map(int, text.split())
-            return quota / period if quota > 0 else None
-    return None

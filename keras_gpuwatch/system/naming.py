@@ -1,4 +1,4 @@
-"""The one line that says where a model trains."""
+"""Says where a model runs, as in "on GPU 0, GeForce RTX 2060"."""
 
 from collections.abc import Sequence
 
@@ -7,11 +7,11 @@ from keras_gpuwatch.system.gpus import Accelerator
 from keras_gpuwatch.system.nvml import Card
 
 
-def training_on(placement: Placement, used: Sequence[tuple[Accelerator, Card | None]] = ()) -> str:
+def on_devices(placement: Placement, used: Sequence[tuple[Accelerator, Card | None]] = ()) -> str:
     """Name the GPUs by NVML's index if every card is known, else as the framework does."""
     if not placement.on_gpu:
         kinds = {label.partition(":")[0] for label in placement.step_devices}
-        return "Training on " + " and ".join(sorted(kinds))
+        return "on " + " and ".join(sorted(kinds))
     labels = [label for label in placement.step_devices if not label.startswith("CPU")]
     names = [(card.gpu.name if card else None) or accelerator.name for accelerator, card in used]
     indices = sorted({card.gpu.index for _, card in used if card})
@@ -26,7 +26,7 @@ def training_on(placement: Placement, used: Sequence[tuple[Accelerator, Card | N
         line += f" ({_listed(labels)} in this process)"
     if placement.weights_on_gpu_pct is not None and placement.weights_on_gpu_pct <= 99:
         line += f", with {100 - placement.weights_on_gpu_pct:.0f}% of the weights on the CPU"
-    return f"Training on {line}"
+    return f"on {line}"
 
 
 def _listed(items: list[str]) -> str:

@@ -14,13 +14,15 @@ class Neighbours:
     def __init__(self, handle: Any) -> None:
         self._handle = handle
         self._cursor = 0
+        self._lists_us = False  # in a container, NVML may list the host's process ids
 
     def memory(self, version: str) -> dict[str, float]:
         processes = call(f"DeviceGetComputeRunningProcesses_{version}", self._handle)
         used = {process.pid: process.usedGpuMemory for process in processes}
+        self._lists_us |= os.getpid() in used
         if not used or None in used.values():
             return {}
-        return {"others_memory_mib": _not_ours(used) / MIB}
+        return {"others_memory_mib": self._not_ours(used) / MIB}
 
     def utilization(self) -> dict[str, float]:
         samples = call("DeviceGetProcessUtilization", self._handle, self._cursor)
@@ -33,15 +35,14 @@ class Neighbours:
         if stale or not by_process:
             return {}
         means = {pid: statistics.fmean(values) for pid, values in by_process.items()}
-        return {"others_utilization_pct": min(_not_ours(means), 100.0)}
+        return {"others_utilization_pct": min(self._not_ours(means), 100.0)}
 
-
-def _not_ours(amounts: dict[int, float]) -> float:
-    others = [amount for pid, amount in amounts.items() if not _is_ours(pid)]
-    if os.getpid() in amounts:
-        return float(sum(others))
-    # In a container NVML may list the host's process ids, so any entry could be this process.
-    return sum(others) - max(others, default=0.0)
+    def _not_ours(self, amounts: dict[int, float]) -> float:
+        """While this process is idle, it is missing from the list of utilization."""
+        others = [amount for pid, amount in amounts.items() if not _is_ours(pid)]
+        if self._lists_us or os.getpid() in amounts:
+            return float(sum(others))
+        return sum(others) - max(others, default=0.0)  # any entry could be this process
 
 
 def _is_ours(pid: int) -> bool:

@@ -7,6 +7,9 @@ from collections.abc import Callable
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.record.devices import Stat
 
+# A short fit needs samples too. NVML averages over a sixth of a second at the least.
+_EARLY_INTERVAL_S, _EARLY_SAMPLES = 0.2, 15
+
 
 class Tally:
     """Statistics by metric. One thread adds; any may read."""
@@ -32,8 +35,9 @@ class Tally:
 class Sampler:
     """Calls `sample(steady)` at once, at each interval, after `settle` and after `stop`.
 
-    `steady` is true once the time since the previous sample lies wholly after `settle`.
-    A failure of `sample` is one warning about `part`, and ends the thread.
+    The first samples after `settle` come sooner. `steady` is true once the time since the previous
+    sample lies wholly after `settle`. A failure of `sample` is one warning about `part`, and
+    ends the thread.
     """
 
     def __init__(
@@ -84,7 +88,7 @@ class Sampler:
         console: Console,
         close: Callable[[], None],
     ) -> None:
-        steady = False
+        steady, early = False, _EARLY_SAMPLES
         with console.guard(part):
             while True:
                 self._wake.clear()
@@ -95,7 +99,9 @@ class Sampler:
                 if stopping:
                     break
                 steady = settled
-                self._wake.wait(interval_s)
+                hurries = settled and early > 0 and interval_s is not None
+                early -= hurries
+                self._wake.wait(min(interval_s or 0, _EARLY_INTERVAL_S) if hurries else interval_s)
         self._busy_since = None
         with console.guard(part):
             close()

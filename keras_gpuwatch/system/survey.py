@@ -8,7 +8,7 @@ from keras_gpuwatch.record.devices import Framework, Machine, Placement
 from keras_gpuwatch.system import nvml
 from keras_gpuwatch.system.gpus import Accelerator, GpuSet
 from keras_gpuwatch.system.machine import describe_machine
-from keras_gpuwatch.system.naming import training_on
+from keras_gpuwatch.system.naming import on_devices
 
 
 class FrameworkView(Protocol):
@@ -65,7 +65,7 @@ class Survey:
         ]
 
     def summary(self, placement: Placement) -> str:
-        return training_on(placement, self._used if self.knows(placement) else ())
+        return on_devices(placement, self._used if self.knows(placement) else ())
 
     def _described(self, view: FrameworkView | None, label: str) -> Accelerator:
         describe: Callable[[str], Accelerator] = view.accelerator if view else Accelerator

@@ -1,90 +1,79 @@
-"""What the kernel knows of our threads."""
+"""What the kernel knows of this process's threads. Linux only: elsewhere all is zero."""
 
 import contextlib
-import ctypes
-import functools
 import os
 import sys
 import threading
 import time
-from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 if sys.platform == "linux":
     import resource
 
+IS_KNOWN = sys.platform == "linux"
 _THREAD_CPU_CLOCK = 6
+_FRAMEWORK_NAMES = ("tf_", "pt_", "cuda", "jax", "llvm", "py_xla", "pjrt")  # as their names begin
 
 
 def times_blocked() -> int:
-    """How often this thread has given up its core of its own accord. Always 0 off Linux."""
+    """How often this thread has given up its core of its own accord."""
     if sys.platform == "linux":
         return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
     return 0
 
 
-def runnable(idents: Sequence[int]) -> int | None:
-    """Count those that want a core: not asleep, nor waiting for I/O. None off Linux, or for a
-    thread that Python did not start."""
-    try:
-        stats = [Path(folder, "stat").read_bytes() for folder in _folders(idents)]
-    except (KeyError, OSError):
-        return None
-    return sum(stat.rpartition(b") ")[2].startswith(b"R") for stat in stats)
-
-
-def blocked(idents: Sequence[int]) -> int | None:
-    """Count those that sleep or wait for I/O. A wait for a lock, such as the GIL, does not count.
-    None where `runnable` is."""
-    if sys.platform != "linux":
-        return None
-    try:
-        places = [_read_with_gil(f"{folder}/wchan") for folder in _folders(idents)]
-    except (KeyError, OSError):
-        return None
-    return sum(place not in (b"", b"0") and b"futex" not in place for place in places)
-
-
-def native_ids(idents: Sequence[int]) -> set[int]:
-    """The kernel's ids of those that Python knows."""
-    known = _native_ids_by_ident()
-    return {known[ident] for ident in idents if ident in known}
-
-
-def cpu_seconds(ids: Iterable[int]) -> dict[int, float]:
-    """The CPU time so far of each that is alive, by the kernel's id. Empty off Linux.
+def cpu_seconds(native_id: int) -> float | None:
+    """A living thread's CPU time so far.
 
     `time.pthread_getcpuclockid` can crash on a thread that has just ended, so this makes Linux's
     id for the clock itself.
     """
-    seconds = {}
     if sys.platform == "linux":
-        for native_id in ids:
-            with contextlib.suppress(OSError):
-                seconds[native_id] = time.clock_gettime(~native_id << 3 | _THREAD_CPU_CLOCK)
-    return seconds
+        with contextlib.suppress(OSError):
+            return time.clock_gettime(~native_id << 3 | _THREAD_CPU_CLOCK)
+    return None
 
 
-def _folders(idents: Sequence[int]) -> list[str]:
-    known = _native_ids_by_ident()
-    return [f"/proc/self/task/{known[ident]}" for ident in idents]
+def all_ids() -> set[int]:
+    with contextlib.suppress(OSError):
+        return set(map(int, os.listdir("/proc/self/task")))
+    return set()
 
 
-def _native_ids_by_ident() -> dict[int | None, int]:
-    return {thread.ident: thread.native_id for thread in threading.enumerate() if thread.native_id}
+class NewThreads:
+    """The CPU time of the threads that start from now on, apart from ours and the framework's.
+
+    A model's thread pools are there before it trains, and the input's start with each epoch.
+
+    Args:
+        native: Whether to count threads that Python did not start.
+    """
+
+    def __init__(self, native: bool) -> None:
+        self._native = native
+        self._others = all_ids()
+        self._clocks: dict[int, float] = {}
+        self._total_s = 0.0
+
+    def cpu_s(self) -> float:
+        names = {thread.native_id: thread.name for thread in threading.enumerate()}
+        living = all_ids() if self._native else set(filter(None, names))
+        for new in living - self._others - self._clocks.keys():
+            if names.get(new, "").startswith("gpuwatch") or _is_the_frameworks(new):
+                self._others.add(new)
+            else:
+                self._clocks[new] = 0.0
+        for thread, before in list(self._clocks.items()):
+            if (now := cpu_seconds(thread)) is None:
+                del self._clocks[thread]
+            else:
+                self._clocks[thread] = now
+                self._total_s += max(now - before, 0.0)
+        return self._total_s
 
 
-def _read_with_gil(path: str) -> bytes:
-    """`open` lets go of the GIL, which among busy threads takes tens of ms to come back."""
-    libc, buffer = _libc(), ctypes.create_string_buffer(128)
-    descriptor = libc.open(path.encode(), os.O_RDONLY | os.O_CLOEXEC)
-    if descriptor < 0:
-        raise OSError(path)
-    size = libc.read(descriptor, buffer, ctypes.c_size_t(len(buffer)))
-    libc.close(descriptor)
-    return buffer.raw[: max(size, 0)]
-
-
-@functools.cache
-def _libc() -> ctypes.PyDLL:
-    return ctypes.PyDLL(None)
+def _is_the_frameworks(native_id: int) -> bool:
+    with contextlib.suppress(OSError):
+        name = Path(f"/proc/self/task/{native_id}/comm").read_text(errors="replace")
+        return name.startswith(_FRAMEWORK_NAMES) and not name.startswith("tf_data")
+    return False

@@ -4,7 +4,7 @@ import json
 
 from keras_gpuwatch.record.report import Finding, Report
 from keras_gpuwatch.views import words
-from keras_gpuwatch.views.markup import Html, folded, note, prose, section, table, tag
+from keras_gpuwatch.views.markup import Html, folded, join, note, prose, section, table, tag
 
 
 def mood(report: Report) -> str:
@@ -12,19 +12,46 @@ def mood(report: Report) -> str:
     severities = {finding.severity for finding in report.findings}
     if "critical" in severities:
         return "critical"
-    if "warning" in severities or report.verdict in ("input_bound", "overhead_bound"):
+    if (
+        "warning" in severities
+        or report.ended_early
+        or report.verdict in ("input_bound", "overhead_bound")
+    ):
         return "warning"
     measured = report.verdict == "compute_bound" and report.input_wait_share is not None
+    measured &= report.complete
     return "good" if measured else "info"
 
 
 def findings_section(report: Report) -> Html:
+    inside = note(hint) if (hint := words.look_inside(report)) else None
     if not report.findings:
-        found = "Nothing stands out in this fit." if mood(report) == "good" else "No findings."
-        return section("What to change", tag("p", found))
+        found = (
+            "Nothing stands out, as far as we looked." if mood(report) == "good" else "No findings."
+        )
+        return section("What to change", tag("p", found), inside)
     first = _first_to_fix(report)
     ordered = sorted(report.findings, key=lambda finding: finding is not first)
-    return section("What to change", *(_card(finding, finding is first) for finding in ordered))
+    return section(
+        "What to change", *(_card(finding, finding is first) for finding in ordered), inside
+    )
+
+
+def trials_section(report: Report) -> Html | None:
+    if report.trials is None:
+        return None
+    rows = [
+        (
+            trial.id,
+            trial.outcome,
+            words.trial_result(trial) if trial.speedup is not None else "",
+            join(prose(trial.change), note(trial.note) if trial.note else None),
+            prose(trial.changes_training or ""),
+        )
+        for trial in (*report.trials.trials, *filter(None, [report.trials.best]))
+    ]
+    header = ("Trial", "Outcome", "Speed-up (95% interval)", "Change", "Changes training")
+    return section("Measured by keras-gpuwatch try", table(header, rows))
 
 
 def _first_to_fix(report: Report) -> Finding | None:
@@ -32,7 +59,11 @@ def _first_to_fix(report: Report) -> Finding | None:
     serious = [finding for finding in report.findings if finding.severity != "info"]
     return min(
         serious,
-        key=lambda finding: (finding.id == "input_bound", finding.severity != "critical"),
+        key=lambda finding: (
+            finding.id != "out_of_memory",
+            finding.id == "input_bound",
+            finding.severity != "critical",
+        ),
         default=None,
     )
 
@@ -47,6 +78,11 @@ def _card(finding: Finding, first: bool) -> Html:
             tag("p.start", "Start here") if first else None,
             tag("p.summary", prose(finding.summary)),
             tag("p.fix", tag("b", "Fix: "), prose(finding.fix)),
+            note(
+                f"To measure it: `keras-gpuwatch try --only {finding.trial} -- python YOUR_SCRIPT`"
+            )
+            if finding.trial and finding.speedup_basis != "measured"
+            else None,
             folded(
                 f"{finding.severity} · {finding.id}",
                 table((), evidence) if evidence else note("No further evidence."),

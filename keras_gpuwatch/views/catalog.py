@@ -1,4 +1,4 @@
-"""The runs that the tab can show: those under TensorBoard's log folders, and no others."""
+"""The fits that the tab can show: those under TensorBoard's log folders, and no others."""
 
 import contextlib
 import hashlib
@@ -10,15 +10,27 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from keras_gpuwatch.store import files
-from keras_gpuwatch.store.reports import StoredFit, find_fits
+from keras_gpuwatch.store.reports import Listed, StoredFit, find_fits, list_fits
 
 
 @dataclass(frozen=True)
-class Run:
-    key: str  # what the browser sends back, so that no request ever carries a path
-    label: str
+class Entry:
+    listed: Listed
     root: str
-    fits: tuple[StoredFit, ...]
+    label: str  # of its run
+
+    @property
+    def fit(self) -> StoredFit:
+        return self.listed.fit
+
+    @property
+    def run_key(self) -> str:
+        """What the browser sends back, so that no request ever carries a path."""
+        return hashlib.sha256(os.fsencode(self.label)).hexdigest()[:12]
+
+    @property
+    def key(self) -> str:
+        return f"{self.run_key}.{self.fit.number}"
 
 
 def log_folders(logdir: str, logdir_spec: str) -> list[tuple[str, str]]:
@@ -41,17 +53,17 @@ def relative(path: str, root: str) -> str:
 
 
 class Catalog:
-    """Lists runs on a thread of its own, since a large or remote folder can take long to walk."""
+    """Lists fits on a thread of its own, since a large or remote folder can take long to walk."""
 
     def __init__(self, folders: list[tuple[str, str]]) -> None:
         self._folders = folders
-        self._runs: list[Run] | None = None
+        self._entries: list[Entry] | None = None
         self._fresh_until = 0.0
         self._scan: threading.Thread | None = None
         self._lock = threading.Lock()
 
-    def runs(self, wait_s: float) -> list[Run] | None:
-        """Return the runs, newest first, or None if the first search is still going."""
+    def entries(self, wait_s: float) -> list[Entry] | None:
+        """Return the fits, newest first, or None if the first search is still going."""
         with self._lock:
             idle = self._scan is None or not self._scan.is_alive()
             if self._scan is None or (idle and time.monotonic() >= self._fresh_until):
@@ -59,36 +71,34 @@ class Catalog:
                 self._scan.start()
             scan = self._scan
         scan.join(wait_s)
-        return self._runs
+        return self._entries
 
     def _search(self) -> None:
-        start, runs = time.monotonic(), []
+        start = time.monotonic()
+        places: dict[StoredFit, tuple[str, str]] = {}
         for name, root in self._folders:
             with contextlib.suppress(OSError):  # a remote folder that is not there yet
-                runs += _runs_under(name, root)
-        # A run's own name begins with its start time.
-        runs.sort(key=lambda run: files.split(run.fits[0].run_dir)[1], reverse=True)
-        self._runs = runs
+                places |= {fit: (root, _label(fit, name, root)) for fit in _fits_under(root)}
+        is_first = self._entries is None  # and so has read every report
+        self._entries = [Entry(row, *places[row.fit]) for row in list_fits(list(places))]
         now = time.monotonic()
-        self._fresh_until = now + 20 * (now - start)  # the fit may share this machine
+        self._fresh_until = now + (0 if is_first else 20) * (
+            now - start
+        )  # the fit may share this machine
 
 
-def _runs_under(name: str, root: str) -> list[Run]:
-    fits: dict[str, list[StoredFit]] = {}
-    for fit in find_fits(root):
-        paths = tuple(path for path in fit.paths if is_inside(path, root))
-        if paths:
-            fits.setdefault(fit.run_dir, []).append(replace(fit, paths=paths))
-    return [
-        Run(
-            key=hashlib.sha256(os.fsencode(run_dir)).hexdigest()[:16],
-            label="/".join(filter(None, [name, relative(run_dir, root)]))
-            or files.split(run_dir)[1],
-            root=root,
-            fits=tuple(found),
-        )
-        for run_dir, found in fits.items()
-    ]
+def _fits_under(root: str) -> list[StoredFit]:
+    inside = (
+        replace(fit, paths=tuple(path for path in fit.paths if is_inside(path, root)))
+        for fit in find_fits(root)
+    )
+    return [fit for fit in inside if fit.paths]
+
+
+def _label(fit: StoredFit, name: str, root: str) -> str:
+    return (
+        "/".join(filter(None, [name, relative(fit.run_dir, root)])) or files.split(fit.run_dir)[1]
+    )
 
 
 def is_inside(path: str, root: str) -> bool:

@@ -11,7 +11,7 @@ from pygal.style import Style
 from keras_gpuwatch.views.markup import Html
 
 _WIDTH = 1000
-_LABEL_LENGTH = 11  # pygal sizes the margin by the longest label: padding lines the charts up
+_LABEL_LENGTH = 13  # pygal sizes the margin by the longest label: padding lines the charts up
 
 
 @dataclass(frozen=True)
@@ -43,25 +43,25 @@ def chart(
 ) -> Html:
     """Draw `series`, later ones in front. Charts with equal `steps` share their axis."""
     highest = max((value for one in series for _, value in one.points), default=0.0)
-    top = max(top or 0.0, highest * (1.0 if top else 1.04)) or 1.0
+    if top and top >= highest:  # such as a card's capacity
+        levels = [0.0, top / 2, top]
+    else:
+        levels = _ticks(max(highest, 1e-6), height // 40, cover=True)
     plot = pygal.XY(
         width=_WIDTH,
         height=height,
         margin=4,
         margin_top=8,
-        margin_right=16,
+        margin_right=40,
         spacing=6,
         show_legend=False,
         xrange=(0.5, steps + 0.5),
-        range=(0, top),
+        range=(0, levels[-1]),
         x_labels=[
             {"value": step, "label": f"{step:,.0f}"}
-            for step in sorted({1, *_ticks(steps, 10, least=1)[1:]})
+            for step in sorted({1, *_ticks(steps, 6, least=1)[1:]})
         ],
-        y_labels=[
-            {"value": value, "label": label(value).rjust(_LABEL_LENGTH)}
-            for value in _ticks(top, height // 32)
-        ],
+        y_labels=[{"value": value, "label": label(value).rjust(_LABEL_LENGTH)} for value in levels],
         truncate_label=-1,
         style=Style(label_font_size=12, major_label_font_size=12),
         css=[],
@@ -76,12 +76,13 @@ def chart(
     return Html(plot.render())
 
 
-def _ticks(top: float, most: int, least: float = 1e-12) -> list[float]:
-    """Round values from 0 up to `top`, at most `most` intervals of them."""
+def _ticks(top: float, most: int, least: float = 1e-12, cover: bool = False) -> list[float]:
+    """Round values from 0 up to `top`, or just past it to `cover` it, in about `most` intervals."""
     rough = max(top / most, least)
     unit = 10.0 ** math.floor(math.log10(rough))
     interval = next(unit * factor for factor in (1, 2, 5, 10) if unit * factor >= rough)
-    return [interval * i for i in range(int(top / interval + 1e-9) + 1)]
+    count = math.ceil(top / interval - 1e-9) if cover else int(top / interval + 1e-9)
+    return [interval * i for i in range(count + 1)]
 
 
 def _finish(
@@ -92,7 +93,8 @@ def _finish(
         if node.tag != "g":
             root.remove(node)
     root.attrib.pop("id", None)
-    root.attrib.update({"role": "img", "aria-label": title})
+    root.attrib.update({"role": "img", "aria-label": title, "preserveAspectRatio": "none"})
+    root.set("style", f"--height:{plot.height}")
     for index, one in enumerate(series):
         for group in root.iter("g"):
             if f"serie-{index}" in group.get("class", "").split():

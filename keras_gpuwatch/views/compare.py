@@ -1,32 +1,17 @@
-"""`keras-gpuwatch compare`: two fits side by side, and a gate on throughput for CI."""
+"""Two fits side by side: as JSON values, as text and as HTML."""
 
-import json
-import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from keras_gpuwatch.console import printable, show
-from keras_gpuwatch.record.codec import ReportError, encode
+from keras_gpuwatch.console import printable
+from keras_gpuwatch.record.codec import encode
 from keras_gpuwatch.record.report import Finding, Report
-from keras_gpuwatch.store.reports import load_report
 from keras_gpuwatch.views import words
+from keras_gpuwatch.views.html import header, whole_fit
+from keras_gpuwatch.views.markup import Html, note, prose, section, table, tag
+from keras_gpuwatch.views.terminal import columns
 
-
-def run_compare(before: str, after: str, *, as_json: bool, max_slowdown: float | None) -> int:
-    """Print the comparison. Return 1 if throughput fell by over `max_slowdown` percent, else 0.
-
-    Raises:
-        ReportError: A report cannot be read, or the gate cannot be judged.
-    """
-    if max_slowdown is not None and not 0 <= max_slowdown < math.inf:
-        raise ReportError(f"--max-slowdown takes a percentage of 0 or more, not {max_slowdown:g}.")
-    old, new = load_report(before), load_report(after)
-    result = compare(old, new, max_slowdown)
-    show(json.dumps(result, indent=2) if as_json else _text(old, new, result))
-    if max_slowdown is not None and result["passed"] is None:
-        lacking = after if old.samples_per_s else before
-        raise ReportError(f"cannot apply --max-slowdown: {lacking!r} has no throughput figure.")
-    return 1 if result["passed"] is False else 0
+_FINDINGS = (("came", "New"), ("went", "Gone"), ("stayed", "Still there"))
 
 
 def compare(old: Report, new: Report, max_slowdown: float | None = None) -> dict[str, Any]:
@@ -83,6 +68,8 @@ def _notes(old: Report, new: Report) -> list[str]:
             notes.append(f"The fit {name} is incomplete: it is still running, or ended early.")
         if report.verdict == "too_short" and report.samples_per_s is not None:
             notes.append(f"The fit {name} has too few steps for a reliable throughput.")
+    if old.kind != new.kind:
+        notes.append(f"One side is a call of `{old.kind}`, and the other of `{new.kind}`.")
     if old.steps != new.steps:
         notes.append("The fits differ in length, so compare the times per step, not the totals.")
     if old.workers or new.workers:
@@ -90,7 +77,7 @@ def _notes(old: Report, new: Report) -> list[str]:
     return notes
 
 
-def _text(old: Report, new: Report, result: dict[str, Any]) -> str:
+def _rows(old: Report, new: Report) -> list[tuple[str, str, str, str]]:
     rows = [
         ("", "before", "after", "change"),
         ("Verdict", old.verdict, new.verdict, ""),
@@ -105,9 +92,42 @@ def _text(old: Report, new: Report, result: dict[str, Any]) -> str:
     for label, seconds in words.all_parts(old).items():
         if seconds or new_parts[label]:
             rows.append(_row(f"  {label}", seconds, new_parts[label], words.duration))
-    lines = [_headline(result), f"  before: {_name(old)}", f"  after:  {_name(new)}", ""]
-    lines += _columns(rows)
-    for key, title in (("came", "New"), ("went", "Gone"), ("stayed", "Still there")):
+    return rows
+
+
+def comparison_html(old: Report, new: Report, names: tuple[str, str]) -> Html:
+    result, (heading, *rows) = compare(old, new), _rows(old, new)
+    sides = (
+        tag("div", tag("h2", title), header(report, name=name), whole_fit(report))
+        for title, report, name in zip(("Before", "After"), (old, new), names, strict=True)
+    )
+    findings = [
+        (title, one["id"], prose(one["summary"]))
+        for key, title in _FINDINGS
+        for one in result["findings"][key]
+    ]
+    differences = [
+        (name, *(value or words.UNAVAILABLE for value in both.values()))
+        for name, both in {**result["versions"], **result["settings"]}.items()
+    ]
+    return tag(
+        "div.gpuwatch.comparison.tex2jax_ignore.mathjax_ignore",
+        tag("h1", headline(result)),
+        *map(note, result["notes"]),
+        tag("div.sides", *sides),
+        section("Figures", table(heading, rows)),
+        section("Findings", table((), findings) if findings else note("Neither has any.")),
+        section(
+            "Versions and settings that differ",
+            table(("", "before", "after"), differences) if differences else note("None."),
+        ),
+    )
+
+
+def comparison_text(old: Report, new: Report, result: dict[str, Any]) -> str:
+    lines = [headline(result), f"  before: {_name(old)}", f"  after:  {_name(new)}", ""]
+    lines += columns(_rows(old, new))
+    for key, title in _FINDINGS:
         if found := result["findings"][key]:
             lines += ["", f"{title}:", *(f"  {one['id']}: {one['summary']}" for one in found)]
     for key in ("versions", "settings"):
@@ -125,10 +145,10 @@ def _text(old: Report, new: Report, result: dict[str, Any]) -> str:
 
 
 def _name(report: Report) -> str:
-    return f"{report.model_name}, started {report.started_at[:19].replace('T', ' ')} UTC"
+    return f"{report.model_name}, started {words.started(report)}"
 
 
-def _headline(result: dict[str, Any]) -> str:
+def headline(result: dict[str, Any]) -> str:
     speedup = result["speedup"]
     if speedup is None:
         return "Throughput cannot be compared: it is unavailable for at least one fit."
@@ -136,7 +156,7 @@ def _headline(result: dict[str, Any]) -> str:
         return "Throughput is unchanged."
     if speedup < 1:
         return f"Throughput fell by {result['slowdown_pct']:.1f}%."
-    return f"Throughput rose: {words.gain(speedup)}."
+    return f"Throughput rose: {words.gain(speedup)}, in steady steps."
 
 
 def _row(
@@ -147,11 +167,3 @@ def _row(
     if old is not None and new is not None and form(old) != form(new):
         change = ("+" if new > old else "-") + form(abs(new - old))
     return label, form(old), form(new), change
-
-
-def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
-    return [
-        "   ".join([label.ljust(first), *map(str.rjust, cells, widths)]).rstrip()
-        for label, *cells in rows
-    ]

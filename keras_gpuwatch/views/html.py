@@ -5,9 +5,11 @@ from collections.abc import Callable
 from importlib import resources
 
 from keras_gpuwatch.record.report import Capture, Report
-from keras_gpuwatch.views import sections, timeline, words
-from keras_gpuwatch.views.advice import findings_section, mood
+from keras_gpuwatch.views import inside, sections, timeline, words
+from keras_gpuwatch.views.advice import findings_section, mood, trials_section
 from keras_gpuwatch.views.markup import Html, legend, note, prose, section, tag
+
+INCOMPLETE = "Incomplete: still running, or ended early"
 
 _COLOURS = {
     "input wait": "wait",
@@ -18,12 +20,18 @@ _COLOURS = {
     "recompiling": "recompile",
     "between epochs": "gaps",
     words.STALLS: "stalls",
+    "set-up": "setup",
     "watcher": "watcher",
 }
 
 
-def page_html(report: Report) -> str:
-    """Return a whole document that needs no other file and runs no script."""
+def page_html(report: Report, name: str) -> str:
+    """`name` says which run and fit this is."""
+    return document(f"{name}, {words.started(report)}", view_html(report, name=name))
+
+
+def document(title: str, body: Html) -> str:
+    """Return a whole page that needs no other file and runs no script."""
     policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
     return (
         (
@@ -31,8 +39,8 @@ def page_html(report: Report) -> str:
             f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
             '<meta name="viewport" content="width=device-width, initial-scale=1">'
             '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
-            f"{tag('title', f'GPUWatch: {report.model_name}')}"
-            f"</head><body>{notebook_html(report)}</body></html>\n"
+            f"{tag('title', f'GPUWatch: {title}')}"
+            f"</head><body><style>{static_text('view.css')}</style>{body}</body></html>\n"
         )
         .encode("ascii", "xmlcharrefreplace")
         .decode()
@@ -46,24 +54,29 @@ def notebook_html(report: Report) -> str:
 
 def view_html(
     report: Report,
-    incomplete: str = "Incomplete: still running, or ended early",
+    incomplete: str = INCOMPLETE,
     locate: Callable[[Capture], str] = lambda capture: tag("code", capture.path),
+    name: str | None = None,
 ) -> Html:
     """Return the view without its styles.
 
     Args:
         incomplete: What to call a fit that is not complete.
         locate: Says where to open a capture.
+        name: Which run and fit this is.
     """
     return tag(
         # The other two classes stop a notebook from reading `$` in a name as mathematics.
         "div.gpuwatch.tex2jax_ignore.mathjax_ignore",
-        _header(report, incomplete),
+        header(report, incomplete, name),
         findings_section(report),
+        trials_section(report),
         sections.workers(report),
-        _whole_fit(report),
+        whole_fit(report),
+        inside.layers(report),
         timeline.step_time(report),
         sections.gpus(report),
+        inside.memory(report),
         sections.placement(report),
         sections.captures(report, locate),
         sections.setup(report),
@@ -81,14 +94,20 @@ def static_text(name: str) -> str:
     return (resources.files(__package__) / "static" / name).read_text(encoding="utf-8")
 
 
-def _header(report: Report, incomplete: str) -> Html:
+def header(report: Report, incomplete: str = INCOMPLETE, name: str | None = None) -> Html:
     figures = [
         (words.number(report.samples_per_s), "samples per second"),
         (words.milliseconds(report.step_ms.total), "per step"),
-        (words.percent(report.input_wait_share), "of a step is input wait"),
+        (
+            words.at_least(report) + words.percent(report.input_wait_share),
+            "of a step is input wait",
+        ),
     ]
-    started = report.started_at[:16].replace("T", " ")
-    facts = [report.model_name, f"{report.steps:,} steps", f"started {started} UTC"]
+    model = report.model_name if report.kind == "fit" else f"{report.model_name}.{report.kind}"
+    host = report.environment.host_name
+    facts = [*filter(None, [name]), model, f"{report.steps:,} steps"]
+    facts.append(f"started {words.started(report)}" + (f" on {host}" if host else ""))
+    status = "Ended early" if report.ended_early else incomplete
     if report.workers:
         facts.append(f"figures of worker {report.worker}")
     return tag(
@@ -96,32 +115,32 @@ def _header(report: Report, incomplete: str) -> Html:
         tag("h1", words.verdict_sentence(report)),
         tag(
             "p",
-            None if report.complete else tag("span.status", incomplete),
+            None if report.complete else tag("span.status", status),
             tag("b", report.devices.summary or "Device not known"),
             tag("span.note", "".join(f" · {fact}" for fact in facts)),
         ),
         tag(
             "div.figures",
             *(
-                tag("span.note", f"{name}: {value}")
+                tag("span.note", f"{label}: {value}")
                 if value == words.UNAVAILABLE
-                else tag("span", tag("b", value), f" {name}")
-                for value, name in figures
+                else tag("span", tag("b", value), f" {label}")
+                for value, label in figures
             ),
         ),
     )
 
 
-def _whole_fit(report: Report) -> Html | None:
+def whole_fit(report: Report) -> Html | None:
     total_s, parts = report.time_s.total, words.fit_parts(report)
     if total_s <= 0 or not parts:
         return None
     segments, names = [], []
     for label, seconds in parts:
-        colour, share = _COLOURS.get(label, "other"), seconds / total_s
+        colour, share = _COLOURS.get(label, "other"), words.share_of(seconds, total_s)
         text = f"{label} {words.duration(seconds)} ({words.percent(share)})"
-        inside = f"{label} {words.percent(share)}" if share >= 0.13 else None
-        segments.append(tag(f"div.{colour}", inside, title=text, style=f"width:{share:.3%}"))
+        within = f"{label} {words.percent(share)}" if share >= 0.13 else None
+        segments.append(tag(f"div.{colour}", within, title=text, style=f"width:{share:.3%}"))
         names.append((colour, text))
     return section(
         f"Where the whole fit's {words.duration(total_s)} went",
@@ -132,7 +151,7 @@ def _whole_fit(report: Report) -> Html | None:
 
 
 def _remarks(report: Report) -> list[str]:
-    detail, remarks = report.time_detail, []
+    detail, remarks = report.time_detail, words.clock_notes(report)
     notable = [one for one in detail.callbacks[:5] if one.total_s >= 0.01 * report.time_s.total]
     if notable:
         listed = ", ".join(f"{one.name} {words.duration(one.total_s)}" for one in notable)

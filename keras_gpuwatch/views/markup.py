@@ -42,7 +42,12 @@ def note(text: str) -> Html:
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
     head = tag("thead", tag("tr", *(tag("th", cell) for cell in header))) if header else None
-    body = tag("tbody", *(tag("tr", *(tag("td", cell) for cell in row)) for row in rows))
+    labels = [{"data-label": name} for name in header]  # a narrow window shows them in each row
+
+    def cells(row: Sequence[str]) -> Iterable[Html]:
+        return (tag("td", cell, **(labels[i] if labels else {})) for i, cell in enumerate(row))
+
+    body = tag("tbody", *(tag("tr", *cells(row)) for row in rows))
     return tag("div.scroll", tag("table", head, body))
 
 

@@ -4,7 +4,6 @@ import functools
 import hashlib
 import os
 import re
-import time
 from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlencode
@@ -13,16 +12,14 @@ from tensorboard.backend import http_util
 from tensorboard.plugins import base_plugin
 from werkzeug import wrappers
 
-from keras_gpuwatch.console import logger
 from keras_gpuwatch.record.codec import ReportError
 from keras_gpuwatch.record.report import Capture
 from keras_gpuwatch.store import files
-from keras_gpuwatch.store.reports import StoredFit, read_fit
-from keras_gpuwatch.views.catalog import Catalog, Run, log_folders, relative
+from keras_gpuwatch.store.reports import read_fit, stamp
+from keras_gpuwatch.views import overview
+from keras_gpuwatch.views.catalog import Catalog, Entry, log_folders, relative
+from keras_gpuwatch.views.drawing import drawing
 from keras_gpuwatch.views.markup import prose, tag
-
-RUNNING_WITHIN_S = 60  # a running fit replaces its report every few seconds
-REMOTE_REREAD_S = 10
 
 
 class GPUWatchPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
@@ -36,7 +33,7 @@ class GPUWatchPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         self._by_spec = not context.logdir
 
     def is_active(self) -> bool:
-        return bool(self._catalog.runs(wait_s=0.5))
+        return bool(self._catalog.entries(wait_s=0.5))
 
     def frontend_metadata(self) -> Any:
         return base_plugin.FrontendMetadata(es_module_path="/index.js", tab_name="GPUWatch")
@@ -44,44 +41,86 @@ class GPUWatchPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
     def get_plugin_apps(self) -> dict[str, Any]:
         routes = {
             "/index.js": functools.partial(_static, "index.js", "text/javascript"),
+            "/overview.js": functools.partial(_static, "overview.js", "text/javascript"),
             "/view.css": functools.partial(_static, "view.css", "text/css"),
             "/view": self._view,
         }
         return {path: wrappers.Request.application(route) for path, route in routes.items()}
 
     def _view(self, request: Any) -> Any:
-        """Answer with the choices and the chosen fit. An empty or unknown choice is the latest."""
-        # Every TensorBoard loads this module at its start, so the renderer waits for a first use.
-        from keras_gpuwatch.views.html import message_html
-
-        runs = self._catalog.runs(wait_s=1.0)
-        answer: dict[str, Any] = {"runs": [], "run": None, "fits": [], "fit": None}
-        if runs is None:
-            html: str = message_html("Searching the log folder for watched fits")
-        elif not runs:
-            html = message_html(
-                "No watched fit in this log folder yet",
-                "Run your script with `KERAS_GPUWATCH=1`, or pass "
-                '`callbacks=[keras_gpuwatch.GPUWatch(log_dir="logs")]` to `model.fit`.',
-                "Give TensorBoard the same folder: `tensorboard --logdir logs`. "
-                "A fit shows here a few seconds after it starts.",
-                "For something to look at now, run `keras-gpuwatch demo --log-dir logs`.",
-            )
+        """Answer with the choices, and with what `show` names: nothing for the latest fit, "all",
+        a run's key for its latest fit, a fit's key, or two of those with a comma between."""
+        entries, wanted = self._catalog.entries(wait_s=1.0), request.args.get("show", "")
+        answer: dict[str, Any] = {"run": "", "fits": [], "fit": "", "searching": entries is None}
+        following = request.args.get("following")
+        if (
+            following
+            and "." not in wanted
+            and wanted != "all"
+            and not _find(entries or [], following)
+        ):
+            wanted = following  # say that it is gone, and do not move on to another in silence
+        if not entries:
+            content: dict[str, Any] = {"html": _nothing_yet(entries is None, wanted)}
+        elif wanted == "all":
+            content = {"header": overview.HEADER, "rows": [_row(entry) for entry in entries]}
         else:
-            run = next((run for run in runs if run.key == request.args.get("run")), runs[0])
-            fits = {str(fit.number): fit for fit in reversed(run.fits)}
-            fit = fits.get(request.args.get("fit"), run.fits[-1])
-            answer = {
-                "runs": [(run.key, run.label) for run in runs],
-                "run": run.key,
-                "fits": [(number, number) for number in fits],
-                "fit": str(fit.number),
-            }
-            html = _render(run, fit, self._by_spec, *_freshness(fit))
-        version = hashlib.sha256(html.encode()).hexdigest()[:16]
-        unchanged = version == request.args.get("seen")
-        answer.update(version=version, html=None if unchanged else str(html))
+            chosen = [_find(entries, key) for key in wanted.split(",")[:2]]
+            content = {"html": self._render(chosen)}
+            if len(chosen) == 1 and (one := chosen[0]):
+                fits = [(e.key, str(e.fit.number)) for e in entries if e.label == one.label]
+                answer.update(run=one.run_key, fits=fits, fit=one.key)
+        answer["runs"] = list({entry.run_key: entry.label for entry in entries or ()}.items())
+        version = hashlib.sha256(ascii(content).encode()).hexdigest()[:16]
+        answer["version"] = version
+        if version != request.args.get("seen"):
+            answer.update(content)
         return http_util.Respond(request, answer, "application/json")
+
+    def _render(self, chosen: list[Entry | None]) -> str:
+        found = tuple(filter(None, chosen))
+        if len(found) < len(chosen):
+            return _gone()
+        stamps = tuple(stamp(entry.fit) for entry in found)
+        return _render(found, self._by_spec, overview.state(found[0].listed), stamps)
+
+
+def _find(entries: list[Entry], key: str) -> Entry | None:
+    """The latest fit comes before any later `evaluate` or `predict`."""
+    found = [entry for entry in entries if key in ("", entry.key, entry.run_key)]
+    fits = (entry for entry in found if entry.listed.report and entry.listed.report.kind == "fit")
+    return next(fits, found[0] if found else None)
+
+
+def _row(entry: Entry) -> dict[str, Any]:
+    return {"key": entry.key, "cells": overview.cells(entry.listed, entry.label)}
+
+
+def _gone() -> str:
+    # Every TensorBoard loads this module at its start, so the renderer waits for a first use.
+    from keras_gpuwatch.views.html import message_html
+
+    return message_html(
+        "This fit is no longer in the log folder",
+        "It was deleted or moved, or the link is for another folder. Choose another above.",
+    )
+
+
+def _nothing_yet(searching: bool, wanted: str) -> str:
+    from keras_gpuwatch.views.html import message_html
+
+    if searching:
+        return message_html("Searching the log folder for watched fits")
+    if wanted not in ("", "all"):
+        return _gone()
+    return message_html(
+        "No watched fit in this log folder yet",
+        "Run your script with `KERAS_GPUWATCH=1`, or pass "
+        '`callbacks=[keras_gpuwatch.GPUWatch(log_dir="logs")]` to `model.fit`.',
+        "Give TensorBoard the same folder: `tensorboard --logdir logs`. "
+        "A fit shows here a few seconds after it starts.",
+        "For something to look at now, run `keras-gpuwatch demo --log-dir logs`.",
+    )
 
 
 def _static(name: str, content_type: str, request: Any) -> Any:
@@ -90,33 +129,21 @@ def _static(name: str, content_type: str, request: Any) -> Any:
     return http_util.Respond(request, static_text(name), content_type)
 
 
-def _freshness(fit: StoredFit) -> tuple[str, object]:
-    """Return what to call the fit if it is incomplete, and a stamp that changes with its files."""
-    if not files.is_remote(fit.run_dir):
-        try:
-            stats = [os.stat(path) for path in fit.paths]
-        except OSError:
-            pass
-        else:
-            recent = time.time() - max(stat.st_mtime for stat in stats) < RUNNING_WITHIN_S
-            stamp = tuple((stat.st_mtime_ns, stat.st_size, stat.st_ino) for stat in stats)
-            return "Running" if recent else "Ended early", stamp
-    return "Incomplete: still running, or ended early", time.monotonic() // REMOTE_REREAD_S
-
-
 @functools.lru_cache(maxsize=8)
-def _render(run: Run, fit: StoredFit, by_spec: bool, incomplete: str, stamp: object) -> str:
-    """`stamp` is only a key of the cache."""
+def _render(entries: tuple[Entry, ...], by_spec: bool, incomplete: str, _: object) -> str:
+    from keras_gpuwatch.views.compare import comparison_html
     from keras_gpuwatch.views.html import message_html, view_html
 
+    first, last = entries[0], entries[-1]
     try:
-        report = read_fit(fit.paths)
-        return view_html(report, incomplete, functools.partial(_locate, run, fit, by_spec))
+        reports = [read_fit(entry.fit.paths) for entry in entries]
+        with drawing():
+            if len(reports) > 1:
+                return comparison_html(reports[0], reports[1], (first.fit.name, last.fit.name))
+            locate = functools.partial(_locate, first, by_spec)
+            return view_html(reports[0], incomplete, locate, first.fit.name)
     except ReportError as error:
-        problem = str(error).replace(files.join(run.root, ""), "")
-    except (ArithmeticError, ValueError) as error:
-        logger.debug("cannot draw %s", fit.paths, exc_info=error)
-        problem = "it holds figures that no fit could have"
+        problem = str(error).replace(files.join(first.root, ""), "")
     return message_html(
         "This fit's report cannot be shown",
         f"{problem[0].upper()}{problem[1:]}.",
@@ -124,9 +151,9 @@ def _render(run: Run, fit: StoredFit, by_spec: bool, incomplete: str, stamp: obj
     )
 
 
-def _locate(run: Run, fit: StoredFit, by_spec: bool, capture: Capture) -> str:
+def _locate(entry: Entry, by_spec: bool, capture: Capture) -> str:
     """Link to the capture where it lies now: `capture.path` may be from another machine."""
-    folders = [files.split(path)[0] for path in fit.paths]
+    folders = [files.split(path)[0] for path in entry.fit.paths]
     *parents, session = re.split(r"[/\\]", capture.path.rstrip("/\\"))
     # Above plugins/profile is the worker's folder, if there are several.
     taken_in = parents[-3] if len(parents) > 2 else None
@@ -143,7 +170,7 @@ def _locate(run: Run, fit: StoredFit, by_spec: bool, capture: Capture) -> str:
         return prose('To open it, `pip install "keras-gpuwatch[profile]"` and restart TensorBoard.')
     if by_spec:
         return prose("To open it, start TensorBoard with `--logdir`, which the Profile tab needs.")
-    name = "/".join(filter(None, [relative(folder, run.root), session])).replace("/", os.sep)
+    name = "/".join(filter(None, [relative(folder, entry.root), session])).replace("/", os.sep)
     if files.is_remote(folder):
         name = name.replace(os.sep, "/")
     query = urlencode({"run": name, "tag": "overview_page"}, errors="replace")

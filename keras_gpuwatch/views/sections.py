@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from keras_gpuwatch.diagnosis.rules.hardware import utilization_sentence
+from keras_gpuwatch.diagnosis.utilization import utilization_sentence
 from keras_gpuwatch.record.devices import Gpu
 from keras_gpuwatch.record.report import Capture, Report
 from keras_gpuwatch.views import timeline, words
@@ -12,6 +12,7 @@ _UNFOLDED_LAYERS = 12
 _REASONS = {
     "requested": "by request",
     "input_bound": "as input was slow",
+    "layers": "to see the time by layer",
     "slowdown": "as the run slowed down",
 }
 
@@ -51,7 +52,15 @@ def gpus(report: Report) -> Html:
             None if on_gpu else note(hint),
             timeline.host_readings(report),
         )
-    header = ("Card", "Mean utilization", "Peak memory", "Mean power", "Hottest", "Throttled")
+    header = (
+        "Card",
+        "Mean utilization",
+        "Most reserved",
+        "Most in tensors",
+        "Mean power",
+        "Hottest",
+        "Throttled",
+    )
     return section(
         "GPU",
         tag("p", utilization_sentence(report)),
@@ -73,6 +82,7 @@ def _card(gpu: Gpu) -> tuple[str, ...]:
         join(name, None if gpu.used_by_model else tag("span.note", " (not used by the model)")),
         cell("utilization_pct", "mean", lambda value: words.percent(value / 100)),
         cell("memory_used_mib", "max", lambda value: words.memory(value) + size),
+        cell("allocator_used_mib", "max", words.memory),
         cell("power_w", "mean", lambda value: f"{value:.0f} W"),
         cell("temperature_c", "max", lambda value: f"{value:.0f} °C"),
         cell("throttled", "mean", lambda value: f"{words.percent(value)} of the time"),
@@ -117,7 +127,7 @@ def captures(report: Report, locate: Callable[[Capture], str]) -> Html:
         return section("Captures", note(f"This fit has no profiler capture. {how}"))
     rows = [
         (
-            f"{capture.first_step:,} to {capture.last_step:,}",
+            f"{capture.first_step:,} to {capture.last_step:,}{words.captured(capture)}",
             _REASONS.get(capture.reason, capture.reason),
             join(locate(capture), note(capture.note) if capture.note else None),
         )

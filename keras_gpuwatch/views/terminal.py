@@ -1,14 +1,15 @@
 """The summary at the end of a fit: plain text, for a terminal, a log file or a notebook."""
 
-import contextlib
 import os
 import shlex
 import subprocess
 import textwrap
+from collections.abc import Sequence
 
-from keras_gpuwatch.console import printable
-from keras_gpuwatch.diagnosis.rules.hardware import utilization_sentence
+from keras_gpuwatch.console import ignoring, printable
+from keras_gpuwatch.diagnosis.utilization import utilization_sentence
 from keras_gpuwatch.record.report import Finding, Report
+from keras_gpuwatch.record.trials import Trials
 from keras_gpuwatch.views import words
 
 _WIDTH = 100
@@ -16,23 +17,35 @@ _LABEL = 10
 _BAR = 40
 _FINDINGS_SHOWN = 3
 _WORKERS_SHOWN = 8
+_LAYERS_SHOWN = 4
 _ALERT_AFTER_S = 1.5  # of steady steps; sooner, a finding may be a passing one
 
 
 def summary(report: Report, every_finding: bool = False) -> str:
     state = "" if report.complete else " (incomplete)"
-    title = f"{report.model_name}, {report.steps:,} steps in {words.duration(report.time_s.total)}"
+    name = report.model_name if report.kind == "fit" else f"{report.model_name}.{report.kind}"
+    title = f"{name}, {report.steps:,} steps in {words.duration(report.time_s.total)}"
     lines = [f"== keras-gpuwatch: {printable(title)}{state} ".ljust(_WIDTH, "=")]
     lines += _row("Device", report.devices.summary or words.UNAVAILABLE)
     lines += _row("Verdict", words.verdict_sentence(report))
     lines += _step_rows(report)
-    lines += _row("Whole fit", _whole_fit(report))
+    lines += _row("Whole fit" if report.kind == "fit" else "Whole", _whole_fit(report))
+    lines += _row("Layers", _layers(report) or words.look_inside(report) or "")
+    if report.memory.peak_mib is not None or report.out_of_memory:
+        lines += _row("Memory", words.memory_sentence(report) or "")
     lines += _row("GPU", utilization_sentence(report))
     lines += _worker_rows(report)
     lines += _finding_rows(report, every_finding)
+    if report.trials:
+        lines += trial_lines(report.trials)
+    elif any(finding.trial and finding.severity != "info" for finding in report.findings):
+        lines += _row("Measure", "`keras-gpuwatch try -- python YOUR_SCRIPT` times these fixes.")
     for capture in report.captures[:_FINDINGS_SHOWN]:
         where = f"see {capture.path}" if capture.profiler == "torch" else "see the Profile tab"
-        lines += _row("Capture", f"steps {capture.first_step}-{capture.last_step}: {where}")
+        lines += _row(
+            "Capture",
+            f"steps {capture.first_step}-{capture.last_step}{words.captured(capture)}: {where}",
+        )
     if report.run_dir is not None:
         lines.append(f"{'More':<{_LABEL}}tensorboard --logdir {_log_dir(report)}")
     return "\n".join(lines)
@@ -43,11 +56,45 @@ def as_markdown(report: Report) -> str:
     return textwrap.indent(summary(report, every_finding=True), "    ")
 
 
+def one_line(report: Report) -> str:
+    """For a call beside the fit. Nothing where there is nothing to change."""
+    serious = [finding.id for finding in report.findings if finding.severity != "info"]
+    line = f"keras-gpuwatch: {words.verdict_sentence(report)} See {report.run_dir}"
+    return printable(line) if serious else ""
+
+
 def ended_early(report: Report) -> str:
-    return (
-        f"keras-gpuwatch: the fit ended early, after {report.steps:,} steps. "
-        f"For its report: keras-gpuwatch report {_log_dir(report)}"
-    )
+    if report.out_of_memory is not None:
+        return "\n" + summary(report)
+    where = f" For its report: keras-gpuwatch report {_log_dir(report)}" if report.run_dir else ""
+    return f"keras-gpuwatch: {printable(words.verdict_sentence(report))}{where}"
+
+
+def trial_lines(trials: Trials) -> list[str]:
+    """A table with a row per trial, each with its line to write below."""
+    base = trials.baseline
+    rate = f", {words.number(base.samples_per_s)} samples/s" if base.samples_per_s else ""
+    lines = _row("Baseline", f"{words.milliseconds(base.step_ms)} per step{rate}")
+    lines += ["", f"{'Trial':<21}{'Outcome':<9}Speed-up (95% interval)"]
+    for trial in (*trials.trials, *filter(None, [trials.best])):
+        result = words.trial_result(trial) if trial.speedup is not None else ""
+        lines.append(printable(f"{trial.id:<21}{trial.outcome:<9}{result}").rstrip())
+        lines += _row("  Write" if trial.outcome == "faster" else "  Tried", trial.change)
+        lines += _row("  Changes", trial.changes_training or "") + _row("  Note", trial.note or "")
+    return lines
+
+
+def columns(rows: Sequence[Sequence[str]], left: int = 1) -> list[str]:
+    """Line `rows` up, with the first `left` columns flush left."""
+    rows = [list(map(printable, row)) for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "   ".join(
+            cell.ljust(width) if i < left else cell.rjust(width)
+            for i, (cell, width) in enumerate(zip(row, widths, strict=True))
+        ).rstrip()
+        for row in rows
+    ]
 
 
 def new_alerts(report: Report, announced: set[str]) -> list[str]:
@@ -82,26 +129,32 @@ def _step_rows(report: Report) -> list[str]:
     if not step.total or step.input_wait is None:
         return _row("Step", f"{text}; input wait unavailable" if step.total else text)
     parts = [
-        ("░", "input wait", step.input_wait),
+        ("░", f"input wait {words.at_least(report)}".strip(), step.input_wait),
         ("█", "compute", step.compute or 0.0),
         ("▒", "other", step.other or 0.0),
     ]
     bar, so_far = "", 0.0
     for glyph, _, ms in parts:
         so_far += ms
-        bar = bar.ljust(round(_BAR * so_far / step.total), glyph)
+        bar = bar.ljust(round(_BAR * words.share_of(so_far, step.total)), glyph)
     legend = "   ".join(
-        f"{glyph} {name} {words.milliseconds(ms)} ({words.percent(ms / step.total)})"
+        f"{glyph} {name} {words.milliseconds(ms)} ({words.percent(words.share_of(ms, step.total))})"
         for glyph, name, ms in parts
     )
     return [f"{'Step':<{_LABEL}}[{bar}] {text}", " " * _LABEL + legend]
 
 
 def _whole_fit(report: Report) -> str:
-    total_s = report.time_s.total or 1.0
-    parts = sorted(words.fit_parts(report), key=lambda part: -part[1])
-    shown = [f"{name} {words.percent(s / total_s)}" for name, s in parts if s >= 0.01 * total_s]
-    return ", ".join(shown) or words.UNAVAILABLE
+    shares = [(name, words.share_of(s, report.time_s.total)) for name, s in words.fit_parts(report)]
+    ranked = sorted(shares, key=lambda part: -part[1])
+    shown = ", ".join(f"{name} {words.percent(share)}" for name, share in ranked if share >= 0.01)
+    return " ".join([f"{shown}.", *words.clock_notes(report)]) if shown else words.UNAVAILABLE
+
+
+def _layers(report: Report) -> str:
+    shown = words.layer_shares(report)[:_LAYERS_SHOWN]
+    listed = ", ".join(f"{row.name} {words.percent(share)}" for row, share in shown)
+    return listed and f"Of a step's compute: {listed}"
 
 
 def _worker_rows(report: Report) -> list[str]:
@@ -137,13 +190,13 @@ def _finding_rows(report: Report, every_finding: bool) -> list[str]:
 
 def _finding(finding: Finding) -> list[str]:
     gain = words.finding_gain(finding)
-    fix = f"{finding.fix} Expect {gain}." if gain else finding.fix
+    fix = f"{finding.fix} Gain: {gain}." if gain else finding.fix
     return _row(finding.severity.capitalize(), finding.summary) + _row("  Fix", fix)
 
 
 def _log_dir(report: Report) -> str:
     """The log folder as a shell argument, relative where it is under the working directory."""
     path = report.environment.settings.log_dir or "logs"
-    with contextlib.suppress(OSError):  # the working directory may have been deleted
+    with ignoring(OSError):  # the working directory may have been deleted
         path = path.removeprefix(os.getcwd() + os.sep)
     return printable(subprocess.list2cmdline([path]) if os.name == "nt" else shlex.quote(path))

@@ -1,5 +1,6 @@
 """The page's charts over the run: step time, then GPU and host readings on the same axis."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from keras_gpuwatch.record.report import Report
@@ -10,10 +11,15 @@ from keras_gpuwatch.views.markup import Html, join, legend, note, section, tag
 
 # Title, the last part of the scalar tag, the unit, and the top of the axis where it has one.
 _GPU_CHARTS: tuple[tuple[str, str, Callable[[float], str], float | None], ...] = (
-    ("Utilization", "utilization_pct", lambda value: f"{value:.0f}%", 100),
-    ("Memory", "memory_used_mib", words.memory, None),
-    ("Power", "power_w", lambda value: f"{value:.3g} W", None),
-    ("Throttled", "throttled", words.percent, 1),
+    ("Utilization, %", "utilization_pct", lambda value: f"{value:.0f}%", 100),
+    ("Memory, MiB", "memory_used_mib", lambda value: f"{value:,.0f}", None),
+    ("Power, W", "power_w", lambda value: f"{value:.0f} W", None),
+    ("Throttled, % of the time", "throttled", words.percent, 1),
+)
+_GAPS_NAMED = 6
+_RESERVED = (
+    "Reserved memory is the driver's figure. TensorFlow and JAX reserve most of a card whatever "
+    "they need, so go by what is in tensors."
 )
 
 
@@ -23,12 +29,11 @@ def step_time(report: Report) -> Html | None:
         return None
     windows = tuple(window for window in windows if window.mean_ms.total is not None)
     bands = [Band(w.first_step, w.last_step, _describe(w)) for w in windows]
-    bands += [
-        Band(c.first_step, c.last_step, f"{_steps(c.first_step, c.last_step)}: profiled", True)
-        for c in report.captures
-    ]
+    left_out = _left_out(report, windows)
+    bands += left_out
     slowest = max(windows, key=lambda window: window.max_ms.total or 0.0)
-    remarks = ["First compilation and profiled steps are left out."]
+    remarks = [f"Shaded and left out: {'; '.join(b.text for b in left_out[:_GAPS_NAMED])}."]
+    remarks = remarks if left_out else []
     if report.step_offset:
         remarks.append(f"Add {report.step_offset:,} to a step to find it in the Scalars tab.")
 
@@ -44,8 +49,10 @@ def step_time(report: Report) -> Html | None:
     return section(
         "Step time over the run",
         _figure(
-            "Each step" if averaged == 1 else f"Mean over up to {averaged:,} steps",
-            [*parts, *([("profiled", "profiled")] if report.captures else [])],
+            "Time of each step"
+            if averaged == 1
+            else f"Step time, mean of up to {averaged:,} steps",
+            [*parts, *([("profiled", "left out")] if left_out else [])],
             draw("Step time", [window.mean_ms for window in windows], 190),
         ),
         # On an axis of its own, one slow step neither vanishes in a mean nor flattens the rest.
@@ -60,27 +67,56 @@ def step_time(report: Report) -> Html | None:
     )
 
 
+def _left_out(report: Report, windows: Sequence[Window]) -> list[Band]:
+    """The steps that are no part of the steady state, each range with its reason."""
+    gaps, previous = [], 0
+    for first, last in [*((w.first_step, w.last_step) for w in windows), (report.steps + 1, 0)]:
+        if first > previous + 1:
+            gaps.append((previous + 1, first - 1))
+        previous = last
+    bands = []
+    for first, last in gaps:
+        # A capture is saved and read during the next few steps.
+        beside = any(c.first_step <= last and first <= c.last_step + 1 for c in report.captures)
+        why = "profiled, or slowed by saving the capture" if beside else "first compilation"
+        bands.append(Band(first, last, f"{_steps(first, last)}: {why}", shaded=True))
+    for c in report.captures:  # inside a window of many steps, a capture leaves no gap
+        if not any(first <= c.first_step <= last for first, last in gaps):
+            bands.append(
+                Band(
+                    c.first_step,
+                    c.last_step,
+                    f"{_steps(c.first_step, c.last_step)}: profiled",
+                    True,
+                )
+            )
+    return bands
+
+
 def gpu_readings(report: Report) -> Html:
     figures, missing = [], []
     for title, metric, label, top in _GPU_CHARTS:
         lines = []
         for position, gpu in enumerate(report.devices.gpus):
             colour, name = f"card{position % 8}", f"GPU {gpu.index}"
-            lines.append((colour, name, f"gpu{gpu.index}/{metric}"))
+            own = f"{name}, reserved" if metric == "memory_used_mib" else name
+            lines.append((colour, own, f"gpu{gpu.index}/{metric}"))
             if metric == "memory_used_mib":
                 top = max(top or 0.0, gpu.memory_total_mib or 0.0)
                 allocator = f"gpu{gpu.index}/allocator_used_mib"
                 lines.append((f"{colour} dashed", f"{name}, in tensors", allocator))
-        figure = _readings(report, title, lines, label, top)
+        is_memory = metric == "memory_used_mib"
+        capacity = f" (the card has {top:,.0f})" if is_memory and top else ""
+        figure = _readings(report, title + capacity, lines, label, top)
         if figure is None:
-            missing.append(title.lower())
-        figures.append(figure)
+            missing.append(title.partition(",")[0].lower())
+        figures += [figure, note(_RESERVED) if figure and is_memory else None]
     return join(*figures, note(f"No chart for: {', '.join(missing)}.") if missing else None)
 
 
 def host_readings(report: Report) -> Html | None:
     lines = [("card0", "CPU", "host/cpu_pct")]
-    return _readings(report, "Host CPU use", lines, lambda value: f"{value:.0f}%", 100)
+    return _readings(report, "Host CPU use, %", lines, lambda value: f"{value:.0f}%", 100)
 
 
 def _readings(
@@ -100,11 +136,12 @@ def _readings(
             names.append((colour.replace(" ", "."), name))
     if not series:
         return None
-    for w in report.timeline:
+    sampled = [w for w in report.timeline if any(key in w.readings for _, _, key in lines)]
+    # Each sample answers for the steps up to half-way to the next.
+    edges = [(a.last_step + b.first_step) // 2 for a, b in itertools.pairwise(sampled)]
+    for w, after, last in zip(sampled, [0, *edges], [*edges, _last_step(report)], strict=True):
         found = [f"{name}: {label(w.readings[key])}" for _, name, key in lines if key in w.readings]
-        if found:
-            text = "\n".join([_steps(w.first_step, w.last_step), *found])
-            bands.append(Band(w.first_step, w.last_step, text))
+        bands.append(Band(after + 1, last, "\n".join([_steps(w.first_step, w.last_step), *found])))
     drawn = chart(series, bands, steps=_last_step(report), label=label, title=title, top=top)
     return _figure(title, names if len(lines) > 1 else [], drawn)
 

@@ -1,38 +1,74 @@
 """The wording and number formats that the page and the terminal share."""
 
+from keras_gpuwatch.diagnosis.diagnose import overheads
 from keras_gpuwatch.record.inputs import Stage
-from keras_gpuwatch.record.report import Finding, Report
+from keras_gpuwatch.record.model import LayerTime
+from keras_gpuwatch.record.report import Capture, Finding, Report
+from keras_gpuwatch.record.trials import Trial
 
 UNAVAILABLE = "unavailable"
 STALLS = "TensorFlow stalls"
 
-_DISPATCH = {
-    "eager_step": "Training is slowed by running each step eagerly, without compiling it.",
-    "small_steps": "The steps are so small that the cost of starting each one sets the pace.",
+_DOING = {"fit": "Training", "evaluate": "Evaluation", "predict": "Prediction"}
+_OVERHEADS = {
+    "slow_callback": "callbacks take",
+    "validation_heavy": "validation takes",
+    "recompiling": "compiling again takes",
+    "short_epochs": "the gaps between epochs take",
 }
+_LONG_COMPILE = 0.25  # of the fit
 
 
 def verdict_sentence(report: Report) -> str:
-    """Say in one plain sentence what limits the fit. It holds no users' text."""
+    """Say in one plain sentence what limits the fit. Its shares are of the whole fit."""
+    if not report.ended_early:
+        return _limit_sentence(report)
+    error = f" with {report.ended_by}" if report.ended_by else ""
+    ended = f"The {_call(report)} ended early{error}, after {report.steps:,} steps."
+    is_slow = report.verdict in ("input_bound", "overhead_bound")
+    return f"{ended} {_limit_sentence(report)}" if is_slow else ended
+
+
+def _limit_sentence(report: Report) -> str:
+    if any(finding.id == "short_calls" for finding in report.findings):
+        return "The time goes to many short calls, each with its own set-up."
     if report.step_ms.total is None and report.steps > 0 and not _could_be_warming_up(report):
         return "Steps were not timed: use GPUWatch or StepTimer to get a verdict."
-    straggler = _straggler_sentence(report)
-    if straggler is not None:
+    if (straggler := _straggler_sentence(report)) is not None:
         return straggler
     if report.verdict == "too_short":
         return "Too few steps for a verdict: it takes 10 after the first."
     if report.verdict == "overhead_bound":
         return _overhead_sentence(report)
-    share = report.input_wait_share
+    wait_s = report.time_s.input_wait
+    waited = at_least(report) + _of_whole(report, wait_s or 0.0)
     if report.verdict == "input_bound":
         placement = report.devices.placement
         who = "the GPU" if placement is not None and placement.on_gpu else "the model"
-        if share is None:
-            return f"Training is starved for input: {who} waits for data."
-        return f"Training is starved for input: {who} waits for data {percent(share)} of each step."
-    if share is None:
+        starved = f"{_DOING[report.kind]} is starved for input: {who} waits for data"
+        if report.input_wait_is_lower_bound:
+            return f"{starved} {waited}, and the input slows its steps too."
+        return f"{starved}." if wait_s is None else f"{starved} {waited}."
+    if wait_s is None:
         return "The time goes to the steps themselves; how much of it is input wait is unavailable."
-    return f"The model's own work sets the pace: input wait is {percent(share)} of each step."
+    the = "The" if report.complete else "As far as it has got, the"
+    return f"{the} model's own work sets the pace: input wait is {waited}."
+
+
+def at_least(report: Report) -> str:
+    return "at least " if report.input_wait_is_lower_bound else ""
+
+
+def _call(report: Report) -> str:
+    return "fit" if report.kind == "fit" else "call"
+
+
+def _of_whole(report: Report, seconds: float) -> str:
+    return f"{percent(share_of(seconds, report.time_s.total))} of the {_call(report)}"
+
+
+def share_of(part: float, whole: float) -> float:
+    return min(max(part / whole, 0.0), 1.0) if whole > 1e-9 else 0.0
 
 
 def _could_be_warming_up(report: Report) -> bool:
@@ -52,22 +88,80 @@ def _straggler_sentence(report: Report) -> str | None:
 
 
 def _overhead_sentence(report: Report) -> str:
-    known = {*_DISPATCH, "slow_callback", "validation_heavy", "recompiling"}
-    top = next((finding.id for finding in report.findings if finding.id in known), None)
-    if top in _DISPATCH:
-        return _DISPATCH[top]
-    time = report.time_s
-    overheads = {
-        "callbacks take": time.callbacks or 0.0,
-        "validation takes": time.validation or 0.0,
-        "recompiling for new input shapes takes": time.recompile or 0.0,
-        "the gaps between epochs take": report.time_detail.between_epochs_s or 0.0,
-    }
-    what, seconds = max(overheads.items(), key=lambda item: item[1])
-    working_s = time.total - (time.compile or 0.0)
-    if working_s <= 0 or seconds < 0.1 * working_s:
-        return "Training is slowed by overhead around the model's work."
-    return f"Training is slowed by overhead: {what} {percent(seconds / time.total)} of the fit."
+    cause, seconds = max(overheads(report).items(), key=lambda item: item[1])
+    slowed = f"{_DOING[report.kind]} is slowed by"
+    if cause == "eager_step":
+        return f"{slowed} running each step eagerly, without compiling it."
+    if cause == "small_steps":
+        return "The steps are so small that the cost of starting each one sets the pace."
+    if cause == "slow_callback":
+        seconds = report.time_s.callbacks or 0.0
+    if seconds <= 0:
+        return f"{slowed} overhead around the model's work."
+    return f"{slowed} overhead: {_OVERHEADS[cause]} {_of_whole(report, seconds)}."
+
+
+def clock_notes(report: Report) -> list[str]:
+    """What a reader must know of the whole fit's time."""
+    notes, compile_s = [], report.time_s.compile or 0.0
+    if share_of(compile_s, report.time_s.total) >= _LONG_COMPILE:
+        notes.append("First compilation is paid once, and is left out of the verdict.")
+    if report.time_detail.setup_s is None and report.environment.settings.loop == "fit":
+        notes.append(f"The clock starts at the first callback, after `{report.kind}`'s own set-up.")
+    return notes
+
+
+def look_inside(report: Report) -> str | None:
+    """A fit whose time is all compute is not known to be fine."""
+    if report.verdict != "compute_bound" or report.layer_times or report.ended_early:
+        return None
+    return 'We have not looked inside the step. For time by layer, pass `profile_steps="10-14"`.'
+
+
+def layer_shares(report: Report) -> list[tuple[LayerTime, float]]:
+    total_ms = sum(row.total_ms for row in report.layer_times)
+    return [(row, share_of(row.total_ms, total_ms)) for row in report.layer_times]
+
+
+def memory_parts(report: Report) -> list[tuple[str, float]]:
+    """In MiB. With a peak, they add up to that."""
+    held = report.memory
+    names = {"weights": held.weights_mib, "gradients": held.gradients_mib}
+    names |= {"optimizer state": held.optimizer_mib, "the batch": held.batch_mib}
+    parts = [(name, mib) for name, mib in names.items() if mib]
+    rest_mib = (held.peak_mib or 0.0) - sum(mib for _, mib in parts)
+    return [*parts, ("activations and the rest", rest_mib)] if parts and rest_mib > 0 else parts
+
+
+def memory_sentence(report: Report) -> str | None:
+    held = report.memory
+    parts = ", ".join(f"{name} {memory(mib)}" for name, mib in memory_parts(report))
+    if held.peak_mib is None or not parts:
+        return f"The peak is unavailable. Known parts: {parts}." if parts else None
+    left = f", leaving {memory(held.limit_mib - held.peak_mib)}" if held.limit_mib else ""
+    return f"Tensors peaked at {memory(held.peak_mib)}{left}: {parts}."
+
+
+def trial_result(trial: Trial) -> str:
+    """Such as "2.1x (1.9 to 2.3)"."""
+    if trial.speedup is None or trial.low is None or trial.high is None:
+        return trial.outcome
+    return f"{trial.speedup:.2f}x ({trial.low:.2f} to {trial.high:.2f})"
+
+
+def captured(capture: Capture) -> str:
+    """Such as " (104 ms per step, input wait 90%)", as far as the capture tells."""
+    figures = [
+        capture.step_ms and f"{milliseconds(capture.step_ms)} per step",
+        capture.input_wait_share is not None and f"input wait {percent(capture.input_wait_share)}",
+        capture.gpu_busy_share is not None and f"GPU busy {percent(capture.gpu_busy_share)}",
+    ]
+    known = ", ".join(figure for figure in figures if isinstance(figure, str))
+    return f" ({known})" if known else ""
+
+
+def started(report: Report) -> str:
+    return f"{report.started_at[:19].replace('T', ' ')} UTC"
 
 
 def duration(seconds: float | None) -> str:
@@ -117,7 +211,7 @@ def percent(share: float | None) -> str:
 
 
 def memory(mib: float) -> str:
-    return f"{mib:,.0f} MiB"
+    return f"{mib:,.0f} MiB" if not 0 < mib < 10 else f"{number(mib)} MiB"
 
 
 def gain(speedup: float | None) -> str:
@@ -132,18 +226,22 @@ def gain(speedup: float | None) -> str:
 
 
 def finding_gain(finding: Finding) -> str | None:
-    """Such as "about 2.0x faster". The gain of `input_bound` is a ceiling, not a prediction."""
+    """Such as "up to 2.0x faster". Reports without a basis hold predictions."""
     if finding.speedup is None:
         return None
+    if finding.speedup_basis == "measured":
+        return f"{gain(finding.speedup)}, measured"
     if finding.speedup < 1.025:
         return "next to no gain by itself"
-    return f"{'up to' if finding.id == 'input_bound' else 'about'} {gain(finding.speedup)}"
+    is_bound = finding.speedup_basis == "bound" or finding.id == "input_bound"
+    return f"{'up to' if is_bound else 'about'} {gain(finding.speedup)}"
 
 
 def all_parts(report: Report) -> dict[str, float | None]:
     """Every part of the fit by label, in seconds. An unmeasured part is None, inside "other"."""
     time, gaps_s = report.time_s, report.time_detail.between_epochs_s
     stalls_s = min(report.time_detail.iterator_stalls_s or 0.0, gaps_s or 0.0)
+    setup_s = report.time_detail.setup_s
     return {
         "input wait": time.input_wait,
         "compute": time.compute,
@@ -153,8 +251,11 @@ def all_parts(report: Report) -> dict[str, float | None]:
         "recompiling": time.recompile,
         "between epochs": gaps_s and gaps_s - stalls_s,
         STALLS: gaps_s and stalls_s,
+        "set-up": setup_s,
         "watcher": time.watcher,
-        "other": None if time.other is None else max(time.other - (gaps_s or 0.0), 0.0),
+        "other": None
+        if time.other is None
+        else max(time.other - (gaps_s or 0) - (setup_s or 0), 0.0),
     }
 
 
@@ -176,14 +277,16 @@ def settings(report: Report) -> dict[str, str]:
         "device": report.devices.summary,
         "host": report.environment.host_name,
         **vars(report.environment.settings),
-        "sync_forced_by": ", ".join(report.environment.settings.sync_forced_by) or "nothing",
         "loader": loader.kind,
         "loader workers": loader.workers,
         "loader processes": loader.processes if loader.workers else None,
         "loader stages": ", ".join(map(_stage, loader.stages)) or None,
     }
     del values["log_dir"]  # differs between any two runs, and says nothing about speed
-    return {name: str(value) for name, value in values.items() if value is not None}
+    known = {name: value for name, value in values.items() if value is not None}
+    return {
+        k: (", ".join(v) or "none") if isinstance(v, tuple) else str(v) for k, v in known.items()
+    }
 
 
 def _stage(stage: Stage) -> str:

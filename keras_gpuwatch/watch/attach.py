@@ -1,47 +1,104 @@
-"""Starts the one run that watches a fit, whichever callbacks or flag asked for it."""
+"""Starts the one run that watches a Keras call, whichever callbacks or flag asked for it."""
 
+import sys
+import threading
 from dataclasses import replace
 from typing import Any
 
 from keras_gpuwatch import options
-from keras_gpuwatch.backends.keras import call as keras_fit
-from keras_gpuwatch.backends.keras.hooks import ListHooks
-from keras_gpuwatch.callbacks.base import WatchCallback
-from keras_gpuwatch.callbacks.gpu_watch import GPUWatch
-from keras_gpuwatch.watch.plan import combine
-from keras_gpuwatch.watch.run import Run, running
+from keras_gpuwatch.backends.keras import call as keras_call
+from keras_gpuwatch.backends.keras.call import FrameEnd, KerasCall
+from keras_gpuwatch.backends.keras.feed import Feed
+from keras_gpuwatch.backends.keras.hooks import ListHooks, is_hooked
+from keras_gpuwatch.measure.listener import Listener
+from keras_gpuwatch.record.report import Kind
+from keras_gpuwatch.watch.plan import Plan, combine, full_plan
+from keras_gpuwatch.watch.run import Outcome, Run, running
+from keras_gpuwatch.watch.stories import story_of
 
 
-def watch_fit(callback: WatchCallback | None = None, callback_list: Any = None) -> None:
-    """Called as training begins: by the flag with the list, then by each callback of ours."""
+class Member:
+    """A callback of ours, as a run knows it."""
+
+    enabled = True
+    replaces_flag = False  # whether the flag leaves a call that has this callback alone
+    trained: Any = None  # the model
+    outcome: Outcome
+    bare_hooks: "BareHooks | None" = None
+
+    def plan(self) -> Plan:
+        raise NotImplementedError
+
+
+class BareHooks:
+    """The driver where no list of Keras's calls our callback. It knows only when steps end."""
+
+    def __init__(self, listener: Listener, call: KerasCall, batches: int) -> None:
+        self.listener, self._batches = listener, batches
+        self.has_ended = FrameEnd(call.frame)
+        self._lock = threading.Lock()  # that hook may come on any thread
+
+    def install(self) -> None:
+        pass
+
+    def remove(self) -> None:
+        self.has_ended = FrameEnd(None)
+
+    def batch_ended(self) -> None:
+        with self._lock:
+            self.listener.step_began(fetched_already=True).batches = self._batches
+            self.listener.step_ended(self.listener.clock())
+
+
+def attach(
+    kind: Kind, member: Member | None, callback_list: Any = None, called: float | None = None
+) -> Run | None:
+    """Called as a call begins: by the flag with the list, then by each callback of ours.
+
+    Args:
+        called: When the call was made, where the flag saw that.
+    """
     if options.flag() is False:
-        return
-    fit = keras_fit.find_fit(callback, callback_list)
+        return None
+    call = keras_call.find_call(kind, member, callback_list)
+    own_run = member.outcome.run if member else None
     for run in running():
-        if run.has_ended() or (callback and run is callback._run and fit.callback_list is None):
+        restarts = run is own_run and kind == "fit" and call.callback_list is None
+        if restarts or run.has_ended():
             run.finish(complete=False)
-        elif fit.callback_list is not None and run.owner is fit.callback_list:
-            return
+    is_inside_fit = call.is_validation or (member is not None and member.outcome.run is not None)
+    if is_hooked(call.callback_list) or (kind != "fit" and is_inside_fit):
+        return None
 
-    members = [callback] if fit.callback_list is None else list(fit.callback_list.callbacks)
-    ours = [member for member in members if isinstance(member, WatchCallback)]
-    others = [member for member in members if not isinstance(member, WatchCallback)]
-    active = [member for member in ours if member.enabled]
-    plans = [member._plan() for member in active]
-    if callback is None and not any(isinstance(member, GPUWatch) for member in ours):
-        plans.append(replace(GPUWatch()._plan(), implicit=True))
-    model = callback._trained if callback else keras_fit.model_of(fit.callback_list)
-    if not plans or (model is None and callback is None):
-        return
+    listed = call.callback_list is not None
+    callbacks = list(keras_call.members_of(call.callback_list)) if listed else [member]
+    ours = [one for one in callbacks if isinstance(one, Member)]
+    others = [one for one in callbacks if not isinstance(one, Member)]
+    plans = [one.plan() for one in ours if one.enabled]
+    if member is None and not any(one.replaces_flag for one in ours):
+        plans.append(replace(full_plan(options.Options()), implicit=True))
+    model = member.trained if member else keras_call.model_of(call.callback_list)
+    if not plans or (model is None and member is None):
+        return None
 
     plan = combine(plans)
-    if plan.profile_steps == "auto" and any(map(keras_fit.plans_to_profile, others)):
+    if plan.profile_steps == "auto" and any(map(keras_call.plans_to_profile, others)):
         plan = replace(plan, profile_steps=())
-    run = Run(plan, model, fit, others)
-    if fit.callback_list is not None and model is not None:
-        hooks = ListHooks(run, fit, ours)
-        run.start(hooks.install, hooks.remove)
+    story = story_of(model, kind, call.frame or sys._getframe()) if call.is_stock else None
+    run = Run(plan, model, call, others, stands_for_model=member, story=story)
+    if called is not None:
+        run.stopwatch.start_earlier(called)
+    if "x" in call.arguments:
+        run.describe_input(call.arguments["x"], call.arguments)
+    bare_hooks = None
+    if listed and model is not None:
+        feed = Feed(call, run.listener, run.adapter.name, run.recorder.loader.in_memory)
+        run.stopwatch.times_callbacks = True
+        run.start(ListHooks(call, run.listener, run.adapter, feed, run.console))
     else:
-        run.start()
-    for member in active:
-        member._join(run, drives=fit.callback_list is None or model is None)
+        run.start(bare_hooks := BareHooks(run.listener, call, run.adapter.spe))
+    for one in (one for one in ours if one.enabled):
+        one.outcome, one.bare_hooks = run.outcome, bare_hooks
+    if kind != "fit":  # these have no hook for their one epoch
+        run.listener.epoch_began()
+    return run

@@ -2,46 +2,61 @@
 
 import importlib.util
 import shutil
+import threading
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from keras_gpuwatch.backends.adapter import Adapter
+from keras_gpuwatch.backends.keras import layers
+from keras_gpuwatch.console import Console
 from keras_gpuwatch.measure.captures import Captures, Profiler
 from keras_gpuwatch.measure.stopwatch import Stopwatch
-from keras_gpuwatch.record.devices import OpTime
+from keras_gpuwatch.record.model import ModelParts
 from keras_gpuwatch.record.report import Capture
 from keras_gpuwatch.watch.plan import Plan
 from keras_gpuwatch.watch.recorder import Recorder
 from keras_gpuwatch.watch.writer import Writer
 
-_NO_STEPS = "XProf finds no steps in a TensorFlow capture when steps_per_execution is above 1."
+EVENTS_MIB = 16  # about a second of reading, in Python, beside the training thread
+
 _NO_VIEWER = "To view captures in TensorBoard's Profile tab, install keras-gpuwatch[profile]."
 
 
 class Capturing:
     def __init__(
-        self, plan: Plan, adapter: Adapter, stopwatch: Stopwatch, recorder: Recorder, writer: Writer
+        self, plan: Plan, adapter: Adapter, recorder: Recorder, writer: Writer, console: Console
     ) -> None:
-        self._auto = plan.profile_steps == "auto"
+        self._plan, self._auto = plan, plan.profile_steps == "auto"
         self._adapter, self._recorder, self._writer = adapter, recorder, writer
-        self._console = adapter.console
+        self._console = console
+        self._parts: ModelParts | None = None
         self._unsaved: set[str] = set()
-        self._said: set[str] = set()
         self._hurried = False
-        self.reading = False  # reading a capture slows the steps beside it
-        self.captures = Captures(self._profiler, plan.ranges, stopwatch, self._console, self._taken)
+        self.reading = threading.Event()
 
-    def tick(self, reason: str | None) -> None:
-        """`reason` is why an automatic capture would be worth taking now, if it would."""
-        tensorflow = self._adapter.name == "tensorflow" or self._recorder.loader.kind == "tf.data"
-        if reason and self._auto and tensorflow and self._writer.saves_captures:
-            self.captures.request(reason)
-        if self.captures.armed:
-            self.captures.poll()
+    def captures(self, stopwatch: Stopwatch, wait_for_device: Callable[[], None]) -> Captures:
+        ranges, console = self._plan.ranges, self._console
+        return Captures(self._profiler, ranges, stopwatch, console, self._taken, wait_for_device)
 
-    def close(self, hurried: bool) -> None:
+    def note_model(self, model: Any) -> None:
+        self._parts = layers.parts(model) if self._plan.profile_steps else None
+
+    def tick(self, captures: Captures) -> None:
+        """Automatic captures are TensorFlow's, which on other backends can only see tf.data."""
+        reason = self._recorder.take_reason()
+        sees_input = self._recorder.loader.kind == "tf.data" and reason != "layers"
+        sees = self._adapter.name == "tensorflow" or sees_input
+        if reason and self._auto and sees and self._writer.saves_captures:
+            captures.request(reason)
+        if captures.armed:
+            captures.poll()
+
+    def close(self, captures: Captures, hurried: bool) -> None:
         """Save any open capture. In a hurry, as after a crash, save it without reading it."""
         self._hurried = hurried
-        self.captures.close()
+        captures.close()
 
     def discard_unsaved(self) -> None:
         if not self._writer.is_busy:
@@ -61,30 +76,39 @@ class Capturing:
 
     def _read_and_save(self, capture: Capture) -> None:
         """Runs on the writer's thread."""
-        notes, slow_stage = [], None
-        host_ops: tuple[OpTime, ...] = ()
-        if capture.profiler == "tensorflow" and not self._hurried:
-            from keras_gpuwatch.backends.tensorflow.trace import TraceTooLarge, read_trace
-
-            if self._recorder.header.environment.settings.steps_per_execution > 1:
-                notes.append(_NO_STEPS)
-            self.reading = True
+        mended = None
+        if not self._hurried:
+            self.reading.set()
             with self._console.guard("Reading captures"):
-                try:
-                    slow_stage, host_ops = read_trace(capture.path, self._recorder.loader.stages)
-                except TraceTooLarge as why:
-                    notes.append(f"The capture from step {capture.first_step} is {why}.")
-            self.reading = False
-        path = self._writer.save_capture(capture)
-        if path is not None:
-            saved = replace(capture, path=path, note=" ".join(notes) or None)
-            self._recorder.add_capture(saved, slow_stage, host_ops)
+                capture, mended = self._read(capture)
+            self.reading.clear()
+        if (saved := self._writer.save_capture(capture, mended)) is not None:
+            self._recorder.add_capture(saved)
+        if capture.note:
+            self._console.say(capture.note)
         if capture.profiler != "torch" and not self._auto and not _has_viewer():
-            notes.append(_NO_VIEWER)
-        for note in notes:
-            if note not in self._said:
-                self._said.add(note)
-                self._console.say(note)
+            self._console.say_once(_NO_VIEWER)
+
+    def _read(self, capture: Capture) -> tuple[Capture, bytes | None]:
+        from keras_gpuwatch.store.capture import Reading, TooLarge, find_capture, save_parts
+
+        file = find_capture(Path(capture.path))
+        if self._parts is not None:
+            save_parts(file.parent, self._parts)
+        try:
+            reading = Reading(file, EVENTS_MIB)
+        except TooLarge as error:
+            note = (
+                f"The capture from step {capture.first_step} was saved but not read: {error.why}."
+            )
+            return replace(capture, note=note), None
+        stages = self._recorder.loader.stages
+        slow_stage = reading.slow_stage(stages) if stages else None
+        if capture.profiler != self._adapter.name:  # it saw the input, and nothing of the model
+            self._recorder.add_insight(slow_stage)
+            return capture, None
+        self._recorder.add_insight(slow_stage, reading.host_ops(), reading.layer_times)
+        return replace(capture, **reading.figures()), reading.for_profile_tab(capture.first_step)
 
 
 def _has_viewer() -> bool:

@@ -9,17 +9,19 @@ from typing import Any
 
 from keras_gpuwatch.backends import devices as backends
 from keras_gpuwatch.backends.keras import layers
+from keras_gpuwatch.backends.registry import devices_for
 from keras_gpuwatch.console import Console
+from keras_gpuwatch.measure.per_model import weakly
 from keras_gpuwatch.record.devices import Devices, ModelTraits, Placement
+from keras_gpuwatch.record.report import Kind
 from keras_gpuwatch.system.host import HostReader
-from keras_gpuwatch.system.monitor_options import MonitorOptions, monitor_options
+from keras_gpuwatch.system.monitor_options import MonitorOptions
 from keras_gpuwatch.system.sampler import Sampler, Tally
 from keras_gpuwatch.system.survey import Survey
 
-__all__ = ["HardwareWatch", "MonitorOptions", "monitor_options"]
-
 HUNG_AFTER_S = 5.0
 _STOP_WAIT_S = 0.4
+_DOING = {"fit": "Training", "evaluate": "Evaluating", "predict": "Predicting"}
 _HUNG = "NVML is not answering"
 
 _stuck: list[threading.Thread] = []  # GPU threads that outlived their fit
@@ -34,6 +36,7 @@ class HardwareWatch:
         monitor: How to sample the GPUs and the host, or None not to.
         placement: Whether to say and log where the model is.
         on_scalars: Takes values by scalar tag, on any thread, until `stop` returns.
+        says_once: Whether to leave out a line on the device that this process has said before.
     """
 
     def __init__(
@@ -45,15 +48,19 @@ class HardwareWatch:
         placement: bool,
         on_scalars: Callable[[dict[str, float]], None],
         console: Console,
+        kind: Kind = "fit",
+        says_once: bool = False,
     ) -> None:
-        self._model = model
+        self._model, self._kind = weakly(model), kind
+        self._say = console.say_once if says_once else console.say
+        self._batch_devices: tuple[str, ...] = ()
         self._backend = backend
         self._monitor = monitor
         self._shows_placement = placement
         self._on_scalars: Callable[[dict[str, float]], None] | None = on_scalars
         self._console = console
         self._pid = os.getpid()
-        self._adapter: backends.Adapter | None = None
+        self._view: backends.DeviceView | None = None
         self._placement: Placement | None = None
         self._traits: ModelTraits | None = None
         self._cpu_scope: str | None = None
@@ -67,7 +74,7 @@ class HardwareWatch:
 
     def start(self) -> None:
         with self._console.guard("device placement"):
-            self._adapter = backends.adapter(self._backend)
+            self._view = devices_for(self._backend)
             self._look()
         with self._console.guard("GPU monitoring"):
             self._start_gpu_thread()
@@ -75,11 +82,16 @@ class HardwareWatch:
             if self._monitor is not None:
                 self._start_host_thread(self._monitor.interval_s)
 
-    def after_first_step(self, batch: Any = None) -> None:
+    def note_batch(self, batch: Any) -> None:
         with self._console.guard("device placement"):
-            self._look(batch, stepped=True)
+            if self._view is not None:
+                self._batch_devices = backends.batch_devices(self._view, batch)
+
+    def after_first_step(self) -> None:
+        with self._console.guard("device placement"):
+            self._look(stepped=True)
         with self._console.guard("the look at layers"):
-            self._traits = layers.traits(self._model, self._backend)
+            self._traits = layers.traits(self._model(), self._backend)
         self._stepped = True
         for sampler in self._samplers:
             sampler.settle()
@@ -87,7 +99,7 @@ class HardwareWatch:
     def stop(self) -> None:
         if os.getpid() != self._pid:  # a forked child has none of the threads
             return
-        samplers, self._samplers, self._model = self._samplers, [], None
+        samplers, self._samplers = self._samplers, []
         if not samplers:
             return
         with self._console.guard("GPU monitoring"):
@@ -106,7 +118,7 @@ class HardwareWatch:
         if framework is not None and self._cpu_scope:
             framework = dataclasses.replace(framework, kept_on_cpu_by=self._cpu_scope)
         return Devices(
-            summary=survey.summary(placement) if placement else None,
+            summary=self._summary(placement) if placement else None,
             placement=placement,
             gpus=survey.gpus.gpus(),
             nvml_problem=_HUNG if self._hung else survey.gpus.problem,
@@ -116,18 +128,17 @@ class HardwareWatch:
             framework=framework,
         )
 
-    def _look(self, batch: Any = None, stepped: bool = False) -> None:
-        if self._adapter is None:
+    def _look(self, stepped: bool = False) -> None:
+        if self._view is None:
             return
         earlier = self._placement
-        found = backends.look(self._adapter, self._model, stepped)
+        found = backends.look(self._view, self._model(), stepped)
         if earlier is not None and (found is None or not found.layers):
             found = earlier
         if found is None:
             return
-        where = backends.batch_devices(self._adapter, batch)
-        self._cpu_scope = self._adapter.cpu_scope()
-        self._placement = dataclasses.replace(found, batch_devices=where)
+        self._cpu_scope = self._view.cpu_scope()
+        self._placement = dataclasses.replace(found, batch_devices=self._batch_devices)
         share = found.weights_on_gpu_pct
         is_news = earlier is None or earlier.weights_on_gpu_pct != share
         if self._shows_placement and share is not None and is_news:
@@ -169,9 +180,9 @@ class HardwareWatch:
         sampler.thread.start()
 
     def _sample_gpus(self, steady: bool) -> None:
-        final = self._stepped or self._adapter is None
+        final = self._stepped or self._view is None
         placement = self._placement
-        self._survey.update(self._adapter, placement, final)
+        self._survey.update(self._view, placement, final)
         if placement is not None:
             self._say_where()
         if self._monitor is None:
@@ -185,7 +196,10 @@ class HardwareWatch:
     def _say_where(self) -> None:
         placement = self._placement
         if self._shows_placement and placement and self._unsaid.acquire(blocking=False):
-            self._console.say(self._survey.summary(placement))
+            self._say(self._summary(placement))
+
+    def _summary(self, placement: Placement) -> str:
+        return f"{_DOING[self._kind]} {self._survey.summary(placement)}"
 
     def _report_hang(self) -> None:
         self._hung = True

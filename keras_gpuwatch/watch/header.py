@@ -1,55 +1,48 @@
 """The part of a report that is known before the first step."""
 
 import socket
+import sys
 import uuid
 from datetime import datetime, timezone
 from typing import Any
 
-from keras_gpuwatch.backends.adapter import Adapter, Worker
-from keras_gpuwatch.backends.keras.call import (
-    FitCall,
-    is_keras2,
-    keras_waits_for_device,
-    sync_forced_by,
-)
-from keras_gpuwatch.backends.keras.loaders import versions
+from keras_gpuwatch.backends.adapter import Adapter
+from keras_gpuwatch.backends.keras import call as keras_call
+from keras_gpuwatch.backends.keras.call import KerasCall
 from keras_gpuwatch.options import format_profile_steps
-from keras_gpuwatch.record.report import Environment, Report, Settings
+from keras_gpuwatch.record.report import Environment, Report, Settings, Worker
 from keras_gpuwatch.watch.plan import Plan
+
+_LIBRARIES = ("keras_gpuwatch", "keras", "tf_keras", "tensorflow", "jax", "torch", "grain", "numpy")
 
 
 def report_header(
-    plan: Plan, adapter: Adapter, worker: Worker, fit: FitCall | None, callbacks: list[Any]
+    plan: Plan, adapter: Adapter, worker: Worker, call: KerasCall | None, callbacks: list[Any]
 ) -> Report:
-    model = adapter.model
+    """`call` is None for a hand-written loop, and `callbacks` are those that are not ours."""
+    model = adapter.model()
     name = getattr(model, "name", None)
     if not isinstance(name, str):
         name = "loop" if model is None else type(model).__name__
     policy = getattr(getattr(model, "dtype_policy", None), "name", None)
-    validation_freq = fit.arguments.get("validation_freq") if fit else None
-    forces_sync = fit and adapter.name != "tensorflow" and keras_waits_for_device(fit.callback_list)
     settings = Settings(
         backend=adapter.name,
-        keras2=fit is not None and is_keras2(fit.callback_list),
-        loop="fit" if fit else "custom",
-        steps_per_execution=adapter.spe if fit else 1,
-        eager=adapter.is_eager() if fit else None,
-        jit_compile=bool(getattr(model, "jit_compile", False)) if fit else None,
         dtype_policy=policy if isinstance(policy, str) else None,
         weight_tensors=weight_tensors(model),
-        validation_freq=validation_freq if type(validation_freq) is int else None,
-        sync_forced_by=sync_forced_by(callbacks) if forces_sync else (),
         workers=worker.size,
+        replicas=adapter.replicas(),
         log_dir=plan.log_dirs[0],
         profile_steps=format_profile_steps(plan.profile_steps),
         update_freq=str(plan.update_freq) if plan.update_freq else None,
+        **(_of_call(call, adapter, callbacks) if call else {"loop": "custom"}),
     )
     return Report(
         fit_id=uuid.uuid4().hex[:12],
         started_at=datetime.now(timezone.utc).isoformat(timespec="microseconds"),
+        kind=call.kind if call else "fit",
         model_name=name,
         worker=worker.rank,
-        environment=Environment(versions(), settings, socket.gethostname()),
+        environment=Environment(_versions(), settings, socket.gethostname()),
     )
 
 
@@ -57,3 +50,37 @@ def weight_tensors(model: Any) -> int | None:
     if not getattr(model, "built", False):
         return None
     return len(model.trainable_weights) or None
+
+
+def _of_call(call: KerasCall, adapter: Adapter, callbacks: list[Any]) -> dict[str, Any]:
+    def whole(name: str) -> int | None:
+        return value if type(value := call.arguments.get(name)) is int else None
+
+    def names(chosen: Any) -> tuple[str, ...]:
+        return tuple(type(callback).__name__ for callback in chosen)
+
+    begin, end = (f"on_{keras_call.MODES[call.kind]}_batch_{side}" for side in ("begin", "end"))
+    waits = keras_call.keras_waits_for_device(call.callback_list, call.kind)
+    at_end = keras_call.with_batch_hooks(callbacks, end) if adapter.name != "tensorflow" else []
+    return {
+        "keras2": keras_call.is_keras2(call.callback_list),
+        "steps_per_execution": adapter.spe,
+        "eager": adapter.is_eager(),
+        "jit_compile": bool(getattr(adapter.model(), "jit_compile", False)),
+        "epochs": whole("epochs"),
+        "steps_per_epoch": whole("steps_per_epoch") or whole("steps"),
+        "validation_freq": whole("validation_freq"),
+        "sync_forced_by": names(c for c in at_end if waits and not getattr(c, "async_safe", False)),
+        "batch_callbacks": names(keras_call.with_batch_hooks(callbacks, begin, end)),
+        "validation_readers": names(filter(keras_call.reads_validation, callbacks)),
+    }
+
+
+def _versions() -> dict[str, str]:
+    """The versions of the libraries that the program has imported."""
+    found = {"python": sys.version.split()[0]}
+    for name in _LIBRARIES:
+        version = getattr(sys.modules.get(name), "__version__", None)
+        if isinstance(version, str):
+            found[name] = str(version)
+    return found

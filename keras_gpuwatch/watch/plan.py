@@ -3,8 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from keras_gpuwatch import options
 from keras_gpuwatch.options import ProfileSteps, StepRanges, UpdateFreq, parse_profile_steps
-from keras_gpuwatch.watch.hardware import MonitorOptions
+from keras_gpuwatch.store import files
+from keras_gpuwatch.system.monitor_options import MonitorOptions
 
 
 @dataclass(frozen=True)
@@ -19,11 +21,27 @@ class Plan:
     capture_dir: str | None = None
     summary: bool = False
     verbose: bool = True
+    epoch_logs: bool = False
     implicit: bool = False  # only the flag or `enable()` asks for this fit
 
     @property
     def ranges(self) -> StepRanges:
         return () if self.profile_steps == "auto" else self.profile_steps
+
+
+def full_plan(given: options.Options) -> Plan:
+    """That of `GPUWatch`, and of the flag."""
+    chosen = options.resolve(given)
+    return Plan(
+        log_dirs=(files.resolve(chosen.log_dir or ""),),
+        update_freq=chosen.update_freq,
+        monitor=MonitorOptions(),
+        placement=True,
+        profile_steps=chosen.profile_steps or (),
+        summary=True,
+        verbose=bool(chosen.verbose),
+        epoch_logs=bool(chosen.epoch_logs),
+    )
 
 
 def combine(plans: Sequence[Plan]) -> Plan:
@@ -40,5 +58,6 @@ def combine(plans: Sequence[Plan]) -> Plan:
         capture_dir=profiling[0].log_dirs[0] if profiling else None,
         summary=any(plan.summary for plan in plans),
         verbose=all(plan.verbose for plan in plans),
+        epoch_logs=any(plan.epoch_logs for plan in plans),
         implicit=all(plan.implicit for plan in plans),
     )

@@ -1,26 +1,33 @@
 """Turns queued steps and readings into scalars and reports, off the training thread."""
 
 import math
+import statistics
 import threading
 import time
 from collections.abc import Callable
 from dataclasses import replace
-from types import CodeType
+from typing import Any
 
 from keras_gpuwatch.diagnosis.diagnose import diagnose
+from keras_gpuwatch.diagnosis.supply import competition
+from keras_gpuwatch.measure.batches import BatchSizes
 from keras_gpuwatch.measure.ledger import Ledger
 from keras_gpuwatch.measure.points import Points
-from keras_gpuwatch.measure.step import InputStop, Split, Step
+from keras_gpuwatch.measure.step import InputStop, Step
 from keras_gpuwatch.measure.stopwatch import Stopwatch
 from keras_gpuwatch.measure.triggers import Triggers
+from keras_gpuwatch.measure.wait import Split
 from keras_gpuwatch.options import UpdateFreq
 from keras_gpuwatch.record.devices import Devices, OpTime
 from keras_gpuwatch.record.inputs import Inputs, Loader, SlowStage
+from keras_gpuwatch.record.model import LayerTime, Memory
 from keras_gpuwatch.record.report import Capture, Report
+from keras_gpuwatch.record.timing import Calls
 from keras_gpuwatch.system.load import LoadMeter
+from keras_gpuwatch.watch.failure import Failure
 
 _SOME_WAIT = 0.02  # of a step
-_NEVER_RESTS = 0.8  # of the time
+_KNOWN_AFTER_S = 2.5  # of steady steps
 _BREAK_S = 0.05  # between two steps
 
 
@@ -47,36 +54,54 @@ class Recorder:
             per_shape = True
         self.header = header
         self.step_offset: int | None = None  # known once training has begun
-        self.loader = Loader()
+        self.loader, self.memory = Loader(), Memory()
         self._stopwatch, self._write = stopwatch, write
         self._ledger = Ledger(stopwatch, per_shape)
         self._points = Points(update_freq, self._write_point) if update_freq else None
-        self._triggers = Triggers()
-        self._load = LoadMeter()
+        self._batches, self._triggers = BatchSizes(), Triggers()
+        # torch starts the threads of its own pool as it needs them.
+        self._load = LoadMeter(native_loader=settings.backend != "torch")
         self._last_end, self._last_was_profiled = stopwatch.started, False
         self._early_readings: list[tuple[float, dict[str, float]]] = []
-        self._captures: list[Capture] = []
-        self._slow_stage: SlowStage | None = None
-        self._host_ops: tuple[OpTime, ...] = ()
+        self._on_gpu = False
+        self._utilization: list[float] = []  # in this epoch
+        self._reason: str | None = None
         self._lock = threading.RLock()
 
     @property
-    def steady_s(self) -> float:
-        return self._ledger.steady.total_s
+    def steps_s(self) -> float:
+        return self._ledger.all.total_s
 
     @property
-    def wants_probes(self) -> bool:
-        return self._ledger.gil.wants_probes(self._ledger.is_starved)
+    def has_unsplit_steps(self) -> bool:
+        return self._ledger.all.unsplit_steps > 0
 
     @property
-    def input_keeps_up(self) -> bool:
-        """Whether the steps so far hardly waited, and no loader can hide a wait in the GIL."""
+    def is_unsure(self) -> bool:
+        """Whether the input may be at fault, and it takes more looks to tell how."""
         steady = self._ledger.steady
-        can_hide = self.loader.overlapped and self._ledger.gil.loader_code
-        return not can_hide and steady.is_split and steady.wait_s < _SOME_WAIT * steady.total_s
+        waits = (steady.wait_share or 0.0) >= _SOME_WAIT or not steady.steps
+        may_hide = self.loader.overlapped and not self.loader.in_memory
+        is_young = steady.total_s < _KNOWN_AFTER_S
+        return (is_young and (waits or may_hide)) or self._load.late_wakes_are_few
 
-    def set_input(self, loader: Loader, code: frozenset[CodeType]) -> None:
-        self.loader, self._ledger.gil.loader_code = loader, code
+    def set_input(self, loader: Loader, validation: Loader | None) -> None:
+        self.loader = self._ledger.splitter.loader = loader
+        self._load.counts_children = loader.processes or loader.kind == "grain"
+        self._change(inputs=Inputs(loader, validation_loader=validation))
+
+    def set_settings(self, **changes: Any) -> None:
+        environment = self.header.environment
+        self._change(
+            environment=replace(environment, settings=replace(environment.settings, **changes))
+        )
+
+    def set_model(self, devices: Devices, dtypes: tuple[str, ...]) -> None:
+        traits, self._batches.dtypes = devices.model, dtypes
+        self._on_gpu = devices.placement is not None and devices.placement.on_gpu
+        self._triggers.has_own_code = traits is not None and bool(
+            traits.own_layers or traits.own_metrics or traits.own_loss or traits.augmenting
+        )
 
     def set_step_offset(self, offset: int) -> None:
         with self._lock:
@@ -93,79 +118,127 @@ class Recorder:
             self._write(self.step_offset + self._stopwatch.steps, time.time(), readings)
             if self._ledger.steady.steps:
                 self._ledger.timeline.note(readings)
+                busy = (v for tag, v in readings.items() if tag.endswith("/utilization_pct"))
+                self._utilization = [*self._utilization[-1000:], *busy]
 
-    def add_capture(
-        self, capture: Capture, slow_stage: SlowStage | None, host_ops: tuple[OpTime, ...]
+    def add_capture(self, capture: Capture) -> None:
+        with self._lock:
+            self._change(captures=(*self.header.captures, capture))
+
+    def add_insight(
+        self,
+        slow_stage: SlowStage | None,
+        host_ops: tuple[OpTime, ...] = (),
+        layer_times: tuple[LayerTime, ...] = (),
     ) -> None:
+        """Keep what a capture showed, over what earlier ones did."""
         with self._lock:
-            self._captures.append(capture)
-            self._slow_stage = slow_stage or self._slow_stage
-            self._host_ops = host_ops or self._host_ops
+            known = self.header
+            self._change(
+                inputs=replace(known.inputs, slow_stage=slow_stage or known.inputs.slow_stage),
+                devices=Devices(host_ops=host_ops or known.devices.host_ops),
+                layer_times=layer_times or known.layer_times,
+            )
 
-    def take_steps(self, last: bool = False) -> str | None:
-        """Account for the steps that have finished. Return a reason to capture, if one arose."""
-        finished, ledger, reason = self._stopwatch.finished, self._ledger, None
+    def woke(self, late: bool) -> None:
+        self._load.woke(late)
+
+    def take_reason(self) -> str | None:
+        """Return why an automatic capture would be worth taking now, if it would."""
+        reason, self._reason = self._reason, None
+        return reason
+
+    def take_steps(self, last: bool = False) -> None:
+        """Account for the steps that have finished."""
+        finished, ledger = self._stopwatch.finished, self._ledger
         with self._lock:
-            if last:
-                ledger.gil.restore()
             ends_steady = False
-            for _ in range(len(finished)):
-                if finished[0].in_flight and not last:
-                    break
+            while finished and (last or not finished[0].in_flight):
                 step = finished.popleft()
                 if isinstance(step, InputStop):
                     ledger.add_stop(step)
-                    continue
-                split, ends_steady = ledger.add(step)
-                if not step.validation:
-                    self._note_break(step, split)
-                    if self._points:
-                        self._points.add(ledger.all.steps, step, split)
-                if not ends_steady:
-                    self._load.pause()
-                elif not ledger.compiles.last_was_new:
-                    reason = self._triggers.reason(step, split, ledger.steady) or reason
-            if ends_steady and not self._may_be_in_break():
-                self._load.checkpoint()
-            if last:
-                ledger.gil.leave_out(self._last_end, math.inf)
-                if self._points:
-                    self._points.flush()
-        return reason
+                else:
+                    ends_steady = self._take(step)
+            if ends_steady and not self._may_be_in_break() and self._load.checkpoint():
+                self._look_for_competition()
+            if last and self._points:
+                self._points.flush()
 
-    def probe_loader(self, kept_waiting: bool) -> None:
+    def epoch_figures(self) -> dict[str, float]:
+        """The same keys each time. What was not measured is NaN, as trackers need numbers."""
         with self._lock:
-            self._ledger.gil.probe(self._stopwatch.validating, kept_waiting)
+            self.take_steps()
+            epoch, share = self._ledger.epoch, self._ledger.epoch.wait_share
+            figures = {
+                "input_wait_pct": None if share is None else 100 * share,
+                "samples_per_s": epoch.samples_per_s,
+                "step_ms": epoch.mean_ms().total,
+            }
+            if self._on_gpu:
+                busy, self._utilization = self._utilization, []
+                figures["gpu_utilization_pct"] = statistics.fmean(busy) if busy else None
+        return {f"gpuwatch/{key}": math.nan if v is None else v for key, v in figures.items()}
 
-    def report(self, devices: Devices, ended: float | None, complete: bool) -> Report:
+    def report(
+        self,
+        devices: Devices,
+        ended: float | None,
+        complete: bool,
+        failure: Failure | None = None,
+        calls: tuple[Calls, ...] = (),
+    ) -> Report:
         with self._lock:
             total_s = (ended or self._stopwatch.clock()) - self._stopwatch.started
-            report = self._ledger.fill(self.header, total_s)
-            settings = replace(report.environment.settings, batch_size=self._ledger.batch_size)
-            load = self._load.load(
-                loader_gil_share=self._gil_share(report),
-                loader_cores=self._ledger.gil.cores,
-                loader_blocked=self._ledger.gil.blocked,
-                gil_taken_share=self._ledger.gil.taken,
-                worker_cores=self._ledger.gil.worker_cpu.cores if self.loader.workers else None,
-            )
-            slow_stage = self._slow_stage or self._slow_python_stage()
-            report = replace(
+            self.set_settings(batch_size=self._ledger.batch_size)
+            report, batches = self._ledger.fill(self.header, total_s), self._batches
+            load = self._load.load(report.input_wait_share or 0.0)
+        out_of_memory = failure.out_of_memory if failure else None
+        return diagnose(
+            replace(
                 report,
                 complete=complete,
+                ended_early=ended is not None and not complete,
+                ended_by=failure.name if failure else None,
                 step_offset=self.step_offset or 0,
-                captures=tuple(self._captures),
-                inputs=Inputs(self.loader, load, slow_stage, self._ledger.batch_mib),
-                devices=replace(devices, host_ops=self._host_ops),
-                environment=replace(report.environment, settings=settings),
+                inputs=replace(
+                    report.inputs, load=load, batch_mib=batches.mean_mib, batch_dtype=batches.dtype
+                ),
+                devices=replace(devices, host_ops=report.devices.host_ops),
+                memory=replace(self.memory, batch_mib=batches.largest_mib),
+                out_of_memory=out_of_memory
+                and replace(out_of_memory, earlier_shape=batches.largest),
+                calls=calls,
             )
-        return diagnose(report)
+        )
+
+    def _change(self, **changes: Any) -> None:
+        with self._lock:
+            self.header = replace(self.header, **changes)
+
+    def _take(self, step: Step) -> bool:
+        ledger = self._ledger
+        split, is_steady = ledger.add(step)
+        if not step.validation:
+            self._batches.add(step)
+            self._note_break(step, split)
+            if self._points:
+                self._points.add(ledger.all.steps, step, split)
+        if not is_steady:
+            self._load.pause()
+        elif not ledger.compiles.last_was_new:
+            self._reason = self._triggers.reason(step, split, ledger.steady) or self._reason
+        return is_steady
+
+    def _look_for_competition(self) -> None:
+        """A pipeline that takes the model's cores is worth a capture, though nothing waits."""
+        if self.loader.stages and self._ledger.steady.total_s < 10 * _KNOWN_AFTER_S:
+            load = self._load.load(self._ledger.steady.wait_share or 0.0)
+            self._triggers.input_competes = bool(competition(self.loader, load, self._on_gpu))
 
     def _note_break(self, step: Step, split: Split) -> None:
         """What the host does in a break between training steps says nothing about the steps."""
         if step.start - self._last_end > _BREAK_S:
             self._load.pause()
-            self._ledger.gil.leave_out(self._last_end, step.start)
             if self._last_was_profiled and step.first_of_epoch and self.loader.stages:
                 self._triggers.look_again()
         self._last_end, self._last_was_profiled = split.end, step.profiled
@@ -174,20 +247,6 @@ class Recorder:
         steady, batches = self._ledger.steady, self.header.environment.settings.steps_per_execution
         usual_s = batches * steady.total_s / steady.steps
         return self._stopwatch.clock() - self._last_end > usual_s + _BREAK_S
-
-    def _gil_share(self, report: Report) -> float | None:
-        """A Python loader works while the fit waits. In tf.data, another stage may be at work."""
-        waited = None if self.loader.kind == "tf.data" else report.input_wait_share
-        return self._ledger.gil.share(least_at_work=waited or 0.0)
-
-    def _slow_python_stage(self) -> SlowStage | None:
-        """A capture misses a call that outlasts it. But the threads' stacks show when Python is at
-        work, and that names a stage if only one calls Python, one element at a time."""
-        stages = [stage for stage in self.loader.stages if stage.calls_python]
-        at_work = self._ledger.gil.at_work or 0.0
-        if not self._captures or len(stages) != 1 or stages[0].parallel_calls is not None:
-            return None
-        return SlowStage(stages[0], at_work, op="PyFunc") if at_work >= _NEVER_RESTS else None
 
     def _write_point(self, step: int, end: float, values: dict[str, float]) -> None:
         when = time.time() - (self._stopwatch.clock() - end)

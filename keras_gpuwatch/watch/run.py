@@ -1,34 +1,35 @@
-"""The owner of one watched fit: it wires the stages together, and cleans up however it ends."""
+"""The owner of one watched call: it wires the stages together, and cleans up however that ends."""
 
 import atexit
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
-from keras_gpuwatch.backends.adapter import adapter_for
-from keras_gpuwatch.backends.keras import call as keras_fit
-from keras_gpuwatch.backends.keras.loaders import describe_loader, loader_code
-from keras_gpuwatch.backends.torch.handover import Handover
+from keras_gpuwatch.backends.keras import call as keras_call
+from keras_gpuwatch.backends.keras.call import KerasCall
+from keras_gpuwatch.backends.keras.loaders import describe_loader
+from keras_gpuwatch.backends.keras.sizes import state_memory
+from keras_gpuwatch.backends.registry import adapter_for
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.measure.completion import Completions
-from keras_gpuwatch.measure.step import Step
 from keras_gpuwatch.measure.stopwatch import Stopwatch
 from keras_gpuwatch.measure.ticks import ticks
 from keras_gpuwatch.record.report import Report
-from keras_gpuwatch.store.folder import ModelHistory, history_of
-from keras_gpuwatch.views import terminal
 from keras_gpuwatch.watch.capturing import Capturing
 from keras_gpuwatch.watch.hardware import HardwareWatch
 from keras_gpuwatch.watch.header import report_header, weight_tensors
+from keras_gpuwatch.watch.history import history_of
+from keras_gpuwatch.watch.listener import RunListener
 from keras_gpuwatch.watch.plan import Plan
 from keras_gpuwatch.watch.recorder import Recorder
+from keras_gpuwatch.watch.stories import SHORT_S, Story, announce
 from keras_gpuwatch.watch.writer import Writer
 
 _QUICK_TICK_S, _SLOW_TICK_S = 0.05, 0.25
-_MAX_BACKLOG = 1000
-_LEAST_IMPLICIT_STEPS = 3  # a smaller fit that nobody asked to watch leaves no output
+_LEAST_IMPLICIT_STEPS = 3  # a smaller call that nobody asked to watch leaves no output
 _CLOSE_LIMIT_S = 120.0  # each part's own limit is shorter
 
 _running: list["Run"] = []
@@ -36,6 +37,17 @@ _running: list["Run"] = []
 
 def running() -> list["Run"]:
     return list(_running)
+
+
+class Driver(Protocol):
+    """What tells the listener. It may hold the model, so the run holds it weakly."""
+
+    def install(self) -> None: ...
+
+    def has_ended(self) -> bool:
+        """Whether the call is over. Keras calls no last hook after an exception."""
+
+    def remove(self) -> None: ...
 
 
 @dataclass
@@ -55,141 +67,136 @@ class Outcome:
 
 
 class Run:
-    """The training thread calls `start`, the step methods and `finish`. None of them raises.
-
-    A supervisor thread does the accounting and the closing. It also notices when `fit` has left
-    the stack, since Keras skips `on_train_end` after an exception.
+    """Made and started on the training thread. A supervisor thread accounts, and closes it.
 
     Args:
-        fit: None for a hand-written loop.
-        callbacks: The fit's other callbacks.
+        call: None for a hand-written loop.
+        callbacks: The call's other callbacks.
         stands_for_model: What keeps the run folder and step axis when there is no model.
+        story: The earlier calls from the same line.
     """
 
     def __init__(
         self,
         plan: Plan,
         model: Any,
-        fit: keras_fit.FitCall | None = None,
+        call: KerasCall | None = None,
         callbacks: Sequence[Any] = (),
         stands_for_model: Any = None,
+        story: Story | None = None,
     ) -> None:
         self.stopwatch = stopwatch = Stopwatch()
         self.console = console = Console(plan.verbose, held=plan.implicit)
-        self.adapter = adapter = adapter_for(model, stopwatch.clock, console)
-        adapter.on_iterator_freed = stopwatch.begin_freeing
-        self.handover = Handover(stopwatch.clock)
-        self.owner = fit.callback_list if fit else None
-        self.outcome = Outcome(run=self)
-        self._plan, self._fit = plan, fit
+        self.adapter = adapter = adapter_for(model, stopwatch.clock)
+        self.listener = listener = RunListener(self, stopwatch, adapter, console)
+        self.outcome, self.thread = Outcome(run=self), threading.get_ident()
+        self.needs_steps = True
+        self._plan, self._story = plan, story
         worker = adapter.worker()
         console.verbose &= worker.rank == 0
-        header = report_header(plan, adapter, worker, fit, list(callbacks))
-        self._history: ModelHistory = history_of(stands_for_model if model is None else model)
+        header = report_header(plan, adapter, worker, call, list(callbacks))
+        self._history = history_of(stands_for_model if model is None else model, header.kind)
         folders = [self._history.folder(d, header.model_name, worker) for d in plan.log_dirs]
         self._writer = Writer(folders, plan, self.report, console)
-        self._recorder = Recorder(header, stopwatch, plan.update_freq, self._writer.add_scalars)
-        self._capturing = Capturing(plan, adapter, stopwatch, self._recorder, self._writer)
-        self.captures = self._capturing.captures
+        self.recorder = Recorder(header, stopwatch, plan.update_freq, self._writer.add_scalars)
+        self._capturing = Capturing(plan, adapter, self.recorder, self._writer, console)
+        listener.captures = self._capturing.captures(stopwatch, listener.wait_for_device)
+        listener.is_reading_capture = self._capturing.reading.is_set
+        listener.batches_per_step = adapter.spe if call else 1
         self._hardware = HardwareWatch(
             model,
             adapter.name,
             monitor=plan.monitor,
             placement=plan.placement,
-            on_scalars=self._recorder.add_readings,
+            on_scalars=self.recorder.add_readings,
             console=console,
+            kind=header.kind,
+            says_once=plan.implicit,
         )
-        self._completions: Completions | None = None
-        self._unhook: Callable[[], None] | None = None
-        self._described = self._launched = self._complete = False
-        self._opening = True  # while the first steps still have one-off work to set off
+        adapter.on_first_batch = self._hardware.note_batch
+        adapter.on_iterator_freed = stopwatch.freeing_callback()
+        callback_list = call.callback_list if call else None
+        self._keras_waits = call and keras_call.keras_waits_for_device(callback_list, call.kind)
+        self._has_progress_bar = keras_call.draws_progress_bar(callback_list)
+        self._driver: Callable[[], Driver | None] | None = None
         self._open_at = _LEAST_IMPLICIT_STEPS if plan.implicit else 0
         if worker.rank:  # once a step has finished, the chief has made the shared folder
             self._open_at = max(self._open_at, 1)
+        self._joined: Story | None = None  # once this call has proved a short one
+        self._complete = False
         self._ended: float | None = None
         self._ending = threading.Event()
         self._supervisor = threading.Thread(target=self._supervise, name="gpuwatch", daemon=True)
 
-    def start(
-        self, hook: Callable[[], None] | None = None, unhook: Callable[[], None] | None = None
-    ) -> None:
-        self._unhook = unhook
+    def start(self, driver: Driver | None = None) -> None:
+        self._driver = weakref.ref(driver) if driver else None
         self._supervisor.start()
         _running.append(self)
         with self.console.guard("Watching", self._ending.set):
-            if hook:
-                hook()
-            if self._fit and "x" in self._fit.arguments:
-                self.describe_input(self._fit.arguments["x"])
+            if driver:
+                driver.install()
             self._hardware.start()
             self._open_output()
-        self.stopwatch.watcher_s += self.stopwatch.clock() - self.stopwatch.started
+        self.stopwatch.watcher_s += self.stopwatch.clock() - self.stopwatch.made
 
-    def describe_input(self, data: Any) -> None:
-        if not self._described:
-            self._described = True
-            with self.console.guard("Describing the input"):
-                arguments = self._fit.arguments if self._fit else {}
-                loader = describe_loader(data, arguments, self.adapter.name)
-                self._recorder.set_input(loader, loader_code(data, loader))
+    def describe_input(self, data: Any, arguments: dict[str, Any]) -> None:
+        with self.console.guard("Describing the input"):
+            loader, validation = describe_loader(data, arguments, self.adapter.name), None
+            if (held_out := arguments.get("val_x")) is not None:
+                own = {**arguments, "steps_per_epoch": None, "epoch_iterator": None}
+                validation = describe_loader(held_out, own, self.adapter.name)
+            self.recorder.set_input(loader, validation)
 
-    def begin_epoch(self) -> None:
-        if self._recorder.step_offset is None:
-            # Not sooner: BackupAndRestore loads the optimizer as training begins.
-            with self.stopwatch.watcher_time():
-                self._read_step_offset()
-        self.stopwatch.begin_epoch()
+    def before_first_epoch(self) -> None:
+        """Not sooner: BackupAndRestore loads the optimizer as training begins."""
+        offset = self._history.steps or 0
+        if self._history.steps is None:
+            with self.console.guard("Continuing the step axis"):
+                offset = keras_call.optimizer_steps(self.adapter.model())
+        self.recorder.set_step_offset(offset)
 
-    def begin_step(self, fetched_already: bool) -> Step:
-        self.stopwatch.end_freeing()
-        profiled = self._capturing.reading
-        if self.captures.armed and not self.stopwatch.validating:
-            profiled |= self.captures.before_step(self.adapter.spe if self._fit else 1)
-        step = self.stopwatch.begin_step(fetched_already)
-        step.profiled = profiled
-        return step
+    def after_first_launch(self) -> Completions | None:
+        model, recorder = self.adapter.model(), self.recorder
+        self._hardware.after_first_step()
+        with self.console.guard("Sizing the model"):
+            recorder.set_settings(weight_tensors=weight_tensors(model))
+            recorder.set_model(self._hardware.snapshot(), self.adapter.dtypes or ())
+            recorder.memory = state_memory(model, trains=recorder.header.kind == "fit")
+            self._capturing.note_model(model)
+        with self.console.guard("Input wait"):
+            if not self._keras_waits and (fence := self.adapter.fence()):
+                return Completions(fence, self.adapter.clock, self.console)
+        return None
 
-    def launched(self, step: Step, logs: Any) -> None:
-        """The step has been handed to the device, which may still be working on it."""
-        if not self._launched:
-            self._launched = True
-            began = self.stopwatch.clock()
-            self._after_first_call()
-            elapsed_s = self.stopwatch.clock() - began
-            self.stopwatch.watcher_s += elapsed_s
-            step.start += elapsed_s
-        if self._completions is not None:
-            try:
-                self._completions.follow(step, logs)
-            except Exception as error:  # noqa: BLE001
-                step.fetch_s = None
-                self.console.failed("Input wait", error)
-
-    def end_step(self, step: Step, end: float) -> None:
-        if self._ending.is_set():
-            return
-        self.stopwatch.end_step(step, end)
-        if step.profiled:
-            self.captures.after_step(step)
-        if step.fetch_s is None and not step.validation:
-            self.console.warn(
-                "Input wait",
-                "input wait is unavailable: this Keras or training loop fetches its batches in a "
-                "way that keras-gpuwatch does not recognise. Step time is still measured.",
-            )
-        if len(self.stopwatch.finished) > _MAX_BACKLOG:  # steps of microseconds outrun us
-            with self.stopwatch.watcher_time(), self.console.guard("Watching", self._ending.set):
-                self._recorder.take_steps()
-        if self._opening:
-            with self.stopwatch.watcher_time(), self.console.guard("Logging"):
+    def after_step(self) -> None:
+        with self.console.guard("Watching", self._ending.set):
+            if self._ending.is_set():
+                self.stopwatch.finished.clear()
+            elif self.needs_steps:
                 self._open_output()
+            else:
+                self.recorder.take_steps()
+
+    def epoch_figures(self) -> dict[str, float]:
+        if self._plan.epoch_logs:
+            with self.console.guard("epoch_logs"):
+                self.listener.wait_for_device()  # as Keras is about to
+                return self.recorder.epoch_figures()
+        return {}
 
     def has_ended(self) -> bool:
-        fit = self._fit
-        return self._ending.is_set() or (fit is not None and fit.has_ended())
+        driver = self._driver() if self._driver else None
+        gone = self._driver is not None and (driver is None or driver.has_ended())
+        return gone or self._ending.is_set()
 
     def report(self) -> Report:
-        report = self._recorder.report(self._hardware.snapshot(), self._ended, self._complete)
+        report = self.recorder.report(
+            self._hardware.snapshot(),
+            self._ended,
+            complete=self._complete,
+            failure=None if self._complete or self._ended is None else self.listener.failure,
+            calls=self._joined.figures() if self._joined else (),
+        )
         return replace(report, run_dir=self._writer.run_dir)
 
     def finish(self, complete: bool) -> None:
@@ -200,91 +207,92 @@ class Run:
             self._ending.set()
         self._supervisor.join(_CLOSE_LIMIT_S)
         report = self.outcome.final
-        if mine and complete and report is not None and self._plan.summary:
+        if mine and complete and report is not None:
             with self.console.guard("The summary"):
-                self.console.print("\n" + terminal.summary(report))
-
-    def _read_step_offset(self) -> None:
-        offset = self._history.steps or 0
-        if self._history.steps is None:
-            with self.console.guard("Continuing the step axis"):
-                offset = keras_fit.optimizer_steps(self.adapter.model)
-        self._recorder.set_step_offset(offset)
-
-    def _after_first_call(self) -> None:
-        adapter, header = self.adapter, self._recorder.header
-        self._hardware.after_first_step(adapter.batch)
-        adapter.batch, adapter.keep_batch = None, False
-        with self.console.guard("Input wait"):
-            waits = self._fit is not None and keras_fit.keras_waits_for_device(self.owner)
-            if fence := adapter.fence(waits):
-                self._completions = Completions(fence, adapter.clock, self.console)
-                self.stopwatch.runs_ahead = True
-        with self.console.guard("Counting weights"):
-            if header.environment.settings.weight_tensors is None:  # it was not built yet
-                count = weight_tensors(adapter.model)
-                settings = replace(header.environment.settings, weight_tensors=count)
-                environment = replace(header.environment, settings=settings)
-                self._recorder.header = replace(header, environment=environment)
+                announce(report, self._plan, self.console, self._joined, self._writer.report_files)
 
     def _open_output(self) -> None:
         steps = self.stopwatch.steps
-        self.console.mid_line = steps > 0 and keras_fit.draws_progress_bar(self.owner)
-        if steps >= self._open_at:
-            self._opening = steps == 0
+        self.console.mid_line = steps > 0 and self._has_progress_bar
+        story, age_s = self._story, self.stopwatch.clock() - self.stopwatch.started
+        may_be_folded = self._plan.implicit and story and story.is_folded and age_s < SHORT_S
+        if steps >= self._open_at and not may_be_folded:
+            self.needs_steps = steps == 0
             self._writer.start()
             self.console.release()
 
     def _supervise(self) -> None:
         with self.console.guard("Watching"):
-            for kept_waiting in ticks(self._tick_s, self._ending.wait):
+            for late in ticks(self._tick_s, self._ending.wait):
                 if self.has_ended():
                     break
-                self._recorder.probe_loader(kept_waiting)
-                self._capturing.tick(self._recorder.take_steps())
+                self.recorder.woke(late)
+                self.recorder.take_steps()
+                self._capturing.tick(self.listener.captures)
+                self._warn_if_wait_is_unseen()
         self._ending.set()
         self._close()
 
     def _tick_s(self) -> float:
         """Each wake costs the training thread a little, so wake less once the fit is known."""
-        if self.captures.armed or self._capturing.reading or self._recorder.wants_probes:
-            return _QUICK_TICK_S
-        if self._recorder.input_keeps_up:
-            return _SLOW_TICK_S
-        return min(max(self._recorder.steady_s / 10, _QUICK_TICK_S), _SLOW_TICK_S)
+        captures = self.listener.captures.armed or self._capturing.reading.is_set()
+        return _QUICK_TICK_S if captures or self.recorder.is_unsure else _SLOW_TICK_S
+
+    def _warn_if_wait_is_unseen(self) -> None:
+        if self.recorder.has_unsplit_steps:
+            self.console.warn(
+                "Input wait",
+                "input wait is unavailable: this Keras or training loop fetches its batches where "
+                "keras-gpuwatch cannot time them. Step time is still measured.",
+            )
 
     def _close(self) -> None:
-        guard, clock = self.console.guard, self.stopwatch.clock
+        guard, listener, stopwatch = self.console.guard, self.listener, self.stopwatch
         with guard("Unhooking"):
-            self.handover.release()
-            if self._unhook:
-                self._unhook()
-        if self._completions is not None:
-            self._completions.stop(timeout_s=10.0 if self._complete else 0.3)
-        began = clock()
-        self._capturing.close(hurried=not self._complete)
+            if driver := self._driver and self._driver():
+                driver.remove()
+            del driver
+        listener.close()
+        if listener.completions is not None:
+            listener.completions.stop(timeout_s=10.0 if self._complete else 0.3)
+        began = stopwatch.clock()
+        self._capturing.close(listener.captures, hurried=not self._complete)
         self._hardware.stop()
         self.console.mid_line &= not self._complete
         with guard("The report"):
-            if self._recorder.step_offset is None:
-                self._recorder.set_step_offset(self._history.steps or 0)
+            if self.recorder.step_offset is None:
+                self.recorder.set_step_offset(self._history.steps or 0)
             else:
-                self._history.steps = self._recorder.step_offset + self.stopwatch.steps
-            self._recorder.take_steps(last=True)
-            if not self._plan.implicit:
+                self._history.steps = self.recorder.step_offset + stopwatch.steps
+            self.recorder.take_steps(last=True)
+            self._warn_if_wait_is_unseen()
+            if not self._plan.implicit or self._is_out_of_memory():
                 self._writer.start()
+                self.console.release()
             self._writer.catch_up(patient=self._complete)
-            self._ended = clock()
-            self.stopwatch.watcher_s += self._ended - began
-            self.outcome.final = self.report()
+            closing_s = stopwatch.clock() - began
+            stopwatch.watcher_s += closing_s
+            # The time until we noticed an error is not the call's.
+            failure = None if self._complete else listener.failure
+            self._ended = (failure.moment if failure else began) + closing_s
+            self.outcome.final = self._final_report()
         with guard("Logging"):
             self._writer.close(self.outcome.final)
         self._capturing.discard_unsaved()
         self.outcome.run = None
         if self in _running:
             _running.remove(self)
-        # Let go of the model and the fit's frame now, and not at the next garbage collection.
-        self._fit = self._unhook = self.owner = self.adapter.model = self.adapter.batch = None
+
+    def _final_report(self) -> Report:
+        report, story = self.report(), self._story
+        if self._complete and story and story.add_watched(report, self.recorder.steps_s):
+            self._joined = story
+            return self.report() if story.figures() else report
+        return report
+
+    def _is_out_of_memory(self) -> bool:
+        failure = self.listener.failure
+        return not self._complete and failure is not None and failure.out_of_memory is not None
 
 
 @atexit.register

@@ -7,12 +7,11 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.record.report import Capture, Report
 from keras_gpuwatch.store import events, files
-from keras_gpuwatch.store.folder import RunFolder
+from keras_gpuwatch.store.folder import ReportFile, RunFolder
 from keras_gpuwatch.views import terminal
 from keras_gpuwatch.views.placement import placement_markdown
 from keras_gpuwatch.watch.plan import Plan
@@ -20,6 +19,8 @@ from keras_gpuwatch.watch.plan import Plan
 _THREAD_NAME = "gpuwatch-writer"
 _FLUSH_S = 1.0
 _REPORT_S = 5.0  # the first few come sooner
+# Each write to an object store is a whole file, so those come ever more seldom.
+_REMOTE_S, _LONGEST_REMOTE_S = 30.0, 600.0
 _MAX_POINTS = 20_000  # held while the disk is stuck; older ones are dropped
 _QUICK_S, _USUAL_S, _PATIENT_S = 0.9, 3.0, 50.0  # how long the end of a fit waits for the disk
 
@@ -43,7 +44,7 @@ class Writer:
     ) -> None:
         self._folders, self._plan, self._console = folders, plan, console
         self._report: Callable[[], Report] | None = report
-        self._fit_numbers: dict[RunFolder, int] = {}  # of the folders that work
+        self._files: dict[RunFolder, ReportFile] = {}  # of the folders that work
         self._points: collections.deque[tuple[int, float, dict[str, float]]]
         self._points = collections.deque(maxlen=_MAX_POINTS)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
@@ -52,10 +53,16 @@ class Writer:
         self._announced: set[str] = set()
         self._limit_s = _QUICK_S
         self._jobs_left = 0
+        self._unsent, self._began = bytearray(), time.monotonic()  # events, for remote folders
+        self._remote_due = self._began
+
+    @property
+    def report_files(self) -> list[ReportFile]:
+        return list(self._files.values())
 
     @property
     def run_dir(self) -> str | None:
-        return self._folders[0].path if self._folders[0] in self._fit_numbers else None
+        return self._folders[0].path if self._folders[0] in self._files else None
 
     @property
     def saves_captures(self) -> bool:
@@ -84,11 +91,11 @@ class Writer:
 
         self._jobs.put(counted)
 
-    def save_capture(self, capture: Capture) -> str | None:
-        """Return the capture's new folder. For jobs only."""
+    def save_capture(self, capture: Capture, mended: bytes | None) -> Capture | None:
+        """Return the capture with its new paths. For jobs only."""
         if folder := self._capture_folder():
             with self._writing(folder):
-                return folder.save_capture(capture, self._fit_numbers[folder])
+                return folder.save_capture(capture, self._files[folder].number, mended)
         return None
 
     def catch_up(self, patient: bool) -> None:
@@ -111,13 +118,13 @@ class Writer:
         if self.is_busy:
             log_dir = self._folders[0].log_dir
             self._console.warn(log_dir, f"{log_dir} is slow to write; the logs may be incomplete.")
-        elif final is not None and not final.complete and self._plan.summary and self.run_dir:
+        elif final is not None and not final.complete and self._plan.summary:
             self._console.print(terminal.ended_early(final))
 
     def _run(self) -> None:
         for folder in self._folders:
             with self._writing(folder):
-                self._fit_numbers[folder] = folder.open()
+                self._files[folder] = folder.open()
         began = flushed = time.monotonic()
         report_due = began + _FLUSH_S
         while True:
@@ -139,10 +146,11 @@ class Writer:
 
     def _flush(self, more: bytes = b"") -> None:
         points = [self._points.popleft() for _ in range(len(self._points))]
-        if self._fit_numbers and (records := events.scalar_records(points) + more):
-            for folder in list(self._fit_numbers):
+        if self._files and (records := events.scalar_records(points) + more):
+            for folder in self._working(remote=False):
                 with self._writing(folder):
                     folder.write_events(records)
+            self._unsent += records if self._working(remote=True) else b""
 
     def _write_report(self, report: Report, last: bool) -> None:
         step, texts = report.step_offset + report.steps, b""
@@ -157,18 +165,31 @@ class Writer:
             for line in terminal.new_alerts(report, self._announced):
                 self._console.say(line)
         self._flush(texts)
-        for folder, number in list(self._fit_numbers.items()):
+        due, now = self._working(remote=False), time.monotonic()
+        if last or now >= self._remote_due:
+            self._remote_due = now + min(
+                max((now - self._began) / 10, _REMOTE_S), _LONGEST_REMOTE_S
+            )
+            records, self._unsent = bytes(self._unsent), bytearray()
+            for folder in self._working(remote=True) if records else ():
+                with self._writing(folder):
+                    folder.write_events(records)
+            due += self._working(remote=True)
+        for folder in due:
             with self._writing(folder):
-                folder.write_report(number, replace(report, run_dir=folder.path))
+                self._files[folder].write(report)
+
+    def _working(self, remote: bool) -> list[RunFolder]:
+        return [one for one in list(self._files) if files.is_remote(one.log_dir) == remote]
 
     def _capture_folder(self) -> RunFolder | None:
         wanted = self._plan.capture_dir or self._plan.log_dirs[0]
-        return next((f for f in list(self._fit_numbers) if f.log_dir == wanted), None)
+        return next((f for f in list(self._files) if f.log_dir == wanted), None)
 
     @contextlib.contextmanager
     def _writing(self, folder: RunFolder) -> Iterator[None]:
         def drop() -> None:
-            self._fit_numbers.pop(folder, None)
+            self._files.pop(folder, None)
 
         with self._console.guard(f"Logging to {folder.log_dir}", drop):
             yield

@@ -1,5 +1,6 @@
 """Timing on JAX, where the batch is fetched in Python while the device works on earlier steps."""
 
+import functools
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -8,10 +9,14 @@ import jax
 import numpy as np
 from jax._src import distributed, xla_bridge
 
-from keras_gpuwatch.backends.adapter import Adapter, Worker
-from keras_gpuwatch.measure.captures import Profiler, ProfilerBusy
+from keras_gpuwatch.backends.adapter import Adapter, is_keras_own
+from keras_gpuwatch.backends.giving_way import give_way_to_others
+from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.backends.shadows import Shadows
+from keras_gpuwatch.measure.captures import FETCH, Profiler, ProfilerBusy
 from keras_gpuwatch.measure.completion import Fence
-from keras_gpuwatch.measure.step import Step
+from keras_gpuwatch.measure.step import Shapes, Step, leaves
+from keras_gpuwatch.record.report import Worker
 
 
 class JaxAdapter(Adapter):
@@ -19,38 +24,39 @@ class JaxAdapter(Adapter):
     launches_when_done = True
     _processes = 1  # a global batch's rows are divided among them
     _fetches: "_TimedIterator | None" = None
+    _stock_function = 0  # its id
 
     def before_call(self, function: Any, args: tuple[Any, ...], step: Step) -> tuple[Any, ...]:
+        if id(function) != self._stock_function and not is_keras_own(function):
+            return args
         if len(args) != 2 or not hasattr(args[1], "__next__"):
             return args
-        self._fetches = _TimedIterator(args[1], self.clock)
+        self._stock_function, self._fetches = id(function), _TimedIterator(args[1], self)
         return (args[0], self._fetches)
 
     def after_call(self, step: Step) -> None:
         step.launched = self.clock()
         fetches, self._fetches = self._fetches, None
-        if fetches is None or not fetches.batches:
+        if fetches is None or not fetches.shapes:
             return
-        batches, stacked = fetches.batches, False
-        if fetches.calls > 1:
-            step.launched_earlier = len(batches) - 1
-        elif self.spe > 1:  # newer Keras fetches a whole execution at once
-            stacked = type(batches[0]).__name__ != "PartialBatchList"
-            batches = batches if stacked else batches[0]
-        for batch in batches:
-            self.count(step, batch, stacked)
-        if self.keep_batch:
-            leaves = jax.tree_util.tree_leaves(self.batch)
-            if not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves):
-                self._processes = jax.process_count()
+        if fetches.calls == 1 and self.spe > 1 and not fetches.partial:
+            stacked = fetches.shapes[0]  # newer Keras fetches a whole execution at once
+            self.count(step, tuple(shape[1:] for shape in stacked), stacked[0][0] or 1)
+        else:
+            for shapes in fetches.shapes:
+                self.count(step, shapes)
+            step.launched_earlier = 0 if fetches.partial else len(fetches.shapes) - 1
         if step.samples:
             step.samples //= self._processes
-        step.fetch_s = step.wait_s = fetches.seconds
+        step.fetch_s = fetches.seconds
 
-    def fence(self, keras_waits: bool) -> Fence | None:
-        if keras_waits or not xla_bridge.backends_are_initialized():
-            return None
-        return _ArrayFence()
+    def meet_batch(self, batch: Any) -> None:
+        if not all(getattr(leaf, "is_fully_addressable", True) for leaf in leaves(batch)):
+            self._processes = jax.process_count()
+        super().meet_batch(batch)
+
+    def fence(self) -> Fence | None:
+        return _ArrayFence() if xla_bridge.backends_are_initialized() else None
 
     def profiler(self) -> Profiler:
         return _JaxProfiler()
@@ -61,27 +67,57 @@ class JaxAdapter(Adapter):
         return Worker(state.process_id, state.num_processes or 1, job)
 
     def is_eager(self) -> bool | None:
-        compiled = getattr(self.model, "jit_compile", True) and not jax.config.jax_disable_jit
-        return bool(getattr(self.model, "run_eagerly", False) or not compiled)
+        compiled = getattr(self.model(), "jit_compile", True) and not jax.config.jax_disable_jit
+        return bool(getattr(self.model(), "run_eagerly", False) or not compiled)
+
+    def eager_check(self) -> Callable[[], bool | None]:
+        """Keras marks a layer whenever Python calls it, which a compiled step does only once."""
+        layers = [layer for layer in getattr(self.model(), "layers", ()) if layer.weights]
+        if not layers or not private(layers[0], "_called"):
+            return lambda: None
+        fields = vars(layers[0])
+        fields["_called"] = False
+
+        def was_called() -> bool:
+            called, fields["_called"] = fields["_called"], True
+            return bool(called)
+
+        return was_called
+
+    def compiling_s(self) -> float:
+        return _compile_clock()[0]
+
+
+@functools.cache
+def _compile_clock() -> list[float]:
+    seconds = [0.0]
+
+    def add(event: str, duration: float, **_: Any) -> None:
+        seconds[0] += duration if event.startswith("/jax/core/compile/") else 0.0
+
+    jax.monitoring.register_event_duration_secs_listener(add)
+    return seconds
 
 
 class _TimedIterator:
-    __slots__ = ("_clock", "_inner", "batches", "calls", "seconds")
+    __slots__ = ("_adapter", "_inner", "calls", "partial", "seconds", "shapes")
 
-    def __init__(self, inner: Iterator[Any], clock: Callable[[], float]) -> None:
-        self._inner, self._clock = inner, clock
-        self.batches: list[Any] = []
-        self.calls, self.seconds = 0, 0.0
+    def __init__(self, inner: Iterator[Any], adapter: Adapter) -> None:
+        self._inner, self._adapter = inner, adapter
+        self.shapes: list[Shapes] = []
+        self.calls, self.seconds, self.partial = 0, 0.0, False
 
     def __iter__(self) -> "_TimedIterator":
         return self
 
     def __next__(self) -> Any:
+        adapter = self._adapter
         self.calls += 1
-        began = self._clock()
+        began = adapter.clock()
         batch = next(self._inner)
-        self.seconds += self._clock() - began
-        self.batches.append(batch)
+        self.seconds += adapter.clock() - began
+        self.partial = type(batch).__name__ == "PartialBatchList"
+        self.shapes += map(adapter.shapes, batch if self.partial else (batch,))
         return batch
 
 
@@ -101,7 +137,7 @@ class _ArrayFence:
         self._zero: Any = None
 
     def mark(self, logs: Any) -> Any:
-        for value in logs.values() if isinstance(logs, dict) else ():
+        for value in leaves(logs):
             if hasattr(value, "is_ready"):
                 return value
         if self._zero is None:
@@ -118,7 +154,10 @@ class _ArrayFence:
 class _JaxProfiler:
     name = "jax"
 
-    def start(self, folder: str, host_only: bool) -> None:
+    def __init__(self) -> None:
+        self._shadows = Shadows()
+
+    def start(self, folder: str, give_way: Callable[[], None]) -> None:
         options = {}
         if hasattr(jax.profiler, "ProfileOptions"):
             # Tracing every Python call would slow the steps under study several times over.
@@ -130,14 +169,22 @@ class _JaxProfiler:
             if "already" in str(error).lower() or "another" in str(error).lower():
                 raise ProfilerBusy from None
             raise
+        self._shadows = give_way_to_others(give_way)
 
-    def marker(self, step: int) -> AbstractContextManager[Any]:
+    def marker(self, step: int, batches: int) -> AbstractContextManager[Any]:
         marker: AbstractContextManager[Any]
-        marker = jax.profiler.StepTraceAnnotation("train", step_num=step)
+        marker = jax.profiler.StepTraceAnnotation("train", step_num=step, batches=batches)
+        return marker
+
+    def fetch_marker(self) -> AbstractContextManager[Any]:
+        marker: AbstractContextManager[Any] = jax.profiler.TraceAnnotation(FETCH)
         return marker
 
     def stop(self) -> None:
-        jax.profiler.stop_trace()
+        try:
+            jax.profiler.stop_trace()
+        finally:
+            self._shadows.remove()
 
 
 ADAPTER = JaxAdapter

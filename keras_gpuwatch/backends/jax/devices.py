@@ -1,4 +1,4 @@
-"""JAX's devices. `backends.devices.Adapter` says what each function does."""
+"""JAX's devices. `backends.devices.DeviceView` says what each function does."""
 
 import importlib.util
 import os
@@ -8,6 +8,7 @@ import jax
 from jax._src import xla_bridge
 
 from keras_gpuwatch.backends.keras.layers import optimizer_variables
+from keras_gpuwatch.backends.private import private
 from keras_gpuwatch.record.devices import Framework
 from keras_gpuwatch.system.gpus import Accelerator
 from keras_gpuwatch.system.nvml import MIB
@@ -41,8 +42,8 @@ def locate(value: Any) -> tuple[str, ...]:
 
 
 def values_in_flight(model: Any) -> dict[int, Any]:
-    state = getattr(model, "_jax_state", None)
-    if not state or getattr(model, "_jax_state_synced", True):
+    state = private(model, "_jax_state")
+    if not state or private(model, "_jax_state_synced") is not False:
         return {}
     groups = {
         "trainable_variables": model.trainable_variables,
@@ -118,5 +119,9 @@ def list_gpus() -> list[str]:
 
 
 def multiply() -> tuple[tuple[str, ...], float]:
-    product = jax.numpy.ones((8, 8)) @ jax.numpy.ones((8, 8))
-    return locate(product), float(product.sum())
+    def product(ones: Any) -> Any:
+        images = jax.lax.conv(ones[None, None], jax.numpy.ones((1, 1, 1, 1)), (1, 1), "SAME")
+        return images[0, 0] @ jax.numpy.exp(ones - 1)
+
+    result = jax.jit(product)(jax.numpy.ones((8, 8)))
+    return locate(result), float(result.sum())

@@ -1,113 +1,149 @@
-"""What can be learned about a running `fit` from its frame, its model and its callbacks."""
+"""What can be learned about a running `fit`, `evaluate` or `predict` from its frame."""
 
 import gc
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
-from keras_gpuwatch.backends.keras.callback_timer import is_empty_hook
+from keras_gpuwatch.backends.adapter import is_keras_own
+from keras_gpuwatch.backends.places import in_framework
+from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.record.report import Kind
 
-_ARGUMENTS = ("x", "steps_per_epoch", "validation_freq", "workers", "use_multiprocessing")
-_ITERATORS = ("epoch_iterator", "data_handler")  # Keras 3's and Keras 2's
-_PROFILER_NAMES = frozenset(["profiler", "start_trace", "profiler_v2"])
+MODES: dict[Kind, str] = {"fit": "train", "evaluate": "test", "predict": "predict"}
+
+_ARGUMENTS = frozenset(
+    {"x", "val_x", "epochs", "steps", "steps_per_epoch", "validation_freq"}
+    | {"workers", "use_multiprocessing", "use_cached_eval_dataset"}
+    | {"epoch_iterator", "data_handler"}  # what Keras 3 and Keras 2 made of them
+)
 
 
 @dataclass(frozen=True)
-class FitCall:
+class KerasCall:
+    """It holds the model and the data, so only objects that end with the call may hold it."""
+
+    kind: Kind
     callback_list: Any  # None where the hooks are called by something we don't recognise
-    frame: FrameType | None  # `fit`'s own; it leaves the stack however the fit ends
-    arguments: dict[str, Any]  # and the iterator that it made of them
-    end_shows: bool  # whether this Python marks the frame as `has_ended` expects
-
-    def has_ended(self) -> bool:
-        """Whether `fit` has returned or raised. For any thread.
-
-        CPython hands a frame to the garbage collector only when its function ends. Searching the
-        stack instead can crash (see `system/stacks.py`), and misses a suspended greenlet.
-        """
-        return self.end_shows and gc.is_tracked(self.frame)
+    frame: FrameType | None  # the call's own; None for a hand-written loop
+    arguments: dict[str, Any]
+    is_stock: bool  # whether the loop is Keras's own, so that we know where it fetches
 
     @property
-    def is_stock(self) -> bool:
-        """Whether the loop is Keras's own, so that we know where it fetches."""
-        return _is_keras(self.frame.f_globals.get("__name__") if self.frame else None)
+    def is_validation(self) -> bool:
+        return bool(self.arguments.get("use_cached_eval_dataset"))
 
 
-def evaluates_as_stock(model: Any) -> bool:
-    return _is_keras(getattr(getattr(model, "evaluate", None), "__module__", None))
+class FrameEnd:
+    """Tells any thread whether a function has returned or raised.
+
+    CPython hands a frame to the garbage collector only when its function ends.
+    """
+
+    def __init__(self, frame: FrameType | None) -> None:
+        self._frame = None if gc.is_tracked(frame) else frame
+
+    def __call__(self) -> bool:
+        return gc.is_tracked(self._frame)
 
 
-def _is_keras(module: str | None) -> bool:
-    return (module or "").partition(".")[0] in ("keras", "tf_keras")
-
-
-def find_fit(callback: Any, callback_list: Any = None) -> FitCall:
-    """Look up the stack from `on_train_begin` for the list that holds `callback`, and for `fit`."""
+def find_call(kind: Kind, callback: Any, callback_list: Any = None) -> KerasCall:
+    """Look up the stack, from the first hook, for the outermost list and for the call."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and frame.f_code.co_name != "fit":
-        if callback_list is None and frame.f_code.co_name == "on_train_begin":
+    while frame is not None and frame.f_code.co_name != kind:
+        if frame.f_code.co_name == f"on_{MODES[kind]}_begin":
             owner = frame.f_locals.get("self")
-            members = vars(owner).get("callbacks") if hasattr(owner, "__dict__") else None
-            if isinstance(members, list) and any(member is callback for member in members):
+            inner = callback if callback_list is None else callback_list
+            if any(member is inner for member in _own_members(owner)):
                 callback_list = owner
         frame = frame.f_back
     known = frame.f_locals if frame else {}
-    arguments = {name: known[name] for name in _ARGUMENTS + _ITERATORS if name in known}
-    end_shows = frame is not None and not gc.is_tracked(frame)
-    return FitCall(callback_list, frame, arguments, end_shows)
+    is_stock = frame is not None and in_framework(frame.f_code.co_filename)
+    if is_stock and known.get("callbacks") is not callback_list:  # a loop inside a callback
+        known, is_stock = {}, False
+    arguments = {name: known[name] for name in _ARGUMENTS & known.keys()}
+    return KerasCall(kind, callback_list, frame, arguments, is_stock)
+
+
+def members_of(callback_list: Any) -> Iterator[Any]:
+    """The callbacks in a list, and in any lists inside it."""
+    for member in _own_members(callback_list):
+        if type(member).__name__ == "CallbackList":
+            yield from members_of(member)
+        else:
+            yield member
+
+
+def _own_members(owner: Any) -> list[Any]:
+    members = getattr(owner, "__dict__", {}).get("callbacks")
+    return members if isinstance(members, list) else []
 
 
 def model_of(callback_list: Any) -> Any:
     """Keras 3's `model` property would force a state sync on JAX."""
-    fields = vars(callback_list)
-    return fields.get("_model", fields.get("model"))
+    return private(callback_list, "model" if is_keras2(callback_list) else "_model")
 
 
 def is_keras2(callback_list: Any) -> bool:
-    return hasattr(callback_list, "_supports_tf_logs")
+    return private(callback_list, "_supports_tf_logs") is not None
 
 
-def keras_waits_for_device(callback_list: Any) -> bool:
+def keras_waits_for_device(callback_list: Any, kind: Kind) -> bool:
     """Whether Keras copies each step's logs to the host before it goes on."""
-    return not is_keras2(callback_list) and not getattr(callback_list, "_async_train", False)
+    if is_keras2(callback_list) or kind == "predict":
+        return False
+    return not private(callback_list, f"_async_{MODES[kind]}")
 
 
 def draws_progress_bar(callback_list: Any) -> bool:
     return (getattr(callback_list, "params", None) or {}).get("verbose") in (1, "auto")
 
 
-def sync_forced_by(callbacks: Iterable[Any]) -> tuple[str, ...]:
-    """Name the callbacks whose batch-end hooks turn off Keras's asynchronous dispatch."""
-    return tuple(
-        type(callback).__name__
+def planned_steps(callback_list: Any) -> int | None:
+    params = getattr(callback_list, "params", None) or {}
+    return params["steps"] * params.get("epochs", 1) if params.get("steps") else None
+
+
+def has_hook(callback: Any, hook: str) -> bool:
+    """Whether a callback overrides the hook, or the older name that Keras calls from it."""
+    names = (hook, hook.replace("train_batch", "batch"))
+    methods = (getattr(callback, name, None) for name in names)
+    return any(method and not private(method, "_is_default") for method in methods)
+
+
+def with_batch_hooks(callbacks: Iterable[Any], *hooks: str) -> list[Any]:
+    return [
+        callback
         for callback in callbacks
-        if not getattr(callback, "async_safe", False)
-        and type(callback).__name__ != "ProgbarLogger"  # Keras adds it after deciding
-        and not is_empty_hook(callback, "on_train_batch_end")
-    )
+        if type(callback).__name__ != "ProgbarLogger"  # Keras allows for its own
+        and any(has_hook(callback, hook) for hook in hooks)
+    ]
+
+
+def reads_validation(callback: Any) -> bool:
+    """Whether a callback may act on `val_` figures. One of the user's own may do anything."""
+    if isinstance(monitor := getattr(callback, "monitor", None), str):
+        return monitor.startswith("val")
+    name = type(callback).__name__
+    is_known = is_keras_own(type(callback)) and name != "LambdaCallback"
+    return not is_known and not is_keras_own(getattr(callback, "on_epoch_end", None))
 
 
 def plans_to_profile(callback: Any) -> bool:
-    """Whether a callback has a `profile_batch`, or code of its own that mentions a profiler."""
-    if getattr(callback, "_stop_batch", 0):
-        return True
-    members = list(vars(callback).values()) if hasattr(callback, "__dict__") else []
-    for kind in type(callback).__mro__:
-        if kind.__module__.partition(".")[0] not in ("keras", "tf_keras", "builtins"):
-            members += vars(kind).values()
-    codes = [member.__code__ for member in members if type(member).__name__ == "function"]
-    return any(_PROFILER_NAMES & set(c.co_names) for c in codes if isinstance(c, CodeType))
+    """Whether it is a `TensorBoard` callback with a `profile_batch`."""
+    return bool(private(callback, "_stop_batch"))
 
 
 def optimizer_steps(model: Any) -> int:
     """Batches that the optimizer has seen. `iterations` is divided under gradient accumulation."""
     optimizer = getattr(model, "optimizer", None)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
-    count = getattr(optimizer, "_iterations", None)
+    count = private(optimizer, "_iterations")
     # Keras 2's older optimizers create the variable when asked, and only then restore it.
-    restoring = "iter" in getattr(optimizer, "_deferred_dependencies", ())
-    if count is None and (restoring or not hasattr(optimizer, "_iterations")):
+    is_older = private(optimizer, "_hyper") is not None
+    restoring = "iter" in (private(optimizer, "_deferred_dependencies") or ())
+    if count is None and (restoring or not is_older):
         count = getattr(optimizer, "iterations", None)
     return 0 if count is None else int(count.numpy())

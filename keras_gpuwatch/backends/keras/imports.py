@@ -1,4 +1,4 @@
-"""Finds the user's Keras, and reaches into fits that were given no callback of ours."""
+"""Finds the user's Keras, and reaches into calls that were given no callback of ours."""
 
 import functools
 import importlib
@@ -8,7 +8,9 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
+from keras_gpuwatch.backends.keras.call import MODES
 from keras_gpuwatch.console import Console
+from keras_gpuwatch.record.report import Kind
 
 MISSING_FRAMEWORK = (
     "keras-gpuwatch needs Keras and a framework. Install one with an extra: "
@@ -28,25 +30,36 @@ def import_keras() -> ModuleType:
         raise ImportError(f"{MISSING_FRAMEWORK} ({error})") from error
 
 
-def call_before_every_fit(listener: Callable[[Any], None]) -> None:
-    """Pass `listener` each fit's `CallbackList` as training begins, once Keras is imported.
+def patch_keras(around_call: Callable[..., Any], on_begin: Callable[[Kind, Any], None]) -> None:
+    """Once Keras is imported, send every `fit`, `evaluate` and `predict` through `around_call`.
 
-    Every Keras calls that list's `on_train_begin`, also from a subclass's own `fit`, so `fit`
-    itself and its arguments can be left alone.
+    Args:
+        around_call: Takes the kind, Keras's own method, the model, the arguments and the keywords.
+        on_begin: Takes the kind and the `CallbackList`, before its first hook. A subclass's own
+            `fit` gets only this far.
     """
     from wrapt import register_post_import_hook
 
+    def patch_kind(keras: ModuleType, kind: Kind) -> None:
+        lists, name = keras.callbacks.CallbackList, f"on_{MODES[kind]}_begin"
+        method, hook = getattr(keras.Model, kind), getattr(lists, name)
+
+        @functools.wraps(method)
+        def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
+            return around_call(kind, method, self, args, kwargs)
+
+        @functools.wraps(hook)
+        def begin(self: Any, *args: Any, **kwargs: Any) -> Any:
+            on_begin(kind, self)
+            return hook(self, *args, **kwargs)
+
+        setattr(keras.Model, kind, watched)
+        setattr(lists, name, begin)
+
     def patch(keras: ModuleType) -> None:
         with Console().guard("Watching every fit"):
-            list_class = keras.callbacks.CallbackList
-            original = list_class.on_train_begin
-
-            @functools.wraps(original)
-            def on_train_begin(self: Any, *args: Any, **kwargs: Any) -> Any:
-                listener(self)
-                return original(self, *args, **kwargs)
-
-            list_class.on_train_begin = on_train_begin
+            for kind in MODES:
+                patch_kind(keras, kind)
 
     for name in ("keras", "tf_keras"):
         register_post_import_hook(patch, name)

@@ -5,14 +5,19 @@ import functools
 import inspect
 import math
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+from keras_gpuwatch.backends.adapter import is_keras_own
+from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.measure.step import leaves
 from keras_gpuwatch.record.devices import LayerNote, ModelTraits
+from keras_gpuwatch.record.model import ModelParts
 
 Row = tuple[str, str, list[Any]]  # a layer's name, class and weights
 
 _MAX_NOTES = 20
+_AUGMENTING = ("Random", "RandAugment", "AugMix", "CutMix", "MixUp")
 _CUDNN_NEEDS = {
     "activation": "tanh",
     "recurrent_activation": "sigmoid",
@@ -29,14 +34,16 @@ def _keras_bases(kind: type) -> frozenset[str]:
     return frozenset(base.__name__ for base in kind.__mro__ if base.__module__.startswith(packages))
 
 
-def _is_keras(value: Any, *class_names: str) -> bool:
+def is_keras(value: Any, *class_names: str) -> bool:
     kind: type = type(value)
     return not _keras_bases(kind).isdisjoint(class_names)
 
 
 def stored_value(variable: Any) -> Any:
     """The framework's tensor. Keras 3's public `value` would run the initializer if it has none."""
-    return variable._value if _is_keras(variable, "Variable", "KerasVariable") else variable
+    return (
+        private(variable, "_value") if is_keras(variable, "Variable", "KerasVariable") else variable
+    )
 
 
 def weights_by_layer(model: Any) -> Iterator[Row]:
@@ -49,7 +56,7 @@ def weights_by_layer(model: Any) -> Iterator[Row]:
 
 
 def _rows(model: Any) -> Iterator[Row]:
-    if _is_keras(model, "Layer"):
+    if is_keras(model, "Layer"):
         yield from _keras_rows(model, model.name, "")
     elif hasattr(model, "named_modules"):
         for name, module in model.named_modules():
@@ -61,7 +68,7 @@ def _rows(model: Any) -> Iterator[Row]:
 
 
 def _keras_rows(layer: Any, name: str, prefix: str) -> Iterator[Row]:
-    if _is_keras(layer, "Model"):
+    if is_keras(layer, "Model"):
         for inner in layer.layers:
             yield from _keras_rows(inner, prefix + inner.name, f"{prefix}{inner.name}/")
         if not layer.built:  # Keras 2 refuses to list its weights
@@ -75,32 +82,80 @@ def optimizer_variables(model: Any) -> list[Any]:
 
 
 def traits(model: Any, backend: str | None) -> ModelTraits | None:
-    if not _is_keras(model, "Layer"):
+    if not is_keras(model, "Layer"):
         return None
-    every = list(model._flatten_layers())
+    every = every_layer(model)
+    # On JAX and torch, any mask rules cuDNN out, whatever the arguments are.
+    masks = any(is_keras(one, "Masking") or getattr(one, "mask_zero", False) for one in every)
     recurrent = [layer for layer in every if _recurrent_kind(layer)]
     off_cudnn = [
         LayerNote(layer.name, type(layer).__name__, arguments)
         for layer in recurrent
-        if _has_cudnn_kernel(layer, backend) and (arguments := _cudnn_obstacles(layer))
+        if _has_cudnn_kernel(layer, backend, masks) and (arguments := _cudnn_obstacles(layer))
     ]
     without_xla = [
         LayerNote(layer.name, type(layer).__name__)
         for layer in every
         if not getattr(layer, "supports_jit", True) and not _recurrent_kind(layer)
     ]
+    metrics = private(model, "_compile_metrics._user_metrics", "compiled_metrics._user_metrics")
     return ModelTraits(
         dtype_policy=_main_policy(every),
         recurrent_layers=len(recurrent),
         off_cudnn=tuple(off_cudnn[:_MAX_NOTES]),
         without_xla=tuple(without_xla[:_MAX_NOTES]),
+        augmenting=_holding(model, _augments),
+        own_layers=_holding(model, _is_users_code),
+        own_metrics=tuple(map(_name, filter(_is_users_code, leaves(metrics))))[:_MAX_NOTES],
+        own_loss=any(map(_is_users_code, leaves(getattr(model, "loss", None)))),
     )
+
+
+def parts(model: Any) -> ModelParts | None:
+    if not is_keras(model, "Model"):
+        return None
+    losses = private(model, "compiled_loss._losses") or ()  # Keras 2 scopes each by its name
+    return ModelParts(
+        model.name,
+        {layer.name: type(layer).__name__ for layer in model.layers},
+        optimizer=private(getattr(model, "optimizer", None), "name", "_name"),
+        losses=tuple(_name(loss) for loss in leaves(losses) if loss is not None),
+        stock_step=is_keras_own(model.train_step),
+    )
+
+
+def every_layer(model: Any) -> list[Any]:
+    """`model` and the layers inside it, at any depth."""
+    flatten = private(model, "_flatten_layers")
+    return list(flatten()) if flatten else []
+
+
+def _holding(model: Any, test: Callable[[Any], bool]) -> tuple[str, ...]:
+    own = getattr(model, "layers", ())
+    return tuple(layer.name for layer in own if any(map(test, every_layer(layer))))[:_MAX_NOTES]
+
+
+def _augments(layer: Any) -> bool:
+    kind: type = type(layer)
+    return any(name.startswith(_AUGMENTING) for name in _keras_bases(kind))
+
+
+def _is_users_code(part: Any) -> bool:
+    if not callable(part):
+        return False
+    return is_keras(part, "Lambda") or not is_keras_own(
+        part if inspect.isroutine(part) else type(part)
+    )
+
+
+def _name(part: Any) -> str:
+    return str(getattr(part, "name", None) or getattr(part, "__name__", type(part).__name__))
 
 
 def _main_policy(every: list[Any]) -> str | None:
     parameters: collections.Counter[str] = collections.Counter()
     for layer in every:
-        own = vars(layer).get("_trainable_variables", vars(layer).get("_trainable_weights", ()))
+        own = private(layer, "_trainable_variables", "_trainable_weights") or ()
         for weight in own:
             shape = getattr(weight, "shape", ())
             parameters[layer.dtype_policy.name] += math.prod(int(n or 0) for n in shape)
@@ -108,14 +163,17 @@ def _main_policy(every: list[Any]) -> str | None:
 
 
 def _recurrent_kind(layer: Any) -> str | None:
-    cell = layer.cell if _is_keras(layer, "RNN") else None
-    return next((kind for kind in ("LSTM", "GRU") if _is_keras(cell, f"{kind}Cell")), None)
+    cell = layer.cell if is_keras(layer, "RNN") else None
+    return next((kind for kind in ("LSTM", "GRU") if is_keras(cell, f"{kind}Cell")), None)
 
 
-def _has_cudnn_kernel(layer: Any, backend: str | None) -> bool:
+def _has_cudnn_kernel(layer: Any, backend: str | None, masks: bool) -> bool:
     """Whether other arguments would help: on JAX and torch, that depends on the Keras release."""
     if backend == "tensorflow":
         return True
+    release = tuple(map(int, sys.modules["keras"].__version__.split(".")[:2]))
+    if masks or (backend == "torch" and (3, 10) <= release <= (3, 14)):  # those always fall back
+        return False
     name = str(_recurrent_kind(layer)).lower()
     kernel = getattr(sys.modules.get(f"keras.src.backend.{backend}.rnn"), name, None)
     if kernel is None or (backend, name) == ("jax", "gru"):
@@ -124,8 +182,9 @@ def _has_cudnn_kernel(layer: Any, backend: str | None) -> bool:
 
 
 def _cudnn_obstacles(layer: Any) -> tuple[str, ...]:
-    if not _is_keras(layer, "LSTM", "GRU"):
-        return (f"cell={type(layer.cell).__name__}",)
+    if not is_keras(layer, "LSTM", "GRU"):
+        # The layer could not stand in for a cell of the user's own.
+        return (f"cell={type(layer.cell).__name__}",) if is_keras_own(type(layer.cell)) else ()
     found = ["use_cudnn=False"] if getattr(layer, "use_cudnn", True) is False else []
     for argument, needed in _CUDNN_NEEDS.items():
         value = getattr(layer, argument, needed)

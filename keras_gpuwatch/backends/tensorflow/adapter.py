@@ -1,6 +1,5 @@
 """Timing on TensorFlow, where the batch is fetched inside the train function."""
 
-import contextlib
 import json
 import os
 import time
@@ -9,79 +8,98 @@ from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python import pywrap_tfe
 from tensorflow.python.eager import context
 from tensorflow.python.framework.config import is_op_determinism_enabled
 
-from keras_gpuwatch.backends.adapter import Adapter, Worker
-from keras_gpuwatch.backends.tensorflow.iterator import (
-    GraphFetches,
-    GraphLog,
-    TimedIterator,
-    TimedIteratorSpec,
-    calling,
-)
+from keras_gpuwatch.backends.adapter import Adapter, is_keras_own
+from keras_gpuwatch.backends.private import private, private_module
+from keras_gpuwatch.backends.tensorflow.devices import has_started
+from keras_gpuwatch.backends.tensorflow.distributed import TimedIterator, TimedIteratorSpec
 from keras_gpuwatch.backends.tensorflow.profiler import TensorFlowProfiler
-from keras_gpuwatch.console import Console
+from keras_gpuwatch.backends.tensorflow.relay import Relays
 from keras_gpuwatch.measure.captures import Profiler
 from keras_gpuwatch.measure.completion import Fence
-from keras_gpuwatch.measure.per_model import PerModel
-from keras_gpuwatch.measure.step import Shapes, Step, samples_in, shapes_of
+from keras_gpuwatch.measure.per_model import PerModel, weakly
+from keras_gpuwatch.measure.step import Overlapped, Shapes, Step, dtype_name, samples_in, shapes_of
+from keras_gpuwatch.record.report import Worker
 
 _EAGER_TENSOR = tf.__internal__.EagerTensor
+_shape_tuple = private(_EAGER_TENSOR, "_shape_tuple")  # many times as fast as `shape`
+_TRACING = private_module(
+    "tensorflow.python.eager.polymorphic_function.tracing_compilation",
+    "tensorflow.python.eager.polymorphic_function.tracing_compiler",
+    "tensorflow.python.eager.function",
+)
 _ASYNCHRONOUS = "GPU"
-_graph_logs: PerModel[GraphLog] = PerModel()
+_RELAY = "gpuwatch_relay"  # kept on the iterator, so that it is freed with that
+_relays: PerModel[Relays] = PerModel()
 
 
 class TensorFlowAdapter(Adapter):
     name = "tensorflow"
 
-    def __init__(self, model: Any, clock: Callable[[], float], console: Console) -> None:
-        super().__init__(model, clock, console)
-        self._fetches: _Fetches | None = None
-        # What `_spec` was chosen for. The iterator is weak, or its buffers would outlive it.
+    def __init__(self, model: Any, clock: Callable[[], float]) -> None:
+        super().__init__(model, clock)
+        # What the way of timing was chosen for. Weak, or the iterator's buffers would outlive it.
         self._iterator: Callable[[], Any] = lambda: None
         self._function: Callable[[], Any] = lambda: None
-        self._deterministic = False
-        self._spec: TimedIteratorSpec | None = None
+        self._deterministic = self._is_stock = False
+        self._in_graph: Callable[[Any], Any] | None = None  # gives the iterator that is timed
+        self._eager_methods: tuple[str, ...] = ()
         self._training_iterator: object = None  # a weak reference, kept for its callback
-        if log := _graph_logs.get(model):
-            log.reset()  # an interrupted fit may have left a fetch in it
+        self._relays = _relays.get(model)
+        self._step: Step | None = None  # during a call, as is the next
+        self._shadowed: Any = None
+        if self._relays:
+            self._relays.log.reset()  # an interrupted fit may have left a fetch in it
 
     def before_call(self, function: Any, args: tuple[Any, ...], step: Step) -> tuple[Any, ...]:
         if len(args) != 1:
             return args
-        if (
-            args[0] is not self._iterator()
-            or function is not self._function()
-            or is_op_determinism_enabled() != self._deterministic
-        ):
-            self._meet(function, args[0], step.validation)
-        if self._spec is None:
+        data = args[0]
+        if type(data) is list:  # Keras 3's `predict` has just fetched these
+            step.fetch_s, step.launched = self.clock() - step.launched, self.clock()
+            for batch in data:
+                self.count(step, self.shapes(batch))
             return args
-        calling.timer = self._fetches = _Fetches(self)
-        step.launched = self.clock()
-        return (TimedIterator(args[0], self._spec),)
+        if data is not self._iterator() or function is not self._function():
+            self._meet(function, data, step.validation)
+        self._step = step
+        if self._in_graph is not None:
+            if is_op_determinism_enabled() != self._deterministic:
+                self._meet(function, data, step.validation)
+            step.launched = self.clock()
+            return (self._in_graph(data),)
+        if self._eager_methods:
+            self._shadowed, fields = data, vars(data)
+            fields[self._eager_methods[0]], fields["get_next_as_optional"] = (
+                self._next,
+                self._optional,
+            )
+        return args
 
     def after_call(self, step: Step) -> None:
-        fetches = self._fetches
-        calling.timer = self._fetches = None
-        if fetches is None:
+        if self._step is None:
             return
-        if fetches.batches:
-            for batch in fetches.batches:
-                self.count(step, batch)
-            step.fetch_s = step.wait_s = fetches.seconds
-        elif log := _graph_logs.get(self.model):
-            ended, call_s = time.time(), self.clock() - step.launched
-            _fill_from_graph(step, log.take(self.spe > 1), call_s, ended)
-        step.launched += step.wait_s
+        iterator, self._shadowed, self._step = self._shadowed, None, None
+        if iterator is not None:
+            for name in self._eager_methods:
+                del vars(iterator)[name]
+        elif self._in_graph is not None and self._relays is not None:
+            self._read_log(self._relays, step)
+        if not step.batches:
+            step.fetch_s = None
+        step.launched += (step.fetch_s or 0.0) if step.overlapped is None else 0.0
 
     def shapes(self, batch: Any) -> Shapes:
+        if self.dtypes is None:
+            self.meet_batch(batch)
         if isinstance(batch, (tuple, dict)):
             shapes: Shapes = ()
             for item in batch.values() if isinstance(batch, dict) else batch:
                 plain = type(item) is _EAGER_TENSOR  # the usual case, which must be quick
-                shapes += (item._shape_tuple(),) if plain else self.shapes(item)
+                shapes += (_shape_tuple(item),) if plain else self.shapes(item)
             return shapes
         if isinstance(batch, tf.distribute.DistributedValues):
             replicas = [shape for value in batch.values for shape in shapes_of(value) if shape]
@@ -89,10 +107,10 @@ class TensorFlowAdapter(Adapter):
             return ((rows, *replicas[0][1:]),) if replicas else ()
         return shapes_of(batch)
 
-    def fence(self, keras_waits: bool) -> Fence | None:
-        if keras_waits or context.context_safe() is None or not context.context()._initialized:
+    def fence(self) -> Fence | None:
+        if not has_started():
             return None
-        variables = getattr(self.model, "variables", ())
+        variables = getattr(self.model(), "variables", ())
         names = [(v if isinstance(v, tf.Variable) else v.value).device for v in variables]
         names = names or [device.name for device in tf.config.list_logical_devices()]
         gpu = next((name for name in names if _ASYNCHRONOUS in name), None)
@@ -111,93 +129,112 @@ class TensorFlowAdapter(Adapter):
         job = json.dumps(cluster, sort_keys=True) + os.environ.get("SLURM_JOB_ID", "")
         return Worker(rank, chiefs + len(cluster.get("worker", ())), job)
 
+    def replicas(self) -> int:
+        return int(self._strategy().num_replicas_in_sync)
+
     def is_eager(self) -> bool | None:
-        return bool(getattr(self.model, "run_eagerly", False) or tf.config.functions_run_eagerly())
+        return bool(
+            getattr(self.model(), "run_eagerly", False) or tf.config.functions_run_eagerly()
+        )
+
+    def eager_check(self) -> Callable[[], bool | None]:
+        """Each eager tensor takes the next id, and an eager step makes many for each weight."""
+        many = max(100, 10 * len(getattr(self.model(), "trainable_variables", ())))
+        first = pywrap_tfe.TFE_Py_UID()
+        return lambda: bool(pywrap_tfe.TFE_Py_UID() - first > many)
+
+    def compiling_s(self) -> float:
+        counter = private(_TRACING, "_graph_building_time_counter")
+        return float(counter.get_cell().value() / 1e6) if counter else 0.0
 
     def _strategy(self) -> Any:
-        return getattr(self.model, "distribute_strategy", None) or tf.distribute.get_strategy()
+        return getattr(self.model(), "distribute_strategy", None) or tf.distribute.get_strategy()
 
     def _meet(self, function: Any, iterator: Any, validation: bool) -> None:
-        """Work out whether `function` can be given a timed `iterator`, and under which type."""
+        """Work out how `function` fetches from `iterator`, and so how that can be timed."""
         self._iterator = self._function = lambda: None
-        self._spec, self._deterministic = None, is_op_determinism_enabled()
-        if not isinstance(iterator, (tf.data.Iterator, tf.distribute.DistributedIterator)):
+        self._in_graph, self._eager_methods = None, ()
+        self._deterministic, self._is_stock = is_op_determinism_enabled(), is_keras_own(function)
+        is_local = isinstance(iterator, tf.data.Iterator)
+        if not is_local and not isinstance(iterator, tf.distribute.DistributedIterator):
             return
-        self._iterator = weakref.ref(iterator)
+        self._iterator, self._function = weakref.ref(iterator), weakly(function)
         if not validation:
-            freed = self.on_iterator_freed
-            self._training_iterator = weakref.ref(iterator, lambda _: freed())
-        with contextlib.suppress(TypeError):  # weak too, since it holds the model
-            self._function = weakref.ref(function)
-        # Someone else's traced function may insist on the real iterator's type.
-        foreign = hasattr(function, "get_concrete_function") and "keras" not in str(
-            getattr(function.python_function, "__module__", "")
-        )
-        on_tpu = "TPU" in type(self._strategy()).__name__
-        if not foreign and not on_tpu and hasattr(iterator, "_type_spec"):
-            self._spec = TimedIteratorSpec(iterator._type_spec, self._deterministic)
+            self._training_iterator = weakref.ref(iterator, self.on_iterator_freed)
+        names = private(function, "__code__.co_names") or ()
+        fetches_eagerly = self.is_eager() or (self.spe == 1 and "get_next_as_optional" in names)
+        if fetches_eagerly or not self._is_stock:
+            plain = "_next_internal" if is_local else "get_next"
+            self._eager_methods = (
+                (plain, "get_next_as_optional") if private(iterator, plain) else ()
+            )
+        elif is_local or (context.global_seed() is None and "TPU" not in repr(self._strategy())):
+            self._time_in_graph(iterator, is_local)
 
+    def _time_in_graph(self, iterator: Any, is_local: bool) -> None:
+        relays = self._relays = self._relays or _relays.set(self.model(), Relays())
+        if self.dtypes is None:
+            specs = tf.nest.flatten(iterator.element_spec)
+            self.dtypes = tuple(dtype_name(s) for s in specs if private(s, "shape.rank") != 0)
+        if not is_local:
+            spec = TimedIteratorSpec(
+                private(iterator, "_type_spec"), relays.log, self._deterministic
+            )
+            self._in_graph = lambda data: TimedIterator(data, spec)
+        elif (relay := relays.around(iterator, self._deterministic)) is not None:
+            vars(iterator)[_RELAY] = relay
+            self._in_graph = lambda data: vars(data)[_RELAY]
 
-def _fill_from_graph(step: Step, fetches: GraphFetches, call_s: float, ended: float) -> None:
-    if not fetches.batches:
-        return
-    step.batches, step.shapes = fetches.batches, fetches.shapes
-    step.samples = None if samples_in(fetches.shapes) is None else fetches.samples
-    step.fetch_s = step.wait_s = fetches.fetch_s
-    if fetches.batches > 1:
-        # Each fetch overlaps the step before it, so estimate one step's compute from the last
-        # batch. If that batch came late, one step is left after it. If it came early, two steps
-        # are left after it was asked for.
-        # Leaving the function is taken to cost what entering it did.
-        entry_s = fetches.first_began - (ended - call_s)
-        ended -= min(entry_s, (ended - fetches.last_ready) / 2)
-        compute_s = min(ended - fetches.last_ready, (ended - fetches.last_began) / 2)
-        wait_s = ended - fetches.first_began - fetches.batches * compute_s
-        wait_s = max(wait_s, fetches.first_ready - fetches.first_began)
-        step.wait_s = min(wait_s, fetches.fetch_s)
+    def _read_log(self, relays: Relays, step: Step) -> None:
+        returned = self.clock() - step.launched
+        began, fetches = time.time() - returned, relays.log.take(self.spe > 1)
+        if fetches.batches:
+            step.batches, step.shapes, step.fetch_s = (
+                fetches.batches,
+                fetches.shapes,
+                fetches.fetch_s,
+            )
+            step.samples = None if samples_in(fetches.shapes) is None else fetches.samples
+        if fetches.batches > 1:
+            step.overlapped = Overlapped._make([*(at - began for at in fetches.moments), returned])
 
+    def _fetch(self, method: str) -> tuple[Any, Step | None]:
+        iterator, step, began = self._shadowed, self._step, self.clock()
+        result = getattr(type(iterator), method)(iterator)
+        if step is None or not context.executing_eagerly():
+            return result, None
+        step.fetch_s = (step.fetch_s or 0.0) + self.clock() - began
+        return result, step
 
-class _Fetches:
-    """The fetches of one call. The timed iterator hands each one to `fetch`."""
+    def _next(self, *_: Any, **__: Any) -> Any:
+        batch, step = self._fetch(self._eager_methods[0])
+        if step is not None:
+            self.count(step, self.shapes(batch))
+        return batch
 
-    __slots__ = ("_adapter", "batches", "seconds")
-
-    def __init__(self, adapter: TensorFlowAdapter) -> None:
-        self._adapter = adapter
-        self.batches: list[Any] = []
-        self.seconds = 0.0
-
-    def fetch(self, fetch: Callable[[], Any], optional: bool) -> Any:
-        adapter = self._adapter
-        if not context.executing_eagerly():
-            log = _graph_logs.get(adapter.model) or _graph_logs.set(adapter.model, GraphLog())
-            return log.timed(fetch, is_op_determinism_enabled(), adapter.console)
-        began = adapter.clock()
-        result = fetch()
-        self.seconds += adapter.clock() - began
-        if not optional:
-            self.batches.append(result)
-        elif adapter.spe == 1:
-            return _WatchedOptional(result, self.batches)
-        elif result.has_value():  # this one goes through `tf.while_loop`, so no stand-in will do
-            self.batches.append(result.get_value())
-        return result
+    def _optional(self) -> Any:
+        optional, step = self._fetch("get_next_as_optional")
+        if step is not None and self._is_stock and self.spe == 1:
+            return _WatchedOptional(optional, self, step)
+        if step is not None and optional.has_value():
+            self.count(step, self.shapes(optional.get_value()))
+        return optional
 
 
 class _WatchedOptional:
     """Notes the batch as Keras unpacks it, which saves running those ops twice."""
 
-    __slots__ = ("_batches", "_optional")
+    __slots__ = ("_adapter", "_optional", "_step")
 
-    def __init__(self, optional: Any, batches: list[Any]) -> None:
-        self._optional, self._batches = optional, batches
+    def __init__(self, optional: Any, adapter: Adapter, step: Step) -> None:
+        self._optional, self._adapter, self._step = optional, adapter, step
 
     def has_value(self) -> Any:
         return self._optional.has_value()
 
     def get_value(self) -> Any:
         batch = self._optional.get_value()
-        self._batches.append(batch)
+        self._adapter.count(self._step, self._adapter.shapes(batch))
         return batch
 
     def __getattr__(self, name: str) -> Any:

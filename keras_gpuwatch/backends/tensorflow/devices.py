@@ -1,4 +1,4 @@
-"""TensorFlow's devices. `backends.devices.Adapter` says what each function does."""
+"""TensorFlow's devices. `backends.devices.DeviceView` says what each function does."""
 
 import contextlib
 import dataclasses
@@ -10,6 +10,7 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.eager import context
 
+from keras_gpuwatch.backends.private import private
 from keras_gpuwatch.record.devices import Framework
 from keras_gpuwatch.system import cuda
 from keras_gpuwatch.system.gpus import Accelerator
@@ -23,9 +24,9 @@ def _labels(*names: str | None) -> tuple[str, ...]:
     return tuple(match[0].replace("*", "0") for match in matches if match)
 
 
-def _started() -> bool:
+def has_started() -> bool:
     """Until then, listing logical devices would freeze the user's device configuration."""
-    return getattr(context.context_safe(), "_context_handle", None) is not None
+    return private(context.context_safe(), "_context_handle") is not None
 
 
 def _logical_gpus() -> tuple[str, ...]:
@@ -34,7 +35,7 @@ def _logical_gpus() -> tuple[str, ...]:
 
 def locate(value: Any) -> tuple[str, ...]:
     if isinstance(value, tf.distribute.DistributedValues):
-        return tuple(label for part in value._values for label in locate(part))
+        return tuple(label for part in private(value, "_values") or () for label in locate(part))
     if isinstance(value, (tf.SparseTensor, tf.RaggedTensor)):
         return locate(value.values)
     if isinstance(value, (tf.Tensor, tf.Variable)):
@@ -48,13 +49,11 @@ def values_in_flight(model: Any) -> dict[int, Any]:
 
 def step_devices(model: Any, weights_on: set[str]) -> set[str]:
     # Unlike JAX and torch, TensorFlow runs ops where they are asked for and copies weights there.
-    strategy = getattr(model, "_distribute_strategy", None) or getattr(
-        model, "_distribution_strategy", None
-    )
+    strategy = private(model, "_distribute_strategy", "_distribution_strategy")
     if strategy is not None:
         with contextlib.suppress(RuntimeError, NotImplementedError):  # the default strategy
             return set(_labels(*strategy.extended.worker_devices))
-    if not _started():
+    if not has_started():
         return weights_on
     if cpu_scope():
         return {"CPU:0"}
@@ -63,7 +62,7 @@ def step_devices(model: Any, weights_on: set[str]) -> set[str]:
 
 
 def devices_in_use() -> set[str]:
-    if not _started() or tf.config.list_logical_devices("TPU"):
+    if not has_started() or tf.config.list_logical_devices("TPU"):
         return set()
     if cpu_scope() or not _logical_gpus():
         return {"CPU:0"}
@@ -100,13 +99,13 @@ def _memory(label: str, limit_mib: float | None) -> dict[str, float]:
 
 
 def cpu_scope() -> str | None:
-    in_scope = _started() and "CPU" in context.context().device_name
+    in_scope = has_started() and "CPU" in context.context().device_name
     return 'tf.device("/CPU:0")' if in_scope else None
 
 
 def framework() -> Framework:
     facts = Framework("tensorflow", tf.__version__, built_for_cuda=tf.test.is_built_with_cuda())
-    if _started():
+    if has_started():
         present = len(tf.config.list_physical_devices("GPU"))
         hidden = present and not tf.config.get_visible_devices("GPU")
         facts = dataclasses.replace(
@@ -157,5 +156,11 @@ def list_gpus() -> list[str]:
 
 
 def multiply() -> tuple[tuple[str, ...], float]:
-    product = tf.matmul(tf.ones((8, 8)), tf.ones((8, 8)))
-    return locate(product), float(tf.reduce_sum(product))
+    def product(ones: Any) -> Any:
+        images = tf.nn.conv2d(ones[None, :, :, None], tf.ones((1, 1, 1, 1)), 1, "SAME")
+        return tf.matmul(images[0, :, :, 0], tf.exp(ones - 1))
+
+    # Keras 3 compiles with XLA on a GPU, and Keras 2 does not.
+    with_xla = tuple(map(int, tf.__version__.split(".")[:2])) >= (2, 16) and bool(list_gpus())
+    result = tf.function(product, jit_compile=with_xla)(tf.ones((8, 8)))
+    return locate(result), float(tf.reduce_sum(result))

@@ -1,11 +1,14 @@
 """Reads a tf.data pipeline's stages from the dataset object."""
 
-from types import CodeType
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.ops import script_ops
 
+from keras_gpuwatch.backends.places import in_framework, place
+from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.measure.step import dtype_name, size_mib
 from keras_gpuwatch.record.inputs import Loader, Stage
 
 _MAX_STAGES = 64
@@ -14,21 +17,16 @@ _ASYNC_KINDS = ("Prefetch", "MapAndBatch")
 _SIZES = {
     "Shuffle": "_buffer_size",
     "Prefetch": "_buffer_size",
+    "Skip": "_count",
+    "Shard": "_num_shards",
     "Batch": "_batch_size",
     "PaddedBatch": "_batch_size",
 }
 
 
 def describe_pipeline(dataset: Any, continues: bool = False) -> Loader:
-    stages: list[Stage] = []
-    pending = [dataset]
-    while pending and len(stages) < _MAX_STAGES:
-        node = pending.pop()
-        stage = _stage(node)
-        if stage.kind not in _WRAPPERS:
-            stages.append(stage)
-        pending += getattr(node, "_inputs", list)()
-    stages.reverse()
+    described = [describe_stage(node) for node in itertools.islice(nodes(dataset), _MAX_STAGES)]
+    stages = [stage for stage in reversed(described) if stage.kind not in _WRAPPERS]
     options = dataset.options()
     untuned = options.autotune.enabled is False
     return Loader(
@@ -40,31 +38,56 @@ def describe_pipeline(dataset: Any, continues: bool = False) -> Loader:
     )
 
 
-def python_op_code(loader: Loader) -> frozenset[CodeType]:
-    """Return the function through which TensorFlow calls Python, if the pipeline does that."""
-    calls_python = any(stage.calls_python for stage in loader.stages)
-    return frozenset([script_ops.FuncRegistry.__call__.__code__] if calls_python else [])
+def nodes(dataset: Any) -> Iterator[Any]:
+    """The pipeline's datasets, from its end back to its sources."""
+    pending = [dataset]
+    while pending:
+        yield (node := pending.pop())
+        pending += inputs_of(node)
 
 
-def _stage(node: Any) -> Stage:
+def inputs_of(node: Any) -> list[Any]:
+    return list((private(node, "_inputs") or list)())
+
+
+def describe_stage(node: Any) -> Stage:
     kind = type(node).__name__.strip("_").replace("Dataset", "").removeprefix("Parallel")
-    wrapped = getattr(node, "_map_func", None) or getattr(node, "_predicate", None)
-    function, ops = None, ()
-    if wrapped is not None:
-        function = _function_name(getattr(wrapped, "_func", None))
-        graph = getattr(getattr(wrapped, "function", None), "graph", None)
-        ops = tuple(sorted({op.type for op in graph.get_operations()})) if graph else ()
+    wrapped = private(node, "_map_func", "_predicate")
+    function, graph = _function_name(private(wrapped, "_func")), private(wrapped, "function.graph")
+    ops = graph.get_operations() if graph else []
+    where, helper = _added_at(ops[0].traceback) if ops else (None, None)
     if function == "flat_map_fn" and kind == "FlatMap":
         kind, function = "Generator", None
+    sizes = [_element_mib(spec) for spec in tf.nest.flatten(node.element_spec)]
     return Stage(
         kind=kind,
-        name=getattr(node, "_name", None) or None,
-        function=function,
-        ops=ops,
-        parallel_calls=_integer(getattr(node, "_num_parallel_calls", None)),
-        size=_integer(getattr(node, _SIZES.get(kind, ""), None)),
+        name=private(node, "_name") or None,
+        function=None if helper else function,
+        ops=tuple(sorted({op.type for op in ops})),
+        parallel_calls=_integer(private(node, "_num_parallel_calls")),
+        size=_integer(private(node, _SIZES[kind])) if kind in _SIZES else None,
         count=_count(node),
+        place=where,
+        helper=helper,
+        element_mib=None if None in sizes else sum(filter(None, sizes)),
     )
+
+
+def _added_at(stack: Any) -> tuple[str | None, str | None]:
+    """From the stack on which a stage's function was traced: the user's line, and the function
+    that they called there, unless that was a method of `Dataset`."""
+    frames = list(stack)
+    for position in reversed(range(len(frames) - 1)):
+        frame, called = frames[position : position + 2]
+        if not in_framework(frame.filename):
+            is_method = hasattr(tf.data.Dataset, called.name) or called.name == "new_func"
+            return place(frame.filename, frame.lineno), None if is_method else called.name
+    return None, None
+
+
+def _element_mib(spec: Any) -> float | None:
+    is_known = isinstance(spec, tf.TensorSpec) and spec.shape.rank is not None
+    return size_mib(spec.shape.as_list(), dtype_name(spec)) if is_known else None
 
 
 def _count(node: Any) -> int | None:
@@ -77,10 +100,8 @@ def _count(node: Any) -> int | None:
 
 def _function_name(function: Any) -> str | None:
     function = getattr(function, "func", function)  # a functools.partial
-    code = getattr(function, "__code__", None)
-    if code is not None and code.co_name == "<lambda>":
-        return f"lambda at line {code.co_firstlineno}"
-    return getattr(function, "__name__", None) or (function and type(function).__name__)
+    name = getattr(function, "__name__", None) or (function and type(function).__name__)
+    return "lambda" if name == "<lambda>" else name
 
 
 def _integer(value: Any) -> int | None:

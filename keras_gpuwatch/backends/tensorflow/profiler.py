@@ -1,37 +1,41 @@
-"""TensorFlow's profiler."""
+"""TensorFlow's profiler. It traces a GPU whatever is asked: options can only raise its levels."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import tensorflow as tf
-from tensorflow.python.profiler import profiler_v2
 
-from keras_gpuwatch.measure.captures import ProfilerBusy
+from keras_gpuwatch.backends.giving_way import give_way_to_others
+from keras_gpuwatch.backends.shadows import Shadows
+from keras_gpuwatch.measure.captures import FETCH, ProfilerBusy
 
 
 class TensorFlowProfiler:
     name = "tensorflow"
 
     def __init__(self) -> None:
-        self._session: Any = None
+        self._shadows = Shadows()
 
-    def start(self, folder: str, host_only: bool) -> None:
-        options = tf.profiler.experimental.ProfilerOptions(device_tracer_level=int(not host_only))
+    def start(self, folder: str, give_way: Callable[[], None]) -> None:
         try:
-            tf.profiler.experimental.start(folder, options)
+            tf.profiler.experimental.start(folder)
         except tf.errors.AlreadyExistsError:
             raise ProfilerBusy from None
-        self._session = getattr(profiler_v2, "_profiler", None)
+        self._shadows = give_way_to_others(give_way)
 
-    def marker(self, step: int) -> AbstractContextManager[Any]:
+    def marker(self, step: int, batches: int) -> AbstractContextManager[Any]:
         # XProf finds steps by this name and `_r`, and their input time by the fetch inside.
         marker: AbstractContextManager[Any]
-        marker = tf.profiler.experimental.Trace("train", step_num=step, _r=1)
+        marker = tf.profiler.experimental.Trace("train", step_num=step, batches=batches, _r=1)
+        return marker
+
+    def fetch_marker(self) -> AbstractContextManager[Any]:
+        marker: AbstractContextManager[Any] = tf.profiler.experimental.Trace(FETCH)
         return marker
 
     def stop(self) -> None:
-        session, self._session = self._session, None
-        if session is not getattr(profiler_v2, "_profiler", None):
-            raise RuntimeError("other code stopped the profiler in the middle of our capture")
-        del session  # the profiler is free only once nothing refers to its session
-        tf.profiler.experimental.stop()
+        try:
+            tf.profiler.experimental.stop()
+        finally:
+            self._shadows.remove()

@@ -1,16 +1,18 @@
 """Timing on torch, where the batch is fetched before the step's first hook."""
 
 import os
-import warnings
-from contextlib import AbstractContextManager
+import sys
 from typing import Any
 
 import torch
 
-from keras_gpuwatch.backends.adapter import Adapter, Worker
-from keras_gpuwatch.measure.captures import Profiler, ProfilerBusy
+from keras_gpuwatch.backends.adapter import Adapter
+from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.backends.torch.profiler import TorchProfiler
+from keras_gpuwatch.measure.captures import Profiler
 from keras_gpuwatch.measure.completion import Fence
 from keras_gpuwatch.measure.step import Step
+from keras_gpuwatch.record.report import Worker
 
 
 class TorchAdapter(Adapter):
@@ -20,21 +22,24 @@ class TorchAdapter(Adapter):
     def before_call(self, function: Any, args: tuple[Any, ...], step: Step) -> tuple[Any, ...]:
         if len(args) == 1 and isinstance(args[0], list) and args[0]:
             for batch in args[0]:
-                self.count(step, batch)
-            step.fetch_s, step.copy_is_serial = step.wait_s, True
-        step.launched = self.clock()
+                self.count(step, self.shapes(batch))
+            step.fetch_s, step.copy_is_serial = step.busy_s, True
         return args
 
-    def fence(self, keras_waits: bool) -> Fence | None:
-        if keras_waits or not torch.cuda.is_initialized():
+    def fence(self) -> Fence | None:
+        if not torch.cuda.is_initialized():
             return None
-        devices = [p.device for p in getattr(self.model, "parameters", list)()]
+        devices = [p.device for p in getattr(self.model(), "parameters", list)()]
         if not devices:
             return _EventFence(torch.cuda.current_device())
         return next((_EventFence(device) for device in devices if device.type == "cuda"), None)
 
     def profiler(self) -> Profiler:
-        return _TorchProfiler()
+        return TorchProfiler(self.model)
+
+    def compiling_s(self) -> float:
+        times = private(sys.modules.get("torch._dynamo.utils"), "compilation_time_metrics") or {}
+        return float(sum(times.get("_compile.compile_inner", ())))
 
     def worker(self) -> Worker:
         distributed = torch.distributed
@@ -60,40 +65,6 @@ class _EventFence:
     def wait(self, token: Any) -> None:
         with torch.cuda.device(self._device):  # or this thread would open a context on card 0
             token.synchronize()
-
-
-class _TorchProfiler:
-    name = "torch"
-
-    def __init__(self) -> None:
-        self._profile: Any = None
-        self._folder = ""
-
-    def start(self, folder: str, host_only: bool) -> None:
-        if torch.autograd._profiler_enabled() or torch.autograd.profiler._is_profiler_enabled:
-            raise ProfilerBusy
-        activities = [torch.profiler.ProfilerActivity.CPU]
-        if torch.cuda.is_initialized() and not host_only:
-            activities.append(torch.profiler.ProfilerActivity.CUDA)
-        try:
-            # Otherwise the profiler belongs to one thread, and no other can stop it after a crash.
-            config = torch._C._profiler._ExperimentalConfig(profile_all_threads=True)
-        except TypeError:
-            raise RuntimeError("captures need a torch whose profiler can span threads") from None
-        self._folder = folder
-        self._profile = torch.profiler.profile(activities=activities, experimental_config=config)
-        with warnings.catch_warnings():  # about profiling in cycles, which this does not
-            warnings.filterwarnings("ignore", ".*Profiler clears events")
-            self._profile.start()
-
-    def marker(self, step: int) -> AbstractContextManager[Any]:
-        marker: AbstractContextManager[Any] = torch.profiler.record_function(f"ProfilerStep#{step}")
-        return marker
-
-    def stop(self) -> None:
-        profile, self._profile = self._profile, None
-        profile.stop()
-        profile.export_chrome_trace(os.path.join(self._folder, "steps.pt.trace.json"))
 
 
 ADAPTER = TorchAdapter

@@ -1,7 +1,8 @@
-"""torch's devices. `backends.devices.Adapter` says what each function does."""
+"""torch's devices. `backends.devices.DeviceView` says what each function does."""
 
 import os
 import re
+import sys
 from typing import Any
 
 import torch
@@ -74,6 +75,8 @@ def framework() -> Framework:
     compiled_for = re.findall(r"\d+", " ".join(torch.cuda.get_arch_list())) if started else []
     capabilities = [int(number) / 10 for number in compiled_for]
     on_cpu = os.getenv("KERAS_TORCH_DEVICE", "").lower().startswith("cpu")
+    # Keras has asked whether CUDA starts. Asking first would spoil later forks.
+    failed = "keras" in sys.modules and not on_cpu and not torch.cuda.is_available()
     return Framework(
         "torch",
         str(torch.__version__),
@@ -81,7 +84,7 @@ def framework() -> Framework:
         cuda_major=int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None,
         oldest_capability=min(capabilities, default=None),
         newest_capability=max(capabilities, default=None),
-        gpus=torch.cuda.device_count() if started else None,
+        gpus=torch.cuda.device_count() if started else 0 if failed else None,
         kept_on_cpu_by="KERAS_TORCH_DEVICE=cpu" if on_cpu else None,
     )
 
@@ -97,5 +100,5 @@ def list_gpus() -> list[str]:
 def multiply() -> tuple[tuple[str, ...], float]:
     default = next(iter(list_gpus()), "CPU:0").replace("GPU", "cuda").lower()  # as Keras chooses
     ones = torch.ones((8, 8), device=os.getenv("KERAS_TORCH_DEVICE") or default)
-    product = ones @ ones
+    product = torch.nn.functional.conv2d(ones[None], ones[None, None, :1, :1])[0] @ ones
     return locate(product), float(product.sum())

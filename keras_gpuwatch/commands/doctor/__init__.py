@@ -1,6 +1,7 @@
 """`keras-gpuwatch doctor`: will Keras use my GPU, which one, and if not, why not?"""
 
 import json
+from argparse import Namespace
 
 from keras_gpuwatch.commands.doctor.facts import examine
 from keras_gpuwatch.commands.doctor.verdict import conclude, render
@@ -8,8 +9,8 @@ from keras_gpuwatch.console import show
 from keras_gpuwatch.record.codec import encode
 
 
-def run_doctor(as_json: bool = False) -> int:
+def run(arguments: Namespace) -> int:
     """Print the answer. Return 0 if there is one, even a no, and 1 if there is none."""
     answer = conclude(examine())
-    show(json.dumps(encode(answer), indent=2) if as_json else render(answer))
+    show(json.dumps(encode(answer), indent=2) if arguments.json else render(answer))
     return 1 if answer.will_use_gpu is None else 0

@@ -6,7 +6,7 @@ import json
 import sys
 from pathlib import Path
 
-from keras_gpuwatch.backends.devices import adapter
+from keras_gpuwatch.backends.registry import devices_for
 from keras_gpuwatch.commands.doctor.facts import MARK, ListedGpu
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.record.codec import encode
@@ -48,7 +48,7 @@ def _machine() -> None:
 
 
 def _framework(backend: str) -> None:
-    devices = adapter(backend)
+    devices = devices_for(backend)
     assert devices is not None
     _tell(framework=devices.framework())
     accelerators = [devices.accelerator(label) for label in devices.list_gpus()]

@@ -6,7 +6,14 @@ from dataclasses import dataclass
 
 from keras_gpuwatch.commands.doctor.facts import Facts
 from keras_gpuwatch.console import printable
-from keras_gpuwatch.diagnosis.no_gpu import NAMES, Cause, is_newer_than_build, upgrade, why_no_gpu
+from keras_gpuwatch.diagnosis.no_gpu import (
+    NAMES,
+    Obstacle,
+    is_newer_than_build,
+    reinstall,
+    upgrade,
+    why_no_gpu,
+)
 from keras_gpuwatch.record.devices import Framework, Gpu
 
 
@@ -14,7 +21,7 @@ from keras_gpuwatch.record.devices import Framework, Gpu
 class Answer:
     will_use_gpu: bool | None  # None where that could not be found out
     summary: str
-    causes: tuple[Cause, ...]
+    causes: tuple[Obstacle, ...]
     notes: tuple[str, ...]
     facts: Facts
 
@@ -42,36 +49,36 @@ def conclude(facts: Facts) -> Answer:
     return Answer(False, summary, tuple(causes), notes, facts)
 
 
-def _no_answer(facts: Facts) -> Cause:
+def _no_answer(facts: Facts) -> Obstacle:
     backend = facts.backend
     if facts.timed_out:
         subject = "the NVIDIA driver" if facts.machine_failure else NAMES[backend]
         reason = f"{subject} gave {facts.machine_failure or facts.framework_failure}"
-        return Cause("no_answer", reason, "See whether `nvidia-smi` answers. If not, reboot.")
+        return Obstacle("no_answer", reason, "See whether `nvidia-smi` answers. If not, reboot.")
     if backend in facts.installed:
         reason = f"{NAMES[backend]} does not load ({facts.framework_failure})"
-        return Cause(
+        return Obstacle(
             "import_failed", reason, f'Run `python -c "import {backend}"` for the details.'
         )
     other = facts.installed[0] if facts.installed else None
     if backend not in NAMES:
         reason = f"Keras is set to the backend {backend!r}, which is not one for training"
-        return Cause("other_backend", reason, "Set `KERAS_BACKEND` to tensorflow, jax or torch.")
+        return Obstacle("other_backend", reason, "Set `KERAS_BACKEND` to tensorflow, jax or torch.")
     switch = f", or set `KERAS_BACKEND={other}`, which is installed" if other else ""
-    return Cause(
+    return Obstacle(
         "no_framework",
         f"Keras's backend, {NAMES[backend]}, is not installed",
         f'Run `pip install "keras-gpuwatch[{backend}]"`{switch}.',
     )
 
 
-def _failed_product(facts: Facts, framework: Framework) -> Cause:
+def _failed_product(facts: Facts, framework: Framework) -> Obstacle:
     if is_newer_than_build(facts.machine, framework):
         reason = f"the card is newer than this build of {NAMES[facts.backend]}"
-        return Cause("new_card", reason, upgrade(framework))
-    reason = f"a small matrix product failed ({facts.framework_failure})"
-    fix = f"See in `nvidia-smi` whether the card is full. If it is not: {upgrade(framework)}"
-    return Cause("product_failed", reason, fix)
+        return Obstacle("new_card", reason, upgrade(framework))
+    reason = f"a small convolution and matrix product failed ({facts.framework_failure})"
+    fix = f"See in `nvidia-smi` whether the card is full. If it is not: {reinstall(framework)}"
+    return Obstacle("product_failed", reason, fix)
 
 
 def _notes(facts: Facts) -> Iterator[str]:
@@ -140,7 +147,7 @@ def _rows(facts: Facts) -> Iterator[tuple[str, str]]:
     if machine.cuda_visible_devices is not None:
         yield "Setting", f'CUDA_VISIBLE_DEVICES="{machine.cuda_visible_devices}"'
     if facts.product_on:
-        yield "Proof", f"a small matrix product ran on {facts.product_on}"
+        yield "Proof", f"a small convolution and matrix product ran on {facts.product_on}"
 
 
 def _card(card: Gpu, facts: Facts) -> str:

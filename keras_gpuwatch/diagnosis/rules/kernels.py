@@ -1,14 +1,13 @@
-"""Findings about a model that is on a GPU but cannot use its fast kernels."""
+"""A model that is on a GPU but cannot use its fast kernels."""
 
-from dataclasses import replace
-from typing import Any
+from collections.abc import Iterator
 
-from keras_gpuwatch.diagnosis import gpu_thresholds as limits
-from keras_gpuwatch.diagnosis.costs import costed
-from keras_gpuwatch.diagnosis.gpu_common import compute_s, reading, used_gpus
-from keras_gpuwatch.diagnosis.pace import behind_loader
-from keras_gpuwatch.record.devices import LayerNote, ModelTraits
-from keras_gpuwatch.record.report import Finding, Report
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.causes import Cause, Change, Cost, Part
+from keras_gpuwatch.diagnosis.facts import compute_s, gpu_busy_pct, is_on_gpu, listed, used_gpus
+from keras_gpuwatch.diagnosis.rules.layers import to_pipeline
+from keras_gpuwatch.record.devices import Gpu, LayerNote, ModelTraits
+from keras_gpuwatch.record.report import Report
 
 _INSTEAD = {
     "activation": 'use `activation="tanh"`',
@@ -20,111 +19,111 @@ _INSTEAD = {
     "use_cudnn": "remove `use_cudnn=False`",
     "cell": "use the `LSTM` or `GRU` layer in place of `RNN` around a cell",
 }
+_SAME_MODEL = {"unroll", "use_cudnn", "cell"}
+_AUGMENTING = ("Rand", "AugMix", "CutMix", "MixUp")
 _FAST_FLOAT64 = (6.0, 7.0, 8.0, 9.0, 10.0)  # the data-centre cards from P100 to B200
 _FAST_FLOAT16_BEFORE_VOLTA = (5.3, 6.0, 6.2)
 
 
-def rnn_not_cudnn(report: Report) -> Finding | None:
+def rnn_not_cudnn(report: Report) -> Iterator[Cause]:
     traits = _traits_on_gpu(report)
     if traits is None or not traits.off_cudnn or not any(gpu.uuid for gpu in used_gpus(report)):
-        return None  # only an NVIDIA card has cuDNN
-    first = traits.off_cudnn[0]
-    arguments = [argument for note in traits.off_cudnn for argument in note.arguments]
-    names = dict.fromkeys(argument.partition("=")[0] for argument in arguments)
-    finding = costed(
-        report,
-        "rnn_not_cudnn",
-        lost_s=compute_s(report) * limits.LOSS_OFF_CUDNN,
-        summary=f"{_named(traits.off_cudnn)} cannot use the fast cuDNN kernel, because of "
-        + " and ".join(f"`{argument}`" for argument in first.arguments)
-        + ".",
-        fix="If the model allows it, "
-        + ", and ".join(_INSTEAD.get(name, f"remove `{name}`") for name in names)
-        + ".",
-        predicts=False,
-        layers={note.name: list(note.arguments) for note in traits.off_cudnn},
+        return  # only an NVIDIA card has cuDNN
+    arguments = list(dict.fromkeys(one for note in traits.off_cudnn for one in note.arguments))
+    names = list(dict.fromkeys(argument.partition("=")[0] for argument in arguments))
+    fix = ", and ".join(_INSTEAD.get(name, f"remove `{name}`") for name in names)
+    fix = f"{fix[0].upper()}{fix[1:]}" + (
+        "." if _SAME_MODEL.issuperset(names) else ". That changes the model, and what it learns."
     )
-    if report.environment.settings.backend != "jax":
-        return behind_loader(report, finding)
-    fix = f"{finding.fix} Time both ways: on JAX, XLA's own loop can be the faster one."
-    return replace(finding, severity="info", fix=fix, time_lost_s=None)
+    on_jax = report.environment.settings.backend == "jax"
+    if on_jax:
+        fix += " Time both ways: on JAX, XLA's own loop can be the faster one."
+    yield Cause(
+        "rnn_not_cudnn",
+        f"{_named(traits.off_cudnn)} cannot use the fast cuDNN kernel, because of {listed(arguments)}.",
+        Change(fix),
+        0.0 if on_jax else compute_s(report) * thresholds.LOSS_OFF_CUDNN,
+        Cost.ESTIMATE,
+        Part.STEP,
+        {"layers": {note.name: list(note.arguments) for note in traits.off_cudnn}},
+    )
 
 
-def xla_disabled(report: Report) -> Finding | None:
+def xla_disabled(report: Report) -> Iterator[Cause]:
     traits, settings = _traits_on_gpu(report), report.environment.settings
     if traits is None or not traits.without_xla or settings.jit_compile is not False:
-        return None
+        return
     if settings.backend == "tensorflow":
         # Each of these keeps XLA off whatever the other layers are.
         distributed = settings.workers > 1 or len(used_gpus(report)) > 1
         if traits.recurrent_layers or settings.eager or distributed:
-            return None
+            return
     elif settings.backend != "jax":
-        return None
+        return
     # Without XLA, JAX runs op by op.
-    loss = limits.LOSS_CPU_FOR_GPU if settings.backend == "jax" else limits.LOSS_NO_XLA
-    finding = costed(
-        report,
+    loss = thresholds.LOSS_CPU_FOR_GPU if settings.backend == "jax" else thresholds.LOSS_NO_XLA
+    random = [note.name for note in traits.without_xla if note.kind.startswith(_AUGMENTING)]
+    fixed = [note.name for note in traits.without_xla if note.name not in random]
+    moves = (to_pipeline(names, names is random) for names in (random, fixed) if names)
+    yield Cause(
         "xla_disabled",
-        lost_s=compute_s(report) * loss,
-        summary=f"{_named(traits.without_xla)} turns XLA off for the whole model.",
-        fix="Move such layers out of the model and into the input pipeline, as in "
-        "`dataset.map(lambda x, y: (layer(x), y), num_parallel_calls=tf.data.AUTOTUNE)`.",
-        predicts=False,
-        layers=[note.name for note in traits.without_xla],
+        f"{_named(traits.without_xla)} turn{'s' if len(traits.without_xla) == 1 else ''} XLA off "
+        "for the whole model.",
+        Change(" ".join(moves)),
+        compute_s(report) * loss,
+        Cost.ESTIMATE,
+        Part.STEP,
+        {"layers": [note.name for note in traits.without_xla]},
     )
-    return behind_loader(report, finding)
 
 
-def precision(report: Report) -> Finding | None:
+def best_policy(gpu: Gpu) -> str:
+    capability, name = gpu.compute_capability or 0.0, gpu.name or ""
+    if capability < 7 or "GTX" in name or "MX" in name:  # no tensor cores
+        return "float32"
+    return "mixed_bfloat16" if capability >= 8 else "mixed_float16"
+
+
+def precision(report: Report) -> Iterator[Cause]:
     traits = _traits_on_gpu(report)
     gpus = [gpu for gpu in used_gpus(report) if gpu.compute_capability]
     if traits is None or traits.dtype_policy is None or not gpus:
-        return None
+        return
     gpu = min(gpus, key=lambda gpu: gpu.compute_capability or 0.0)
     policy, capability = traits.dtype_policy, gpu.compute_capability or 0.0
-    card = gpu.name or f"GPU {gpu.index}"
-    tensor_cores = capability >= 7 and "GTX" not in card and "MX" not in card
-    best = "float32"
-    if tensor_cores:
-        best = "mixed_bfloat16" if capability >= 8 else "mixed_float16"
-    fix = f'Call `keras.mixed_precision.set_global_policy("{best}")` before building the model.'
-    evidence: dict[str, Any] = {"dtype_policy": policy, "compute_capability": capability}
-
-    if policy == "float32":
-        busy = reading(gpu, "utilization_pct")
-        is_limit = report.verdict == "compute_bound" and busy and busy.mean >= limits.BUSY_PCT
-        if not (tensor_cores and is_limit):
-            return None
-        summary = f"The {card} is the limit, and `float32` makes little use of its tensor cores."
-        lost_s = compute_s(report) * limits.LOSS_NO_MIXED_PRECISION
-        return Finding("precision", "info", summary, fix, evidence, time_lost_s=lost_s)
-
+    card, dtype = gpu.name or f"GPU {gpu.index}", policy.removeprefix("mixed_")
+    best = "float32" if dtype == "float64" else best_policy(gpu)
     unsuited = {
         "float64": capability not in _FAST_FLOAT64,
         "bfloat16": capability < 8,
         "float16": capability < 7 and capability not in _FAST_FLOAT16_BEFORE_VOLTA,
     }
-    dtype = policy.removeprefix("mixed_")
-    if not unsuited.get(dtype):
-        return None
-    finding = costed(
-        report,
-        "precision",
-        lost_s=compute_s(report) * limits.LOSS_WRONG_PRECISION,
-        summary=f"The dtype policy is `{policy}`, and the {card} has no fast {dtype}.",
-        fix=fix,
-        predicts=False,
-        **evidence,
-    )
-    return behind_loader(report, finding)
+    is_limit = (gpu_busy_pct(report) or 0.0) >= thresholds.BUSY_PCT
+    if unsuited.get(dtype):
+        summary = f"The dtype policy is `{policy}`, and the {card} has no fast {dtype}."
+        loss, cost = thresholds.LOSS_WRONG_PRECISION, Cost.ESTIMATE
+    elif policy == "float32" and best != policy and is_limit and report.verdict != "input_bound":
+        summary = f"The {card} is the limit, and its tensor cores are fastest in 16 bits."
+        loss, cost = thresholds.LOSS_NO_MIXED_PRECISION, Cost.REMARK
+    else:
+        return
+    fix = f'Call `keras.mixed_precision.set_global_policy("{best}")` before building the model'
+    if best != "float32":
+        fix += ', and give the last layer `dtype="float32"`. The layers before it lose precision.'
+    else:
+        fix += ". Results then have 7 digits, not 16." if dtype == "float64" else "."
+    if best == "mixed_float16" and report.environment.settings.loop == "custom":
+        fix += " Your loop needs `keras.mixed_precision.LossScaleOptimizer`, or gradients vanish."
+    change = Change(fix, None if best == "float32" else "mixed_precision")
+    evidence = {"dtype_policy": policy, "compute_capability": capability}
+    yield Cause("precision", summary, change, compute_s(report) * loss, cost, Part.STEP, evidence)
 
 
 def _traits_on_gpu(report: Report) -> ModelTraits | None:
-    placement = report.devices.placement
-    return report.devices.model if placement and placement.on_gpu else None
+    return report.devices.model if is_on_gpu(report) else None
 
 
 def _named(notes: tuple[LayerNote, ...]) -> str:
-    more = f", like {len(notes) - 1} more," if len(notes) > 1 else ""
-    return f"The {notes[0].kind} layer `{notes[0].name}`{more}"
+    if len(notes) == 1:
+        return f"The {notes[0].kind} layer `{notes[0].name}`"
+    return f"The layers {listed([note.name for note in notes])}"

@@ -1,125 +1,90 @@
-"""Findings that advise workers for a loader written in Python: how many, and of which kind."""
+"""A loader written in Python: too few workers, the wrong kind, or slow to restart."""
+
+from collections.abc import Iterator
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.costs import costed
+from keras_gpuwatch.diagnosis.causes import Cause, Change, Part
+from keras_gpuwatch.diagnosis.changes.workers import more_workers
+from keras_gpuwatch.diagnosis.facts import is_worth, working_s
 from keras_gpuwatch.diagnosis.rules.slowdown import slowdown
+from keras_gpuwatch.diagnosis.rules.supply import is_serial_by_lock
 from keras_gpuwatch.diagnosis.supply import Supply, supply_of
-from keras_gpuwatch.diagnosis.worker_plan import WorkerPlan, plan_workers, processes_for_threads
-from keras_gpuwatch.record.report import Finding, Report
-
-FEWER_BYTES = "return fewer bytes, such as uint8 images that a `Rescaling` layer converts"
+from keras_gpuwatch.record.report import Report
 
 
-def python_loader(report: Report) -> Finding | None:
+def python_loader(report: Report) -> Iterator[Cause]:
     """`serial_loader` where threads would help, `gil_bound_loader` where only processes would."""
     supply = supply_of(report)
-    if supply is None or supply.load is None or not supply.is_starved or supply.is_saturated:
-        return None
-    loader, gil_bound = supply.loader, supply.is_gil_bound
-    if loader.workers is None or loader.kind not in ("PyDataset", "generator", "DataLoader"):
-        return None
-    if (supply.workers_keep_up and not gil_bound) or _wait_mostly_grew(supply):
-        return None
-    plan = plan_workers(supply)
-    if (plan.workers <= loader.workers and not gil_bound) or not supply.is_worth(plan.saved_s):
-        return None
-    processes = gil_bound or loader.processes
-    return costed(
-        report,
-        "gil_bound_loader" if gil_bound else "serial_loader",
-        lost_s=plan.saved_s,
-        ends_stalls=supply.workers_end_stalls,
-        summary=_summary(supply, plan),
-        fix=_more_workers(supply, plan.workers, plan.queue, processes) + _also(supply, plan),
-        workers=plan.workers,
-        max_queue_size=plan.queue,
-        torch_threads=plan.torch_threads,
-        use_multiprocessing=processes,
-        batch_ms=plan.work_ms,
-        gil_share=supply.load.loader_gil_share,
-    )
+    if supply is None or not supply.is_starved or not is_worth(report, supply.lost_s):
+        return
+    gil_bound = supply.is_gil_bound or supply.competition == "gil"
+    has_no_room = supply.is_saturated or supply.competition == "cores" or supply.workers_keep_up
+    if (has_no_room and not gil_bound) or is_serial_by_lock(supply) or _wait_mostly_grew(supply):
+        return
+    if (change := more_workers(supply)) is not None:
+        yield Cause(
+            "gil_bound_loader" if supply.is_gil_bound else "serial_loader",
+            describe(supply),
+            change,
+            supply.lost_s,
+            part=Part.INPUT,
+            evidence={
+                "batch_ms": supply.batch_ms,
+                "gil_share": supply.load.loader_gil_share if supply.load else None,
+            },
+        )
 
 
-def stalled_by_threads(report: Report) -> Finding | None:
-    """torch takes the GIL back after every op, so its stalls can be too many to size."""
-    supply = supply_of(report)
-    if supply is None or supply.is_starved or not supply.is_gil_bound:
-        return None
-    loader, share = supply.loader, supply.gil_share
-    if report.environment.settings.backend != "torch" or not loader.workers or supply.cores < 2:
-        return None
-    workers = processes_for_threads(supply)
-    return costed(
-        report,
-        "gil_bound_loader",
-        lost_s=share * (report.time_s.compute or 0.0),
-        predicts=False,
-        summary=(
-            f"The threads of the {loader.kind} `{loader.name}` hold the GIL {share:.0%} of the "
-            "time. That stalls the model's own Python, and the stalls are counted as compute."
-        ),
-        fix=_more_workers(supply, workers, thresholds.QUEUE_BATCHES, processes=True),
-        workers=workers,
-        max_queue_size=thresholds.QUEUE_BATCHES,
-        use_multiprocessing=True,
-        gil_share=share,
-    )
+def describe(supply: Supply) -> str:
+    loader = supply.loader
+    text = f"The {loader.kind} `{loader.name}` gives a batch every {supply.batch_ms:.3g} ms"
+    if supply.is_gil_bound:
+        return f"{text}, in Python code that holds the GIL, so threads cannot share the work."
+    if (loader.workers or 0) > 1:
+        return f"{text}: its {loader.workers} workers cannot keep up."
+    return f"{text}, and makes them one at a time."
 
 
 def _wait_mostly_grew(supply: Supply) -> bool:
-    decay = slowdown(supply.report)
-    if decay is None or decay.evidence["part"] != "input_wait":
-        return False
-    return bool(decay.evidence["early_ms"] <= (1 - thresholds.GROWTH_OF_WAIT) * supply.wait_ms)
+    return any(
+        decay.evidence["part"] == "input_wait"
+        and decay.evidence["early_ms"] <= (1 - thresholds.GROWTH_OF_WAIT) * supply.wait_ms
+        for decay in slowdown(supply.report)
+    )
 
 
-def _summary(supply: Supply, plan: WorkerPlan) -> str:
-    loader = supply.loader
-    text = f"The {loader.kind} `{loader.name}` takes {plan.work_ms:.3g} ms per batch"
-    if supply.is_gil_bound:
-        text += ", in Python code that holds the GIL, so threads cannot share the work."
-    elif (loader.workers or 0) > 1:
-        text += f", and its {loader.workers} workers cannot keep up."
+def slow_restart(report: Report) -> Iterator[Cause]:
+    """Each epoch waits for the loader to stop and start, or for its first batch."""
+    supply, detail = supply_of(report), report.time_detail
+    if supply is None or detail.epochs < 2 or supply.stage_that_fills:
+        return
+    loader, hooks_s = supply.loader, detail.loader_hooks_s or 0.0
+    lost_s, is_hook = (detail.input_restart_s or 0.0) + supply.refill_s, False
+    if hooks_s >= detail.epochs * thresholds.SLOW_START_S and is_worth(report, hooks_s):
+        lost_s, is_hook = hooks_s, True
+    elif supply.is_starved or lost_s < thresholds.INPUT_CRITICAL_SHARE * working_s(report):
+        return  # slow workers are slow to finish their queue, too
+    if is_hook:
+        fix = (
+            "In its `on_epoch_end`, shuffle indices and not the data, and list the files only once."
+        )
+    elif loader.kind == "DataLoader" and loader.processes and not loader.persistent:
+        fix = (
+            "Create the DataLoader with `persistent_workers=True`. The workers then no longer see "
+            "changes that you make to the dataset between epochs."
+        )
+    elif loader.workers:
+        fix = (
+            "Keras stops and starts the workers in every epoch, so make epochs longer: return "
+            "several passes from `__len__`, and divide `epochs`, and any patience, by as much."
+        )
     else:
-        text += " and makes them one at a time."
-    if plan.slowest_ms:
-        text += f" The slowest take {plan.slowest_ms:,.0f} ms, and the advice leaves room for them."
-    return text
-
-
-def _also(supply: Supply, plan: WorkerPlan) -> str:
-    """The sentences that follow the advice on workers, if any."""
-    text, mib = "", supply.batch_mib
-    if threads := plan.torch_threads:
-        text += f" Call `torch.set_num_threads({threads})` too, to leave the workers their cores."
-    if plan.gil_limits:
-        text += (
-            " Part of each batch is Python that holds the GIL, which limits threads, so "
-            "`use_multiprocessing=True` may gain more."
-        )
-    limits_gain = plan.moving_ms >= thresholds.MOVING_LIMITS_GAIN * supply.busy_ms
-    if limits_gain and mib >= thresholds.LARGE_BATCH_MIB:
-        text += f" Moving batches of {mib:.3g} MiB limits the gain, so also {FEWER_BYTES}."
-    if (held_mib := plan.queue * supply.queued_mib) > thresholds.QUEUE_MIB:
-        text += (
-            f" Check that you have {held_mib / 1024:.1f} GiB of RAM free for the queued batches."
-        )
-    return text
-
-
-def _more_workers(supply: Supply, workers: int, queue: int, processes: bool) -> str:
-    environment = supply.report.environment
-    if supply.loader.kind == "DataLoader":
-        return f"Create it with `num_workers={workers}, persistent_workers=True`."
-    if environment.settings.loop == "custom":
-        pool = "processes" if processes else "threads"
-        return f"Make batches ahead of the loop in {workers} {pool}, as tf.data or a DataLoader do."
-    arguments = f"workers={workers}" + (", use_multiprocessing=True" if processes else "")
-    if queue > thresholds.QUEUE_BATCHES:
-        arguments += f", max_queue_size={queue}"
-    keras2 = environment.settings.keras2
-    where = f"pass `{arguments}` to `fit`" if keras2 else f"call `super().__init__({arguments})`"
-    if supply.loader.kind == "generator":
-        base = "Sequence" if keras2 else "PyDataset"
-        return f"A generator cannot run in parallel: make it a `keras.utils.{base}` and {where}."
-    return f"Load in parallel: {where}{'' if keras2 else ' in its constructor'}."
+        fix = "Do its set-up, such as listing or opening files, once and not in every epoch."
+    yield Cause(
+        "shuffle_refill",
+        f"Each epoch waits {lost_s / detail.epochs:.3g} s for the input to stop and start again.",
+        Change(fix, settings={"remedy": "start"}),
+        min(lost_s, supply.wait_s),
+        part=Part.INPUT,
+        evidence={"wait_per_epoch_s": lost_s / detail.epochs},
+    )

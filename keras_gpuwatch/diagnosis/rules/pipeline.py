@@ -1,177 +1,173 @@
-"""Findings about tf.data pipelines, and about the turn from one epoch to the next."""
+"""tf.data pipelines: their stages, and the order of those."""
 
-import math
-from dataclasses import replace
+from collections.abc import Iterator
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.common import working_s
-from keras_gpuwatch.diagnosis.costs import costed
-from keras_gpuwatch.diagnosis.remedies import PREFETCH, remedy_for
+from keras_gpuwatch.diagnosis.causes import Cause, Change, Cost, Part
+from keras_gpuwatch.diagnosis.changes.stages import (
+    PREFETCH,
+    cache,
+    commutes,
+    stage_change,
+    stage_name,
+)
+from keras_gpuwatch.diagnosis.facts import is_worth, of_whole
 from keras_gpuwatch.diagnosis.supply import Supply, supply_of
 from keras_gpuwatch.record.inputs import Stage
-from keras_gpuwatch.record.report import Finding, Report
-
-_CALLS = {"Generator": "from_generator", "FlatMap": "flat_map", "PaddedBatch": "padded_batch"}
+from keras_gpuwatch.record.report import Report
 
 
-def no_prefetch(report: Report) -> Finding | None:
+def no_prefetch(report: Report) -> Iterator[Cause]:
     supply = supply_of(report)
-    saved_s = _prefetch_saves_s(supply) if supply and supply.is_starved else 0.0
-    if supply is None or not supply.is_worth(saved_s):
-        return None
-    return costed(
-        report,
-        "no_prefetch",
-        lost_s=saved_s,
-        summary="The tf.data pipeline makes each batch only when asked, so the model waits for it.",
-        fix=f"End the pipeline with {PREFETCH}.",
-        batch_ms=supply.batch_ms,
-    )
+    if supply is not None and is_worth(report, seconds := _prefetch_hides_s(supply)):
+        yield Cause(
+            "no_prefetch",
+            "The tf.data pipeline makes each batch only when asked, so the model waits for it.",
+            Change(f"End the pipeline with {PREFETCH}.", "prefetch"),
+            seconds,
+            part=Part.INPUT,
+            evidence={"batch_ms": supply.batch_ms},
+        )
 
 
-def _prefetch_saves_s(supply: Supply) -> float:
-    if supply.loader.kind != "tf.data" or supply.loader.overlapped or supply.device_runs_behind:
+def _prefetch_hides_s(supply: Supply) -> float:
+    """No more of the wait than the rest of the step is long. JAX overlaps the two anyway."""
+    settings = supply.report.environment.settings
+    runs_ahead = settings.backend == "jax" and not settings.sync_forced_by
+    if supply.loader.kind != "tf.data" or supply.loader.overlapped or runs_ahead:
         return 0.0
-    supply = supply.without_slow_starts()
-    return supply.saved_s(supply.batch_ms, first_batch_ms=supply.batch_ms)
+    return supply.wait_s * min(supply.busy_ms / supply.wait_ms, 1.0) if supply.is_starved else 0.0
 
 
-def slow_stage(report: Report) -> Finding | None:
+def costly_stage(supply: Supply) -> Stage | None:
+    """The one that a capture showed. Without a capture, the only one that can cost much."""
+    slow = supply.report.inputs.slow_stage
+    if slow is not None and supply.loader is supply.report.inputs.loader:
+        return slow.stage
+    stages = supply.loader.stages
+    heavy = [s for s in stages if s.calls_python or any(op.startswith("Decode") for op in s.ops)]
+    candidates = heavy or [stage for stage in stages if stage.kind in ("Map", "Interleave")]
+    return candidates[0] if len(candidates) == 1 else None
+
+
+def slow_stage(report: Report) -> Iterator[Cause]:
     supply, slow = supply_of(report), report.inputs.slow_stage
-    if supply is None or slow is None or not supply.is_starved:
-        return None
-    remedy = remedy_for(supply, slow)
-    if not supply.is_worth(remedy.saved_s) or _prefetch_saves_s(supply) >= 2 / 3 * supply.wait_s:
-        return None
-    why = f", mostly in {_op(slow.op)}" if slow.op else ""
-    summary = f"The stage {_name(slow.stage)} takes {slow.share:.0%} of tf.data's time{why}."
-    if remedy.limit_ms:
-        summary += f" Other stages need {remedy.limit_ms:.3g} ms per batch, which limits the gain."
-    return costed(
-        report,
-        "slow_stage",
-        lost_s=remedy.saved_s,
-        fills_cache=remedy.name == "cache",
-        summary=summary,
-        fix=remedy.fix,
-        stage=slow.stage.name or slow.stage.function or slow.stage.kind,
-        op=slow.op,
-        remedy=remedy.name,
-        num_parallel_calls=remedy.calls,
-        private_threadpool_size=remedy.threads,
-    )
-
-
-def _name(stage: Stage) -> str:
-    call = _CALLS.get(stage.kind, stage.kind.lower())
-    parts = [stage.function, stage.name and f"name={stage.name!r}"]
-    return f"`{call}({', '.join(filter(None, parts))})`"
+    if supply is None or not supply.is_starved or not is_worth(report, supply.lost_s):
+        return
+    stage = costly_stage(supply)
+    if stage is None or _prefetch_hides_s(supply) >= 2 / 3 * supply.lost_s:
+        return
+    summary = f"The pipeline cannot keep up, and its only costly stage is {stage_name(stage)}."
+    if slow is not None:
+        why = f", mostly in {_op(slow.op)}" if slow.op else ""
+        summary = f"Of tf.data's time, {slow.share:.0%} goes to {stage_name(stage)}{why}."
+    evidence = {
+        "stage": stage.name or stage.function or stage.kind,
+        "op": slow.op if slow else None,
+    }
+    change = stage_change(supply, stage)
+    yield Cause("slow_stage", summary, change, supply.lost_s, part=Part.INPUT, evidence=evidence)
 
 
 def _op(op: str) -> str:
     return f"Python code ({op})" if "PyFunc" in op else f"the op {op}"
 
 
-def shuffle_refill(report: Report) -> Finding | None:
-    supply = supply_of(report)
-    if supply is None or not supply.is_worth(supply.refill_s):
-        return _slow_turnover(report)
-    epochs = report.time_detail.epochs
-    start_s = (report.time_detail.epoch_start_wait_s or 0.0) / (epochs - 1)
-    summary = f"Each epoch begins by waiting {start_s:.3g} s for its first batch"
-    buffered = supply.buffered_batches
-    saved_s, remedy = supply.refill_s, "start"
-    if buffered is not None:
-        summary += ", while the shuffle buffer refills"
-        batch_ms = 1000 * start_s / buffered
-        saved_s = min(supply.saved_s(batch_ms, batch_ms), supply.refill_s + supply.drain_s)
-        remedy = "reorder"
-        fix = (
-            "Move `shuffle` before the stages that read and decode, so that it holds only file "
-            "names or indices, or give it a much smaller buffer."
+def discarded_work(report: Report) -> Iterator[Cause]:
+    """A `skip`, `shard` or `filter` throws away what a costly stage has made."""
+    supply, slow = supply_of(report), report.inputs.slow_stage
+    stage = costly_stage(supply) if supply else None
+    if supply is None or stage is None or not is_worth(report, supply.lost_s):
+        return
+    for later in supply.stages_after(stage):
+        if later.kind == "Cache":
+            return
+        kept = slow.kept_share if slow and later.kind == "Filter" else None
+        if later.kind == "Shard" and later.size:
+            kept = 1 / later.size
+        elif later.kind == "Skip" and (later.size or 0) > 0:
+            count = later.count if (later.count or 0) > 0 else supply.batches
+            kept = (count or 0) / ((count or 0) + (later.size or 0))
+        if kept is not None and 1 - kept >= thresholds.DISCARDED_SHARE:
+            call = later.kind.lower()
+            yield Cause(
+                "discarded_work",
+                f"In every epoch, `{call}` throws away {1 - kept:.0%} of what "
+                f"{stage_name(stage)} has made.",
+                Change(_discard_sooner(supply, stage, later), "ready_batches"),
+                supply.lost_s,
+                part=Part.INPUT,
+                evidence={"stage": call, "discarded_share": 1 - kept},
+            )
+
+
+def _discard_sooner(supply: Supply, stage: Stage, later: Stage) -> str:
+    factor = commutes(supply, stage, later)
+    if later.kind == "Skip" and factor:
+        return f"Move it before that stage, as `.skip({(later.size or 0) * factor})`."
+    if later.kind == "Shard" and factor == 1:
+        return "Move `shard` before that stage."
+    if later.kind == "Filter":
+        return (
+            "Filter before that stage, if the test can go by what that is given, such as a label."
         )
-        if saved_s < supply.cache_saves_s / 2:  # the stages before it could not keep up
-            saved_s, remedy = supply.cache_saves_s, "cache"
-            fix = "Add `.cache()` before `shuffle`, so that later epochs refill it from memory."
-    else:
-        first_batch_s = _longest_first_batch_s(supply)
-        if supply.is_starved or start_s < first_batch_s + thresholds.SLOW_START_S:
-            return _slow_turnover(report)
-        saved_s, fix = max(saved_s - epochs * first_batch_s, 0.0), _start_faster(report)
-    return costed(
-        report,
-        "shuffle_refill",
-        lost_s=saved_s,
-        fills_cache=remedy == "cache",
-        summary=f"{summary}.",
-        fix=fix,
-        wait_per_epoch_s=start_s,
-        buffered_batches=buffered,
-        remedy=remedy,
-    )
-
-
-def _longest_first_batch_s(supply: Supply) -> float:
-    """How long workers that keep up may need for a batch. No quicker start shortens that."""
-    report, workers = supply.report, supply.loader.workers or 0
-    if supply.loader.kind == "PyDataset" and report.steps <= workers * report.time_detail.epochs:
-        return math.inf  # each makes one batch per epoch, so any pace keeps up
-    return supply.batches_to_restart * workers * supply.busy_ms / 1000
-
-
-def _slow_turnover(report: Report) -> Finding | None:
-    """The input stops and starts slowly, outside any step: a slow `on_epoch_end`, say."""
-    restart_s, epochs = report.time_detail.input_restart_s or 0.0, report.time_detail.epochs
-    loader = report.inputs.loader
-    finishes_batches = loader.persistent or (loader.kind == "PyDataset" and loader.workers)
-    # Such workers finish their queue first, and tf.data the batch that it is making.
-    if finishes_batches or loader.stages or report.environment.settings.backend == "tensorflow":
-        restart_s = min(restart_s, report.time_detail.loader_hooks_s or 0.0)
-    least_s = max(epochs * thresholds.SLOW_TURNOVER_S, thresholds.MENTION_SHARE * working_s(report))
-    if epochs < 2 or restart_s < least_s:
-        return None
-    return costed(
-        report,
-        "shuffle_refill",
-        lost_s=restart_s,
-        summary=f"Between epochs, the input takes {restart_s / epochs:.3g} s to stop and restart.",
-        fix=_start_faster(report),
-        wait_per_epoch_s=restart_s / epochs,
-        remedy="start",
-    )
-
-
-def _start_faster(report: Report) -> str:
-    loader = report.inputs.loader
-    if loader.kind == "DataLoader" and loader.processes and not loader.persistent:
-        return "Create the DataLoader with `persistent_workers=True`."
     return (
-        "Do the loader's per-epoch work, such as listing files or `on_epoch_end`, only once, and "
-        "shuffle indices instead of data."
+        f"Apply `{later.kind.lower()}` to the file names or indices, before that stage. "
+        "That changes which samples are kept."
     )
 
 
-def iterator_stall(report: Report) -> Finding | None:
+def shuffle_refill(report: Report) -> Iterator[Cause]:
+    supply = supply_of(report)
+    shuffle = supply.stage_that_fills if supply else None
+    if supply is None or shuffle is None or shuffle.kind != "Shuffle":
+        return
+    if not is_worth(report, supply.refill_s):
+        return
+    stage = costly_stage(supply)
+    is_before = stage is not None and shuffle in supply.stages_after(stage)
+    # If nothing waited after the start, the stages keep up once they may work beside the steps.
+    keeps_up = supply.start_s < supply.batches * supply.busy_ms / 1000 or not supply.is_starved
+    change = None
+    if stage and is_before and commutes(supply, stage, shuffle) == 1 and keeps_up:
+        text = f"Move `shuffle` before {stage_name(stage)}, with the same buffer size."
+        change = Change(text, None, {"remedy": "reorder"})
+    elif stage and is_before and (cached := cache(supply, stage)):
+        change = Change(f"For {stage_name(stage)}: {cached.text}", cached.trial, cached.settings)
+    yield Cause(
+        "shuffle_refill",
+        f"Each epoch begins by waiting {supply.start_s:.3g} s, while the shuffle buffer refills.",
+        change
+        or Change(
+            "Shuffle the file names or indices, all of them, before the stages that read and "
+            "decode, and remove the later `shuffle`. Items that come from one file then stay together.",
+            settings={"remedy": "reorder"},
+        ),
+        supply.lost_s if supply.refill_s >= supply.wait_s / 2 else supply.refill_s,
+        part=Part.INPUT,
+        evidence={"wait_per_epoch_s": supply.start_s},
+    )
+
+
+def iterator_stall(report: Report) -> Iterator[Cause]:
     """tf.data's autotuner can miss the signal to stop, and freeing the iterator then waits out
-    its sleep. That doubles from 20 ms to a minute as the iterator ages."""
+    its sleep. It comes and goes between identical fits."""
     detail = report.time_detail
     stalls, lost_s = detail.iterator_stalls or 0, detail.iterator_stalls_s or 0.0
-    if stalls < thresholds.LEAST_STALLS or lost_s < thresholds.MENTION_SHARE * working_s(report):
-        return None
-    finding = costed(
-        report,
-        "iterator_stall",
-        lost_s=lost_s,
-        predicts=False,
-        summary=(
-            f"After {stalls} of {detail.epochs} epochs, TensorFlow stalled while freeing the "
-            f"input's iterator, for {lost_s / working_s(report):.0%} of the fit."
-        ),
-        fix=(
-            "That is usually tf.data's autotuner. Give `fit` a `tf.data.Dataset` that ends with "
-            "`.prefetch(2)`, and set `autotune.enabled = False` in its `tf.data.Options`."
-        ),
-        stalls=stalls,
-        seconds=lost_s,
+    if stalls < thresholds.LEAST_STALLS or not is_worth(report, lost_s):
+        return
+    fix = (
+        "That is usually tf.data's autotuner: `options = tf.data.Options(); options.autotune."
+        "enabled = False; dataset = dataset.prefetch(2).with_options(options)`."
     )
-    return replace(finding, severity="info")  # it comes and goes between identical fits
+    if report.inputs.loader.kind != "tf.data":
+        fix += " For that, `fit` needs a `tf.data.Dataset`, which you must `shuffle` yourself."
+    yield Cause(
+        "iterator_stall",
+        f"After {stalls} of {detail.epochs} epochs, TensorFlow stalled while freeing the input's "
+        f"iterator, for {of_whole(report, lost_s)}.",
+        Change(fix),
+        lost_s,
+        Cost.REMARK,
+        evidence={"stalls": stalls, "seconds": lost_s},
+    )

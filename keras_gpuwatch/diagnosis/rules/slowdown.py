@@ -1,12 +1,11 @@
 """The finding that throughput decays over a run."""
 
 import statistics
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.costs import costed
-from keras_gpuwatch.record.report import Finding, Report
+from keras_gpuwatch.diagnosis.causes import Cause, Change, Cost
+from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.timing import Window
 
 _PARTS = {
@@ -23,24 +22,24 @@ _READINGS = {
 }
 
 
-def slowdown(report: Report) -> Finding | None:
+def slowdown(report: Report) -> Iterator[Cause]:
     """Goes by samples per second, so that a growing batch is no slowdown."""
     # Workers have two queues' worth ready for a fit's start.
-    ready = 2 * thresholds.BATCHES_IN_FLIGHT if report.inputs.loader.workers else 0
+    ready = 2 * (thresholds.QUEUE_BATCHES + 2) if report.inputs.loader.workers else 0
     windows = [w for w in report.timeline if w.samples_per_s and w.last_step > ready]
     seconds = [window.steps * (window.mean_ms.total or 0.0) / 1000 for window in windows]
     if (
         len(windows) < thresholds.SLOWDOWN_LEAST_WINDOWS
         or sum(seconds) < thresholds.SLOWDOWN_LEAST_S
     ):
-        return None
+        return
     rates = [window.samples_per_s or 0.0 for window in windows]
     quarter = len(windows) // 4
     early_low, early_rate, _ = statistics.quantiles(rates[:quarter])
     _, late_rate, late_high = statistics.quantiles(rates[-quarter:])
     # Even the early run's slow windows must beat the late run's fast ones, or it may be noise.
     if early_low < thresholds.SLOWDOWN_FACTOR * late_high:
-        return None
+        return
     early, late = windows[:quarter], windows[-quarter:]
     growth = {part: _median_ms(late, part) - _median_ms(early, part) for part in _PARTS}
     part = max(growth, key=lambda part: growth[part])
@@ -53,7 +52,7 @@ def slowdown(report: Report) -> Finding | None:
         and statistics.median(rates[quarter : 2 * quarter])
         < ((1 + thresholds.MOVED_WITH_IT) * late_rate)
     ):
-        return None
+        return
     label, fix = _PARTS[part]
     early_ms, late_ms = _median_ms(early, part), _median_ms(late, part)
     if growth[part] > 0:
@@ -61,25 +60,25 @@ def slowdown(report: Report) -> Finding | None:
     moved = _moved(windows)
     if moved:
         summary += " Meanwhile " + " and ".join(list(moved.values())[:2]) + "."
-    finding = costed(
-        report,
-        "slowdown",
-        lost_s=sum(s * (1 - rate / early_rate) for s, rate in zip(seconds, rates, strict=True)),
-        predicts=False,
-        summary=summary,
-        fix=fix,
-        early_samples_per_s=early_rate,
-        late_samples_per_s=late_rate,
-        part=part if growth[part] > 0 else None,
-        early_ms=early_ms,
-        late_ms=late_ms,
-        moved_with_it=list(moved),
-    )
     slight = part == "compute" and late_ms < thresholds.MACHINE_DRIFT * early_ms
-    if slight and sum(seconds) < thresholds.MACHINE_DRIFT_S:
+    may_be_drift = slight and sum(seconds) < thresholds.MACHINE_DRIFT_S
+    if may_be_drift:
         summary += " In so short a fit, that can be the machine's own speed changing."
-        return replace(finding, severity="info", summary=summary)
-    return finding
+    yield Cause(
+        "slowdown",
+        summary,
+        Change(fix),
+        sum(s * (1 - rate / early_rate) for s, rate in zip(seconds, rates, strict=True)),
+        Cost.REMARK if may_be_drift else Cost.ESTIMATE,
+        evidence={
+            "early_samples_per_s": early_rate,
+            "late_samples_per_s": late_rate,
+            "part": part if growth[part] > 0 else None,
+            "early_ms": early_ms,
+            "late_ms": late_ms,
+            "moved_with_it": list(moved),
+        },
+    )
 
 
 def _median_ms(windows: Sequence[Window], part: str) -> float:

@@ -1,126 +1,162 @@
-"""Findings about input of any kind: the wait itself, full cores and slow storage."""
+"""Input of any kind: the wait itself, full cores, and reading."""
 
-from dataclasses import replace
+from collections.abc import Iterator
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.costs import costed
-from keras_gpuwatch.diagnosis.rules.loaders import FEWER_BYTES
+from keras_gpuwatch.diagnosis.causes import Cause, Change, Cost, Part
+from keras_gpuwatch.diagnosis.changes.workers import FEWER_BYTES
+from keras_gpuwatch.diagnosis.facts import at, of_whole, working_s
 from keras_gpuwatch.diagnosis.supply import Supply, supply_of
-from keras_gpuwatch.record.report import Finding, Report
+from keras_gpuwatch.record.report import Report
 
-_FIRST_AID = {
-    "tf.data": "Speed up the pipeline's slowest stage, or `cache()` its output.",
-    "arrays": "Use a larger `batch_size`, and arrays that are in memory and already float32.",
-    "grain": "Raise `worker_count`, or use `mp_prefetch` or more `ReadOptions.num_threads`.",
+_TAKES = {
+    "cores": "takes CPU cores from the model",
+    "gil": "holds Python's GIL, which the step needs",
 }
-_RECEIVE_FASTER = (
-    "The workers keep up, but receiving their batches is slow. Put fewer or smaller tensors in a "
-    "batch, or on a GPU pass `pin_memory=True`, which receives them in the background."
-)
 
 
-def input_bound(report: Report) -> Finding | None:
+def input_bound(report: Report) -> Iterator[Cause]:
     supply = supply_of(report)
-    if supply is None or supply.share < thresholds.INPUT_WARNING:
-        return None
-    crowds = " The loader also takes cores from compute." * supply.is_worth(supply.crowding_s)
-    fix = _FIRST_AID.get(
-        supply.loader.kind, "Make batches faster, or prepare the data once beforehand."
-    )
-    if supply.workers_keep_up:
-        fix = _pass_faster(supply) if supply.loader.kind == "PyDataset" else _RECEIVE_FASTER
-    finding = costed(
-        report,
-        "input_bound",
-        lost_s=supply.ceiling_s,
-        ends_stalls=supply.workers_end_stalls,
-        summary=(
-            f"The model waits for input {supply.share:.0%} of each step "
-            f"({supply.wait_ms:.3g} of {supply.step_ms:.3g} ms).{crowds}"
-        ),
-        fix=fix,
-        input_wait_share=supply.share,
-        input_wait_ms=supply.wait_ms,
-    )
+    if supply is None:
+        return
+    # Starting workers in each epoch has a cost that a short fit may well put up with.
+    restarts_much = supply.wait_s >= thresholds.INPUT_CRITICAL_SHARE * working_s(report)
+    if supply.share < thresholds.STARVED and not supply.competition and not restarts_much:
+        return
+    evidence = {"input_wait_share": supply.share, "input_wait_ms": supply.wait_ms}
     if supply.waits_only_at_first:
         summary = "Only the first epoch waits for input, as it does while a cache fills."
-        return replace(finding, severity="info", summary=summary, fix="None needed.", speedup=None)
-    critical = supply.share >= thresholds.INPUT_CRITICAL
-    return replace(finding, severity="critical" if critical else "warning")
+        yield Cause(
+            "input_bound",
+            summary,
+            Change("None needed."),
+            supply.wait_s,
+            Cost.REMARK,
+            evidence=evidence,
+        )
+        return
+    in_step = f"{supply.wait_ms:.3g} of a step's {supply.step_ms:.3g} ms"
+    summary = f"The model waits for input {of_whole(report, supply.wait_s)} ({in_step})."
+    if supply.competition:
+        summary = (
+            f"The model waits for input at least {of_whole(report, supply.wait_s)} ({in_step}). "
+            f"The input also {_TAKES[supply.competition]}, and that is counted as compute."
+        )
+    change = Change(_first_aid(supply), "ready_batches")
+    yield Cause("input_bound", summary, change, supply.lost_s, part=Part.INPUT, evidence=evidence)
 
 
-def _pass_faster(supply: Supply) -> str:
-    mib = supply.batch_mib
-    cause = "The workers keep up, but passing their batches to TensorFlow is slow"
-    if mib >= thresholds.LARGE_BATCH_MIB:
-        return f"{cause} at {mib:.3g} MiB each, so {FEWER_BYTES}."
-    fix = f"{cause}. Use a larger batch size, or fewer arrays in a batch."
-    if not supply.loader.processes:
-        fix += " If `__getitem__` loops in pure Python, try `use_multiprocessing=True`."
-    return fix
+def _first_aid(supply: Supply) -> str:
+    loader, inputs = supply.loader, supply.report.inputs
+    bytes_hint = FEWER_BYTES if "float" in (inputs.batch_dtype or "") else "Return fewer bytes."
+    if supply.workers_keep_up and loader.kind == "DataLoader":
+        return (
+            "The workers keep up, but receiving their batches is slow. Put fewer tensors in a "
+            "batch, or on a GPU pass `pin_memory=True`, which receives them in the background."
+        )
+    if supply.workers_keep_up:
+        fix = bytes_hint if (inputs.batch_mib or 0.0) >= 1 else "Put fewer arrays in a batch."
+        return f"The workers keep up, but passing their batches to TensorFlow is slow. {fix}"
+    if loader.kind == "arrays" and not loader.in_memory:
+        return "The arrays are read from a file. If they fit, load them first: `x = np.array(x)`."
+    if loader.kind == "arrays":
+        return f"Keras gathers each batch from the arrays, and that goes by the bytes. {bytes_hint}"
+    if loader.kind == "grain":
+        return "Raise `ReadOptions.num_threads`, or add `mp_prefetch` for work in Python."
+    return "Make batches faster: do whatever is not random once, before training."
 
 
-def cpu_saturated(report: Report) -> Finding | None:
+def cpu_saturated(report: Report) -> Iterator[Cause]:
     supply = supply_of(report)
-    if supply is None or supply.load is None or not supply.is_saturated:
-        return None
-    if supply.loader.kind == "arrays":  # there is no loader to blame
-        return None
-    subject, lost_s = "Input is slow and", supply.ceiling_s
-    if not supply.is_starved:
-        if not supply.loader_crowds_model:
-            return None
-        wanted = supply.load.loader_cores or 0.0
-        subject = "The loader takes cores from the model, and"
-        lost_s = (report.time_s.compute or 0.0) * wanted / (wanted + supply.load.cores)
-    finding = costed(
-        report,
-        "cpu_saturated",
-        lost_s=lost_s,
-        predicts=False,
-        summary=(
-            f"{subject} the CPU is already full ({supply.busy_cores:.1f} of "
-            f"{supply.load.cores:g} cores busy), so more workers would not help."
-        ),
-        fix=(
-            "Do less work per batch: cache the prepared data, or decode and resize it once "
-            "beforehand. Otherwise get more cores, or stop what else is using them."
-        ),
-        busy_cores=supply.busy_cores,
-        process_cores=supply.load.process_cores,
-        cores=supply.load.cores,
+    if supply is None or supply.load is None or not supply.is_starved or supply.loader.in_memory:
+        return
+    if supply.is_gil_bound or not (supply.is_saturated or supply.competition == "cores"):
+        return
+    load, loading = supply.load, supply.loader_cores or 0.0
+    ours = load.process_cores + (loading if supply.loader.processes else 0.0)
+    fix = (
+        "Do less work per batch: decode and resize once, before training, and leave only what is "
+        "random in the loader. Otherwise get more cores."
     )
-    # Where a stage that the user never made parallel fills the cores, that stage is the news.
-    slow, ours = report.inputs.slow_stage, supply.load.process_cores / (supply.busy_cores or 1.0)
-    if slow and slow.stage.parallel_calls is None and ours >= thresholds.CPU_SATURATED:
-        return replace(finding, severity="info", time_lost_s=None)
-    return finding
+    if ours < supply.busy_cores / 2:
+        fix = f"Other programs keep {supply.busy_cores - ours:.1f} of them busy: stop those first."
+    yield Cause(
+        "cpu_saturated",
+        f"The input needs {loading:.1f} cores, and {supply.busy_cores:.1f} of {load.cores:g} are "
+        "busy already, so more workers would not help.",
+        Change(fix, "ready_batches"),
+        supply.lost_s,
+        Cost.ESTIMATE,
+        Part.INPUT,
+        {"busy_cores": supply.busy_cores, "process_cores": load.process_cores, "cores": load.cores},
+    )
 
 
-def slow_storage(report: Report) -> Finding | None:
+def reads_per_byte(supply: Supply) -> float:
+    """Results from loader processes arrive through pipes, which count as reads too."""
+    load, batch_mib = supply.load, supply.report.inputs.batch_mib
+    if load is None or not batch_mib or supply.loader.processes:
+        return 0.0
+    rate = load.file_read_mib_per_s or 0.0
+    return (
+        rate * supply.step_ms / 1000 / batch_mib if rate >= thresholds.HEAVY_READ_MIB_PER_S else 0.0
+    )
+
+
+def is_serial_by_lock(supply: Supply) -> bool:
+    """Whether its threads can only take turns: h5py has one lock, and any other shows as several
+    workers that between them keep just one core busy."""
+    loader, cores = supply.loader, supply.loader_cores or 0.0
+    if loader.processes or supply.load is None:
+        return False
+    one_core = (loader.workers or 0) > 2 and 0.7 < cores < 1.2 and not supply.is_saturated
+    reads = (supply.load.file_read_mib_per_s or 0.0) >= thresholds.HEAVY_READ_MIB_PER_S
+    return (loader.uses_hdf5 and reads) or (one_core and not supply.is_gil_bound)
+
+
+def wasted_reads(report: Report) -> Iterator[Cause]:
+    supply = supply_of(report)
+    if supply is None or not supply.is_starved or supply.loader.kind in ("tf.data", "arrays"):
+        return
+    loader, ratio, locked = supply.loader, reads_per_byte(supply), is_serial_by_lock(supply)
+    # A loader that only waits for its files is told of their storage instead.
+    is_wasteful = ratio >= thresholds.WASTED_READS and (locked or not supply.loader_sleeps)
+    if not is_wasteful and not locked:
+        return
+    subject = f"The {loader.kind} `{loader.name}`{at(loader.place)}"
+    summary = f"{subject} reads {ratio:.0f} times as many bytes as it delivers."
+    fix = (
+        "Load the data into memory once if it fits, or store it as it is read: one row per chunk, "
+        "and images at the size that the model takes. Reading consecutive rows would help too, but "
+        "then the same samples always share a batch."
+    )
+    if not is_wasteful:
+        summary = f"{subject} makes its batches one at a time, behind a lock."
+        fix = "Load the data into memory once if it fits, or open a file or connection per worker."
+    if locked:
+        summary += " Threads cannot help: " + (
+            "h5py has one lock for all of them." if loader.uses_hdf5 else "they take turns."
+        )
+    evidence = {"bytes_read_per_byte": ratio or None, "locked": locked}
+    change = Change(fix, "ready_batches")
+    yield Cause("wasted_reads", summary, change, supply.lost_s, part=Part.INPUT, evidence=evidence)
+
+
+def slow_storage(report: Report) -> Iterator[Cause]:
     supply = supply_of(report)
     if supply is None or supply.load is None or not supply.is_starved:
-        return None
+        return
     load = supply.load
-    # Results from loader processes arrive through pipes, which count as file reads too.
     from_files = 0.0 if supply.loader.processes else load.file_read_mib_per_s or 0.0
     rate = max(load.disk_read_mib_per_s or 0.0, from_files)
-    if rate < thresholds.HEAVY_READ_MIB_PER_S or not supply.is_idle or supply.workers_keep_up:
-        return None
-    return costed(
-        report,
+    if rate < thresholds.HEAVY_READ_MIB_PER_S or not supply.loader_sleeps or supply.workers_keep_up:
+        return
+    yield Cause(
         "slow_storage",
-        lost_s=supply.wait_cost_s + supply.drain_s,
-        predicts=False,
-        summary=(
-            f"The fit waits for input while the CPU is mostly idle and files are read at "
-            f"{rate:.3g} MiB/s, which points to slow storage."
-        ),
-        fix=(
-            "Copy the data to a local SSD, pack small files into a few large ones, or cache it "
-            "in memory after the first epoch."
-        ),
-        read_mib_per_s=rate,
-        disk_read_mib_per_s=load.disk_read_mib_per_s,
-        busy_cores=supply.busy_cores,
+        f"The loader mostly sleeps while files are read at {rate:.3g} MiB/s, which points to slow "
+        "storage.",
+        Change("Copy the data to a local SSD, or keep the files' bytes in memory once read."),
+        supply.lost_s,
+        part=Part.INPUT,
+        evidence={"read_mib_per_s": rate, "disk_read_mib_per_s": load.disk_read_mib_per_s},
     )

@@ -1,23 +1,38 @@
-// The tab's shell. The server renders the view; this picks a fit and keeps it up to date.
+// The tab's shell. The server renders a fit; this chooses what to show, and keeps it up to date.
+import { showOverview } from "./overview.js";
+
 const POLL_MS = 2000;
+const PARAMETER = "gpuwatch"; // in TensorBoard's own address
 
 const SHELL = `
 <style>
   body { margin: 0; background: #fff; color: #212121; }
   .dark { color-scheme: dark; }
   .dark body { background: #303030; color: #f2f2f2; }
-  nav.gpuwatch { display: flex; flex-wrap: wrap; gap: 8px 20px; padding: 14px 20px 0; }
-  nav label[hidden] { display: none; }
-  nav select { max-width: 70vw; margin-left: 6px; padding: 3px; font: inherit; }
+  nav.gpuwatch { display: flex; flex-wrap: wrap; align-items: center; gap: 8px 20px;
+    padding: 14px 20px 0; }
+  nav label[hidden], nav button[hidden] { display: none; }
+  nav select { max-width: 70vw; margin-left: 6px; }
+  select, button, input { padding: 3px 8px; font: inherit; }
+  .gpuwatch.overview { max-width: none; }
+  .overview p { display: flex; flex-wrap: wrap; align-items: center; gap: 8px 16px; }
+  .overview th button { padding: 0; border: 0; background: none; color: inherit; font-weight: 700;
+    cursor: pointer; }
+  .overview th[aria-sort=ascending] button::after { content: " ▲"; }
+  .overview th[aria-sort=descending] button::after { content: " ▼"; }
+  .gpuwatch.overview .scroll tr[hidden] { display: none; }
 </style>
 <nav class="gpuwatch">
+  <button id="all" hidden>All fits, and compare</button>
   <label hidden>Run <select id="run"></select></label>
   <label hidden>Fit <select id="fit"></select></label>
   <span id="offline" role="status" hidden>TensorBoard is not answering. Trying again.</span>
 </nav>
 <main></main>`;
 
-const chosen = { run: "", fit: "" }; // empty follows the latest
+const host = window.parent;
+let shown = ""; // what the address names; empty follows the latest fit
+let following = ""; // that fit, so that its going is noticed
 let seen = "";
 let latestRequest = 0;
 let timer;
@@ -30,21 +45,36 @@ export async function render() {
   document.head.append(styles);
   document.body.innerHTML = SHELL;
   followTheme();
-  document.querySelector("nav").addEventListener("change", ({ target }) => {
-    // A fit's number means nothing in another run, so choosing a fit also holds its run.
-    chosen.run = document.getElementById("run").value;
-    chosen.fit = target.id === "fit" ? target.value : "";
-    update();
-  });
-  await update();
+  document.querySelector("nav").addEventListener("change", ({ target }) => go(target.value));
+  document.getElementById("all").addEventListener("click", () => go("all"));
+  host.addEventListener("popstate", readAddress);
+  await readAddress();
+}
+
+function addressOf(choice) {
+  const address = new URL(host.location.href);
+  address.searchParams.set(PARAMETER, choice);
+  address.hash = "gpuwatch";
+  return address.href;
+}
+
+function go(choice) {
+  host.history.pushState(host.history.state, "", addressOf(choice));
+  readAddress();
+}
+
+function readAddress() {
+  shown = new URL(host.location.href).searchParams.get(PARAMETER) ?? "";
+  following = "";
+  return update();
 }
 
 // TensorBoard has no theme API for plugins, but marks its own body.
 function followTheme() {
-  const host = window.parent.document.body;
+  const body = host.document.body;
   const apply = () =>
-    document.documentElement.classList.toggle("dark", host.classList.contains("dark-mode"));
-  new MutationObserver(apply).observe(host, { attributeFilter: ["class"] });
+    document.documentElement.classList.toggle("dark", body.classList.contains("dark-mode"));
+  new MutationObserver(apply).observe(body, { attributeFilter: ["class"] });
   apply();
 }
 
@@ -52,18 +82,20 @@ async function update() {
   clearTimeout(timer);
   const request = ++latestRequest;
   const outOfSight = document.hidden || window.frameElement?.offsetWidth === 0;
+  let searching = false;
   if (!outOfSight || !seen) {
     const answer = await ask();
     if (request !== latestRequest) return;
     document.getElementById("offline").hidden = answer !== null;
     if (answer !== null) show(answer);
+    searching = answer?.searching;
   }
-  timer = setTimeout(update, POLL_MS);
+  timer = setTimeout(update, searching ? 0 : POLL_MS);
 }
 
 async function ask() {
   try {
-    const response = await fetch(`view?${new URLSearchParams({ ...chosen, seen })}`);
+    const response = await fetch(`view?${new URLSearchParams({ show: shown, following, seen })}`);
     return response.ok ? await response.json() : null;
   } catch {
     return null;
@@ -73,11 +105,15 @@ async function ask() {
 function show(answer) {
   fill("run", answer.runs, answer.run);
   fill("fit", answer.fits, answer.fit);
+  document.getElementById("all").hidden = answer.runs.length === 0;
+  following = answer.fit || following;
   seen = answer.version;
-  if (answer.html === null) return;
+  const main = document.querySelector("main");
+  if (answer.rows) showOverview(main, answer, { go, addressOf });
+  if (!answer.html) return;
   const folds = () => [...document.querySelectorAll("details")];
   const open = folds().filter((fold) => fold.open).map((fold) => fold.dataset.key);
-  document.querySelector("main").innerHTML = answer.html;
+  main.innerHTML = answer.html;
   for (const fold of folds()) fold.open = open.includes(fold.dataset.key);
 }
 

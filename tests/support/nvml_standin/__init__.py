@@ -97,7 +97,7 @@ class StandIn:
     def pretend(self, *labels, **options):
         """Make every framework seem to hold the weights on `labels`, by turns."""
         framework = PretendFramework(labels, **options)
-        self._monkeypatch.setattr(backends, "adapter", lambda backend: framework)
+        self._monkeypatch.setattr(hardware, "devices_for", lambda backend: framework)
         return framework
 
 

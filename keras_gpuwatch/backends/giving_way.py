@@ -1,0 +1,41 @@
+"""Lets the user's profiler start while a capture of ours is open, by ending ours first."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.backends.shadows import Shadows
+
+
+def give_way_to_others(stop_ours: Callable[[], None]) -> Shadows:
+    """All frameworks count, since their profilers cannot share a GPU either."""
+    shadows, modules = Shadows(), sys.modules
+    locks = (
+        (modules.get("tensorflow.python.profiler.profiler_v2"), "_profiler_lock"),
+        (private(modules.get("jax._src.profiler"), "_profile_state"), "lock"),
+    )
+    for owner, name in locks:
+        if (lock := private(owner, name)) is not None:
+            shadows.set(owner, name, _Lock(lock, stop_ours))
+
+    def prepare(original: Any, *args: Any, **kwargs: Any) -> Any:
+        stop_ours()
+        return original(*args, **kwargs)
+
+    shadows.wrap(modules.get("torch.autograd.profiler"), "_prepare_profiler", prepare)
+    return shadows
+
+
+class _Lock:
+    """TensorFlow and JAX take a lock before they look whether a profiler is running."""
+
+    def __init__(self, lock: Any, before: Callable[[], None]) -> None:
+        self._lock, self._before = lock, before
+
+    def __enter__(self) -> None:
+        self._before()
+        self._lock.acquire()
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()

@@ -1,0 +1,136 @@
+"""Looks inside a fetch, at Keras's data adapter: what the loader took, and what Keras did."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from keras_gpuwatch.backends.adapter import is_keras_own
+from keras_gpuwatch.backends.keras.call import KerasCall
+from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.backends.shadows import Shadows
+from keras_gpuwatch.backends.torch.workers import WorkerWaits
+from keras_gpuwatch.measure.listener import Listener
+from keras_gpuwatch.measure.step import Step
+
+
+class Feed:
+    """Each method that takes an `original` stands in for that method of Keras's."""
+
+    def __init__(self, call: KerasCall, listener: Listener, backend: str | None, in_memory: bool):
+        self._listener, self._clock, self._backend = listener, listener.clock, backend
+        self._epochs: Any = call.arguments.get("epoch_iterator")
+        self._adapter = private(self._epochs, "data_adapter") or private(
+            call.arguments.get("data_handler"), "_adapter"
+        )
+        # Slicing arrays is part of handing them over. On TensorFlow, tf.data does that ahead.
+        self._only_slices = in_memory and backend != "tensorflow"
+        self._torch_workers = WorkerWaits(self._clock)
+        self._stopping_s = 0.0
+        self._loading_s: float | None = None  # both since the last step
+        self._for_workers_s: float | None = None
+
+    def install(self, shadows: Shadows) -> None:
+        shadows.wrap(self._adapter, "on_epoch_begin", self._loader_hook)
+        shadows.wrap(self._adapter, "on_epoch_end", self._loader_end)
+        if not self._only_slices:
+            shadows.wrap(self._adapter, "get_jax_iterator", self._jax_iterator)
+            shadows.wrap(self._adapter, "get_torch_dataloader", self._torch_dataloader)
+        pool = private(self._adapter, "enqueuer")
+        shadows.wrap(pool, "stop", self._stop_pool)
+        if self._backend == "tensorflow":
+            shadows.wrap(pool, "get", self._from_pool)
+        shadows.wrap(self._epochs, "catch_stop_iteration", self._around_steps)
+
+    def note(self, step: Step) -> None:
+        """Call once after each training step's fetches."""
+        step.loading_s = 0.0 if self._only_slices else self._loading_s
+        step.for_workers_s = self._for_workers_s
+        self._loading_s = self._for_workers_s = None
+        if self._backend == "torch":
+            step.for_workers_s = self._torch_workers.take(
+                private(self._epochs, "_current_iterator")
+            )
+
+    def release(self) -> None:
+        self._torch_workers.release()
+        self._epochs = self._adapter = None
+
+    @contextlib.contextmanager
+    def _around_steps(self, original: Any) -> Iterator[None]:
+        """Keras 3 runs each epoch's steps inside this context. On torch, it is each fetch."""
+        try:
+            with original():
+                yield
+        except BaseException as error:
+            self._listener.failed(error)
+            raise
+        if self._backend != "torch":
+            self._listener.input_ran_out()
+
+    def _loader_hook(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        began = self._clock() - self._stopping_s
+        result = original(*args, **kwargs)
+        self._listener.loader_hook_ran(max(self._clock() - self._stopping_s - began, 0.0))
+        return result
+
+    def _loader_end(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        result = self._loader_hook(original, *args, **kwargs)
+        if self._backend == "torch":
+            self._listener.input_ran_out()
+        return result
+
+    def _stop_pool(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Keras waits here for the batches still being made, before it calls the loader's hook."""
+        began = self._clock()
+        result = original(*args, **kwargs)
+        self._stopping_s += self._clock() - began
+        if self._for_workers_s is not None:
+            self._for_workers_s += self._clock() - began
+        return result
+
+    def _from_pool(self, original: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
+        """The rest of such a fetch carries the batch into TensorFlow, whatever the workers do."""
+        began = self._clock()
+        for batch in original(*args, **kwargs):
+            self._for_workers_s = (self._for_workers_s or 0.0) + self._clock() - began
+            yield batch
+            began = self._clock()
+
+    def _jax_iterator(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._timed(original(*args, **kwargs))
+
+    def _torch_dataloader(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        loader = original(*args, **kwargs)
+        # A user's own DataLoader is left alone: its batches are copied inside the step.
+        if is_keras_own(type(loader.dataset)) and hasattr(loader.dataset, "iterable"):
+            loader.dataset.iterable = self._timed(loader.dataset.iterable)
+        return loader
+
+    def _timed(self, source: Iterable[Any]) -> Iterable[Any]:
+        if isinstance(source, Iterator):
+            return self._batches(source)
+        return source if isinstance(source, _Again) else _Again(lambda: self._batches(source))
+
+    def _batches(self, source: Iterable[Any]) -> Iterator[Any]:
+        """Times the loader beneath Keras's copy to the device."""
+        clock, fetch, began = self._clock, self._listener.fetch, self._clock()
+        batches = iter(source)
+        while True:
+            try:
+                batch = [fetch(batches)]
+            except StopIteration:
+                self._loading_s = None  # this fetch also stops the loader
+                return
+            self._loading_s = (self._loading_s or 0.0) + clock() - began
+            yield batch.pop()  # so that this frame does not hold it
+            began = clock()
+
+
+class _Again:
+    """Stands in for a source that can be iterated over more than once."""
+
+    def __init__(self, start: Callable[[], Iterator[Any]]) -> None:
+        self._start = start
+
+    def __iter__(self) -> Iterator[Any]:
+        return self._start()

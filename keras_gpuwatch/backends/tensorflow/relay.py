@@ -1,0 +1,68 @@
+"""Times the fetches of a traced train function, and leaves its trace alone.
+
+A second trace would restart seeded random ops, and run the user's Python once more. So the
+function is given another real iterator of the same type. That one holds no batches: when asked,
+it fetches one from the first iterator, between two timestamps.
+"""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.data.util import structure
+
+from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.backends.tensorflow.graph_log import GraphLog
+
+
+class Relays:
+    def __init__(self) -> None:
+        self.log = GraphLog()
+        self._functions: list[tuple[Any, bool, Any]] = []  # by element type and determinism
+
+    def around(self, iterator: Any, deterministic: bool) -> Any:
+        """Return the relay for `iterator`, or None if that is not on the CPU."""
+        handle, spec = private(iterator, "_iterator_resource"), iterator.element_spec
+        if handle is None or "CPU" not in handle.device:
+            return None
+        options = tf.data.Options()
+        options.autotune.enabled = False  # which would also add a prefetch
+        options.experimental_optimization.apply_default_optimizations = False
+        with tf.device(handle.device):
+            function = self._function(spec, deterministic)
+            stage = tf.raw_ops.MapDataset(
+                input_dataset=tf.data.experimental.to_variant(tf.data.Dataset.range(2**62)),
+                other_arguments=[handle, *function.captured_inputs],
+                f=function,
+                use_inter_op_parallelism=False,
+                preserve_cardinality=False,  # so that the data's end is the relay's
+                **_types(spec),
+            )
+            return iter(tf.data.experimental.from_variant(stage, spec).with_options(options))
+
+    def _function(self, spec: Any, deterministic: bool) -> Any:
+        for known, was_deterministic, function in self._functions:
+            if (known, was_deterministic) == (spec, deterministic):
+                return function
+        log = self.log
+
+        def relay(_: Any, handle: Any) -> Any:
+            tensors = []
+
+            def fetch() -> Any:
+                tensors.extend(tf.raw_ops.IteratorGetNext(iterator=handle, **_types(spec)))
+                return structure.from_compatible_tensor_list(spec, tensors)
+
+            log.timed(fetch)
+            return tensors
+
+        arguments = tf.TensorSpec([], tf.int64), tf.TensorSpec([], tf.resource)
+        function = tf.function(relay, autograph=False).get_concrete_function(*arguments)
+        self._functions.append((spec, deterministic, function))
+        return function
+
+
+def _types(spec: Any) -> dict[str, Any]:
+    return {
+        "output_types": structure.get_flat_tensor_types(spec),
+        "output_shapes": structure.get_flat_tensor_shapes(spec),
+    }

@@ -1,0 +1,78 @@
+"""torch's profiler. Keras names no layers there, so they are marked for the capture's length."""
+
+import functools
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+
+from keras_gpuwatch.backends.giving_way import give_way_to_others
+from keras_gpuwatch.backends.keras.layers import is_keras
+from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.backends.shadows import Shadows
+from keras_gpuwatch.measure.captures import FETCH, ProfilerBusy
+
+
+class TorchProfiler:
+    name = "torch"
+
+    def __init__(self, model: Callable[[], Any]) -> None:
+        self._model, self._shadows = model, Shadows()
+        self._profile: Any = None
+        self._folder = ""
+
+    def start(self, folder: str, give_way: Callable[[], None]) -> None:
+        on_this_thread = private(torch.autograd, "_profiler_enabled")
+        if private(torch.autograd.profiler, "_is_profiler_enabled") or on_this_thread():
+            raise ProfilerBusy
+        activities = [torch.profiler.ProfilerActivity.CPU]
+        if torch.cuda.is_initialized():
+            activities.append(torch.profiler.ProfilerActivity.CUDA)
+        try:
+            # Otherwise the profiler belongs to one thread, and no other can stop it after a crash.
+            config = private(torch, "_C._profiler._ExperimentalConfig")(profile_all_threads=True)
+        except TypeError:
+            raise RuntimeError("captures need a torch whose profiler can span threads") from None
+        self._folder = folder
+        self._profile = torch.profiler.profile(activities=activities, experimental_config=config)
+        with warnings.catch_warnings():  # about profiling in cycles, which this does not
+            warnings.filterwarnings("ignore", ".*Profiler clears events")
+            self._profile.start()
+        self._shadows = give_way_to_others(give_way)
+        self._mark_parts(self._model())
+
+    def marker(self, step: int, batches: int) -> AbstractContextManager[Any]:
+        return _range(f"ProfilerStep#{step}" + (f" x{batches}" if batches > 1 else ""))
+
+    def fetch_marker(self) -> AbstractContextManager[Any]:
+        return _range(FETCH)
+
+    def stop(self) -> None:
+        profile, self._profile = self._profile, None
+        try:
+            profile.stop()
+        finally:
+            self._shadows.remove()
+        profile.export_chrome_trace(os.path.join(self._folder, "steps.pt.trace.json"))
+
+    def _mark_parts(self, model: Any) -> None:
+        if not is_keras(model, "Model") or model.jit_compile:  # that would compile again
+            return
+        parts = [(layer, "forward", f"{model.name}/{layer.name}") for layer in model.layers]
+        parts += [(model, "compute_loss", "compile_loss"), (model, "compute_metrics", "metrics")]
+        parts += [(getattr(model, "optimizer", None), "apply", "optimizer")]
+        for owner, method, scope in parts:
+            self._shadows.wrap(owner, method, functools.partial(_marked, f"keras:{scope}"))
+
+
+def _range(name: str) -> AbstractContextManager[Any]:
+    marker: AbstractContextManager[Any] = torch.profiler.record_function(name)
+    return marker
+
+
+def _marked(name: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with _range(name):
+        return method(*args, **kwargs)

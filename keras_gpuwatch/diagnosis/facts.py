@@ -1,0 +1,82 @@
+"""Facts about a fit that several rules need."""
+
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.record.devices import Gpu, Stat
+from keras_gpuwatch.record.report import Report
+
+
+def working_s(report: Report) -> float:
+    """The fit without first compilation and the watcher. Gains and severities are of this."""
+    time = report.time_s
+    return max(time.total - (time.compile or 0.0) - (time.watcher or 0.0), 1e-9)
+
+
+def of_whole(report: Report, seconds: float) -> str:
+    """Such as "74% of the fit". Every share that is shown is of the whole call, as in its bar."""
+    whole = "the fit" if report.kind == "fit" else "the call"
+    return f"{seconds / max(report.time_s.total, 1e-9):.0%} of {whole}"
+
+
+def is_worth(report: Report, seconds: float) -> bool:
+    return seconds >= thresholds.MENTION_SHARE * working_s(report)
+
+
+def compute_s(report: Report) -> float:
+    """The time that a faster device could shorten: the whole fit, where compute is unmeasured."""
+    return working_s(report) if report.time_s.compute is None else report.time_s.compute
+
+
+def epoch_steps(report: Report) -> float:
+    return report.steps / max(report.time_detail.epochs, 1)
+
+
+def is_on_cpu(report: Report) -> bool:
+    placement = report.devices.placement
+    return placement is not None and not placement.on_gpu
+
+
+def is_on_gpu(report: Report) -> bool:
+    placement = report.devices.placement
+    return placement is not None and placement.on_gpu
+
+
+def used_gpus(report: Report) -> list[Gpu]:
+    return [gpu for gpu in report.devices.gpus if gpu.used_by_model]
+
+
+def reading(gpu: Gpu, name: str) -> Stat | None:
+    """The metric, if it has enough samples to go by."""
+    stat, is_utilization = gpu.readings.get(name), name == "utilization_pct"
+    least = thresholds.MIN_UTILIZATION_SAMPLES if is_utilization else thresholds.MIN_SAMPLES
+    return stat if stat and stat.samples >= least else None
+
+
+def gpu_busy_pct(report: Report) -> float | None:
+    """The utilization of the model's busiest card."""
+    if report.environment.settings.workers > 1:
+        return None  # among workers, an idle card may be waiting for the others
+    stats = (reading(gpu, "utilization_pct") for gpu in used_gpus(report))
+    return max((stat.mean for stat in stats if stat), default=None)
+
+
+def gpu_idle_s(report: Report) -> float | None:
+    """The part of compute in which the GPU ran nothing, at least.
+
+    Utilization is averaged over more than the steps, so it is all put down to them.
+    """
+    busy_pct = gpu_busy_pct(report)
+    if busy_pct is None or not report.time_s.compute:
+        return None
+    return max(report.time_s.compute - max(busy_pct, 1.0) / 100 * working_s(report), 0.0)
+
+
+def listed(names: "list[str] | tuple[str, ...]", most: int = 4) -> str:
+    """Such as "`a`, `b` and `c`"."""
+    items = [f"`{name}`" for name in names[:most]]
+    if len(names) > most:
+        items.append(f"{len(names) - most} more")
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+
+
+def at(place: str | None) -> str:
+    return f" ({place})" if place else ""

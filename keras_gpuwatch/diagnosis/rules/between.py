@@ -1,0 +1,197 @@
+"""Time outside the steps: callbacks, validation, and the set-up of epochs and of calls."""
+
+import math
+from collections.abc import Iterator
+
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.causes import Cause, Change, Cost, Part
+from keras_gpuwatch.diagnosis.changes.stages import stage_change, stage_name
+from keras_gpuwatch.diagnosis.changes.workers import more_workers
+from keras_gpuwatch.diagnosis.facts import epoch_steps, is_worth, listed, of_whole, working_s
+from keras_gpuwatch.diagnosis.rules.loaders import describe
+from keras_gpuwatch.diagnosis.rules.pipeline import costly_stage
+from keras_gpuwatch.diagnosis.supply import Supply, validation_supply
+from keras_gpuwatch.record.report import Report
+from keras_gpuwatch.record.timing import CallbackTime, Validation
+
+_CALLBACK_FIXES = {
+    "ProgbarLogger": "Pass `verbose=2`, for one line per epoch.",
+    "ModelCheckpoint": "Save less often, with a larger `save_freq`: a crash then loses more steps.",
+    "BackupAndRestore": "Back up less often, with `save_freq`: a crash then loses more steps.",
+    "TensorBoard": "Log less: `update_freq='epoch'`, `histogram_freq=0`, `write_graph=False`.",
+}
+_ON_BATCH = {
+    "fit": "Call `model.train_on_batch(x, y)`, which runs no callbacks and trains one batch. One "
+    "call on the whole batch gains far more, but takes one optimizer step in place of many.",
+    "evaluate": "Call `model.test_on_batch(x, y)`, or make one call on all the data.",
+    "predict": "Call `model.predict_on_batch(x)`, or `model(x, training=False)` for a small model. "
+    "Better still, stack the inputs and make one call on the whole batch.",
+}
+
+
+def slow_callbacks(report: Report) -> Iterator[Cause]:
+    for callback in report.time_detail.callbacks:
+        overlap_s = _lost_overlap_s(report, callback)
+        lost_s = callback.total_s + overlap_s
+        if not is_worth(report, lost_s):
+            continue
+        hook = max(callback.hooks_s, key=callback.hooks_s.__getitem__)
+        share = of_whole(report, callback.total_s)
+        summary = f"The callback `{callback.name}` takes {share}, in `{hook}`."
+        fix = _CALLBACK_FIXES.get(
+            callback.name,
+            "If it only reports, do its work less often. If it steers training, as by stopping it "
+            "or setting the learning rate, keep when it runs and make it cheaper.",
+        )
+        if overlap_s > callback.total_s:
+            hook = "on_train_batch_end"
+            summary = (
+                f"The callback `{callback.name}` has an `{hook}`, so Keras waits for the device "
+                "after every step and loading no longer overlaps compute."
+            )
+            fix = (
+                "If it only reads the logs, set `async_safe = True` on it. The hook then runs late, "
+                "out of order and on other threads."
+            )
+        yield Cause(
+            "slow_callback",
+            summary,
+            Change(fix, "without_callback"),
+            lost_s,
+            part=Part.STEP if "_batch" in hook and "on_test" not in hook else Part.OTHER,
+            evidence={"callback": callback.name, "hook": hook, "seconds": callback.total_s},
+        )
+
+
+def _lost_overlap_s(report: Report, callback: CallbackTime) -> float:
+    """While Keras waits for the device at each step, fetching cannot overlap compute."""
+    time, detail = report.time_s, report.time_detail
+    if (
+        report.environment.settings.sync_forced_by != (callback.name,)
+        or report.inputs.loader.overlapped
+    ):
+        return 0.0
+    wait_s = (time.input_wait or 0.0) - (detail.input_restart_s or 0.0)
+    return min(wait_s, detail.device_sync_s or 0.0, time.compute or 0.0)
+
+
+def validation_heavy(report: Report) -> Iterator[Cause]:
+    validation, whole_s = report.time_detail.validation, working_s(report)
+    if validation is None:
+        return
+    all_s = report.time_s.validation or 0.0
+    spent_s = all_s - (validation.recompile_s or 0.0)  # validating less compiles no less
+    supply = validation_supply(report)
+    waits = supply is not None and supply.wait_s >= max(
+        spent_s / 2, thresholds.WARNING_SHARE * whole_s
+    )
+    if spent_s < thresholds.VALIDATION_HEAVY * whole_s and not waits:
+        return
+    summary, evidence = f"Validation takes {of_whole(report, all_s)}.", {"seconds": all_s}
+    if supply is not None and waits:
+        summary += f" Of its own time, {supply.share:.0%} is waiting for its input."
+        if faster := _faster_validation(supply):
+            why, change = faster
+            yield Cause(
+                "validation_heavy", f"{summary} {why}", change, supply.wait_s, evidence=evidence
+            )
+            return
+    hooks_s = sum(callback.in_hooks_s("on_test_") for callback in report.time_detail.callbacks)
+    change = _less_validation(report, validation, spent_s)
+    yield Cause("validation_heavy", summary, change, spent_s + hooks_s, evidence=evidence)
+
+
+def _faster_validation(supply: Supply) -> tuple[str, Change] | None:
+    if stage := costly_stage(supply):
+        why, change = f"Its costly stage is {stage_name(stage)}.", stage_change(supply, stage)
+    elif workers := more_workers(supply):
+        why, change = describe(supply), workers
+    else:
+        return None
+    return why, Change(f"In the validation data: {change.text}", None, change.settings)
+
+
+def _less_validation(report: Report, validation: Validation, spent_s: float) -> Change:
+    settings = report.environment.settings
+    goal_s = (working_s(report) - spent_s) * thresholds.VALIDATION_GOAL
+    factor, readers = max(math.ceil(spent_s / max(goal_s, 1e-9)), 2), settings.validation_readers
+    larger = "A larger `validation_batch_size` changes no figure, so try that first. "
+    first = (
+        larger if (report.inputs.validation_loader or report.inputs.loader).kind == "arrays" else ""
+    )
+    if validation.runs > 1 and not readers:
+        every = min(factor, validation.runs) * (settings.validation_freq or 1)
+        text = (
+            f"{first}Pass `validation_freq={every}` to `fit`. The other epochs then have no `val_` "
+            "figures, which a tuner or any code that reads `history` may need."
+        )
+        return Change(text, None, {"validation_freq": every})
+    steps = max(validation.steps // validation.runs // factor, 1)
+    text = f"{first}Validate on a fixed, random subset of {steps} batches. Its figures are noisier"
+    if readers:
+        text += f", so {listed(readers)} may act in another epoch"
+    return Change(f"{text}.", None, {"validation_steps": steps})
+
+
+def epoch_gaps_s(report: Report) -> float:
+    """The time between epochs, where those are many, without TensorFlow's random stalls."""
+    detail = report.time_detail
+    if detail.epochs < thresholds.MANY_EPOCHS or report.environment.settings.loop != "fit":
+        return 0.0
+    # The first batch of an epoch is slow to come even from arrays.
+    starts_s = (
+        (detail.epoch_start_wait_s or 0.0) if epoch_steps(report) < thresholds.LEAST_STEPS else 0.0
+    )
+    return (detail.between_epochs_s or 0.0) - (detail.iterator_stalls_s or 0.0) + starts_s
+
+
+def short_epochs(report: Report) -> Iterator[Cause]:
+    lost_s, steps = epoch_gaps_s(report), epoch_steps(report)
+    if lost_s < thresholds.SHORT_EPOCHS_SHARE * working_s(report):
+        return
+    epochs = report.environment.settings.epochs or report.time_detail.epochs
+    passes = max(n for n in range(1, 51) if epochs % n == 0)
+    passes = passes if passes > 1 else 10
+    dataset = "dataset"
+    if report.inputs.loader.kind != "tf.data":
+        size = report.environment.settings.batch_size or "batch_size"
+        dataset = f"tf.data.Dataset.from_tensor_slices((x, y)).shuffle(len(x)).batch({size})"
+    how = f"`{dataset}.repeat({passes})`"
+    if report.inputs.loader.kind not in ("tf.data", "arrays"):
+        how = f"a loader that repeats its data {passes} times"
+    yield Cause(
+        "short_epochs",
+        f"An epoch has only {steps:.3g} step{'s' if steps != 1 else ''}, so ending one and starting "
+        f"the next takes {of_whole(report, lost_s)}.",
+        Change(
+            f"Put {passes} passes in each epoch, with {how} and `epochs={math.ceil(epochs / passes)}`. "
+            f"Validation and callbacks then run once in {passes} passes, so divide any patience or "
+            "schedule that counts epochs by that.",
+            settings={"passes": passes},
+        ),
+        lost_s,
+        evidence={"steps_per_epoch": steps, "seconds": lost_s},
+    )
+
+
+def short_calls(report: Report) -> Iterator[Cause]:
+    """No gain is given: one call on the whole batch saves more than the set-up."""
+    for calls in report.calls:
+        setup_s, steps = calls.total_s - calls.steps_s, calls.steps / (calls.count - 1)
+        share = setup_s / max(calls.total_s, 1e-9)
+        if share < thresholds.WARNING_SHARE and steps > 1:
+            continue
+        fix = _ON_BATCH[calls.kind]
+        if steps > 1:
+            same = "takes more epochs" if calls.kind == "fit" else "takes all the data"
+            fix = f"Make one call that {same}. Or, batch by batch: {fix}"
+        yield Cause(
+            "short_calls",
+            f"`{calls.kind}` was called {calls.count:,} times in a loop ({calls.place}), for "
+            f"{steps:.3g} step{'s' if steps != 1 else ''} each. At least {share:.0%} of those "
+            "calls' time is their set-up.",
+            Change(fix),
+            min(setup_s, working_s(report)),
+            Cost.FAULT,
+            evidence={"place": calls.place, "calls": calls.count, "setup_share": share},
+        )

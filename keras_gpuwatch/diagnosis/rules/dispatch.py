@@ -1,0 +1,206 @@
+"""Time that goes on getting the device to work: starting steps, compiling and copying."""
+
+from collections.abc import Iterator
+
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.causes import Cause, Change, Cost, Part
+from keras_gpuwatch.diagnosis.changes.workers import FEWER_BYTES
+from keras_gpuwatch.diagnosis.facts import (
+    gpu_busy_pct,
+    gpu_idle_s,
+    is_on_gpu,
+    is_worth,
+    listed,
+    of_whole,
+    working_s,
+)
+from keras_gpuwatch.record.report import Report
+from keras_gpuwatch.record.timing import Validation
+
+_STEPS_PER_EXECUTION = 32
+
+
+def dispatch_s(report: Report) -> float:
+    """Roughly, the fit's time that went on starting ops and steps, where that dominates a step."""
+    settings, compute_ms = report.environment.settings, report.step_ms.compute
+    if not compute_ms or report.time_detail.steady_steps < thresholds.LEAST_STEADY_STEPS:
+        return 0.0
+    estimate_s = _estimate_ms(report) * report.steps / 1000
+    compute_s, idle_s = report.time_s.compute or 0.0, gpu_idle_s(report)
+    if idle_s is None or (settings.eager and _is_idle_otherwise(report)):
+        dominates = settings.eager or estimate_s >= thresholds.DISPATCH_DOMINATES * compute_s
+        return min(estimate_s, 0.9 * compute_s) if dominates else 0.0
+    if settings.eager:
+        return idle_s
+    is_low = (gpu_busy_pct(report) or 0.0) < thresholds.BUSY_PCT
+    explains = idle_s <= thresholds.DISPATCH_EXPLAINS * estimate_s
+    is_much = idle_s >= (1 - thresholds.BUSY_PCT / 100) * compute_s
+    return idle_s if is_low and is_much and explains and not _is_idle_otherwise(report) else 0.0
+
+
+def _estimate_ms(report: Report) -> float:
+    """Starting a step is mostly Python's work, so its cost follows Python's speed."""
+    settings, load = report.environment.settings, report.inputs.load
+    per_call_ms, per_weight_ms = thresholds.EAGER_MS
+    if not settings.eager:
+        per_call_ms, per_weight_ms = thresholds.DISPATCH_MS.get(settings.backend or "", (0.0, 0.0))
+    if report.kind != "fit":  # no gradients, and no optimizer
+        per_call_ms, per_weight_ms = per_call_ms / 2, per_weight_ms / 4
+    ms = per_call_ms / settings.steps_per_execution + per_weight_ms * (settings.weight_tensors or 0)
+    least, most = thresholds.HOST_SLOWNESS
+    loop_ns = (load.python_loop_ns if load else None) or thresholds.USUAL_LOOP_NS
+    return ms * min(max(loop_ns / thresholds.USUAL_LOOP_NS, least), most)
+
+
+def _is_idle_otherwise(report: Report) -> bool:
+    devices = report.devices
+    is_split = devices.placement is not None and (devices.placement.weights_on_gpu_pct or 0) < 100
+    return is_split or bool(devices.model and devices.model.off_cudnn) or _has_large_copy(report)
+
+
+def _has_large_copy(report: Report) -> bool:
+    is_large = (report.inputs.batch_mib or 0.0) >= thresholds.LARGE_BATCH_MIB
+    return is_large or (report.time_detail.copy_ms or 0.0) >= thresholds.BULK_COPY_MS
+
+
+def eager_step(report: Report) -> Iterator[Cause]:
+    settings, lost_s = report.environment.settings, dispatch_s(report)
+    if not settings.eager or not is_worth(report, lost_s):
+        return
+    traits, on_jax, trial = report.devices.model, settings.backend == "jax", None
+    if settings.loop == "custom":
+        decorator = "@jax.jit" if on_jax else "@tf.function"
+        fix = (
+            f"Put the loop's body in a function under `{decorator}`. Python in it then runs only "
+            "once, so keep prints, counters and NumPy's random numbers outside."
+        )
+    elif on_jax and traits and traits.without_xla:
+        names = listed([note.name for note in traits.without_xla])
+        fix = f"Move {names} into the input pipeline: Keras compiles no model with such a layer."
+    else:
+        fix = "Remove `run_eagerly=True` from `compile`, and any `tf.config.run_functions_eagerly`."
+        if on_jax:
+            fix = (
+                "Compile with `jit_compile=True` and without `run_eagerly`; unset JAX_DISABLE_JIT."
+            )
+        fix, trial = f"{fix} Python in your layers then runs only once.", "jit_compile"
+    yield Cause(
+        "eager_step",
+        "The step is not compiled, so Python starts every op one by one.",
+        Change(fix, trial),
+        lost_s,
+        Cost.ESTIMATE,
+        Part.STEP,
+        {"compute_ms": report.step_ms.compute},
+    )
+
+
+def steps_per_execution(report: Report) -> int | None:
+    """A larger value that trains the same steps. Keras 3 never cuts an epoch's last execution."""
+    settings = report.environment.settings
+    fails = settings.replicas > 1 and not settings.keras2
+    if settings.loop != "fit" or settings.backend == "torch" or fails or settings.eager:
+        return None
+    most = min(_STEPS_PER_EXECUTION * settings.steps_per_execution, 256)
+    for count in range(most, 2 * settings.steps_per_execution - 1, -1):
+        if not settings.steps_per_epoch or settings.steps_per_epoch % count == 0:
+            return count
+    return None
+
+
+def small_steps(report: Report) -> Iterator[Cause]:
+    settings, lost_s = report.environment.settings, dispatch_s(report)
+    if settings.eager or lost_s < thresholds.WARNING_SHARE * working_s(report):
+        return
+    size = f" (it is {settings.batch_size})" if settings.batch_size else ""
+    fix, trial = f"Use a larger batch size{size}", "batch_size"
+    if report.kind == "fit":
+        fix += ", which means fewer optimizer steps, so the learning rate may need tuning."
+    else:
+        fix += ", which changes no result."
+    count = steps_per_execution(report) if report.kind == "fit" else None
+    if count is not None:
+        hooks = settings.batch_callbacks
+        hooks_note = f" The batch hooks of {listed(hooks)} then run once in {count} steps."
+        fix = f"Or {fix[0].lower()}{fix[1:]}"
+        fix = f"Pass `steps_per_execution={count}` to `compile`.{hooks_note if hooks else ''} {fix}"
+        trial = "steps_per_execution"
+    compute_ms, busy_pct = report.step_ms.compute or 0.0, gpu_busy_pct(report)
+    summary = (
+        f"A step computes for only {compute_ms:.2g} ms, most of which is the cost of starting it. "
+        "At this size a GPU is no faster than a CPU."
+    )
+    if busy_pct is not None:
+        summary = (
+            f"A step computes for only {compute_ms:.2g} ms, and the GPU is busy {busy_pct:.0f}% of "
+            "the time. In the rest, the host is starting its next piece of work."
+        )
+    evidence = {"compute_ms": compute_ms, "batch_size": settings.batch_size}
+    change = Change(fix, trial, {"steps_per_execution": count or settings.steps_per_execution})
+    yield Cause("small_steps", summary, change, lost_s, Cost.ESTIMATE, Part.STEP, evidence)
+
+
+def large_batches(report: Report) -> Iterator[Cause]:
+    """The GPU waits while each batch is copied to it. Only JAX and torch let that be timed."""
+    busy_pct, idle_s, inputs = gpu_busy_pct(report), gpu_idle_s(report), report.inputs
+    if (
+        not is_on_gpu(report)
+        or not _has_large_copy(report)
+        or (busy_pct or 0) >= thresholds.BUSY_PCT
+    ):
+        return
+    copy_ms = report.time_detail.copy_ms
+    lost_s = copy_ms * report.steps / 1000 if copy_ms else idle_s or 0.0
+    # Without a timed copy, it must be large enough to explain the idle time, at 1 GiB/s or more.
+    explains = copy_ms or lost_s <= (inputs.batch_mib or 0.0) * report.steps / 1024
+    if not explains or not is_worth(report, lost_s):
+        return
+    size = f"of {inputs.batch_mib:.3g} MiB " if inputs.batch_mib else ""
+    share = f"for {of_whole(report, lost_s)}" if copy_ms else "for part of each step"
+    fix = "Send fewer bytes: crop or shrink the samples, which changes what the model sees."
+    if "float" in (inputs.batch_dtype or "float"):
+        fix = f"Send fewer bytes. {FEWER_BYTES}"
+    yield Cause(
+        "large_batches",
+        f"The GPU stands idle {share} while each batch {size}is copied to it.",
+        Change(fix),
+        lost_s,
+        Cost.BOUND if copy_ms else Cost.ESTIMATE,
+        Part.STEP,
+        {"batch_mib": inputs.batch_mib, "dtype": inputs.batch_dtype, "copy_ms": copy_ms},
+    )
+
+
+def recompiling(report: Report) -> Iterator[Cause]:
+    """The validation step compiles again too, and one fix serves both."""
+    validation = report.time_detail.validation or Validation(0, 0)
+    parts = [
+        (report.time_detail.recompiles, report.time_s.recompile or 0.0),
+        (validation.recompiles, validation.recompile_s or 0.0),
+    ]
+    found = [(recompiles, seconds) for recompiles, seconds in parts if recompiles]
+    count, lost_s = sum(one.count for one, _ in found), sum(seconds for _, seconds in found)
+    if count < thresholds.LEAST_RECOMPILES or not is_worth(report, lost_s):
+        return
+    costliest = max(found, key=lambda part: part[1])[0]
+    varying, summary = costliest.varying, f"The step was compiled {count} more times"
+    if costliest.for_new_shapes is not None and 2 * costliest.for_new_shapes < costliest.count:
+        summary += ", for inputs of shapes that it knew."
+        fix = (
+            "Pass values that change, such as a learning rate, as tensors or variables and not as "
+            "Python numbers, and call `compile`, `tf.function` or `jax.jit` once, outside the loop."
+        )
+    else:
+        summary += ", for new input shapes." + (f" What varies is {varying[0]}." if varying else "")
+        fix = (
+            "Pad that axis to one size, or to a few, and mask the padding (`mask_zero=True` or "
+            "`keras.layers.Masking`), or the model learns from it."
+        )
+        if varying and varying[0].startswith("axis 0 "):
+            fix = "Give every batch the same number of samples, by carrying the rest to the next."
+    if validation.recompiles:
+        summary += f" Of those, {validation.recompiles.count} were in validation."
+        fix += " Do so for the validation data" + (" too." if len(found) > 1 else ".")
+    part = Part.OTHER if costliest is validation.recompiles else Part.STEP
+    evidence = {"recompiles": count, "varying": list(varying)}
+    yield Cause("recompiling", summary, Change(fix), lost_s, part=part, evidence=evidence)

@@ -1,0 +1,39 @@
+"""The size of the batches, from their shapes."""
+
+import math
+
+from keras_gpuwatch.measure.step import Shape, Shapes, Step, size_mib
+
+
+class BatchSizes:
+    def __init__(self) -> None:
+        self.dtypes: tuple[str, ...] = ()  # of a batch's tensors that have axes
+        self.dtype: str | None = None  # of its largest tensor
+        self.largest: Shape | None = None  # the first tensor at its largest
+        self.largest_mib: float | None = None
+        self._shapes: Shapes | None = None
+        self._mib: float | None = None
+        self._total_mib, self._batches = 0.0, 0
+
+    @property
+    def mean_mib(self) -> float | None:
+        return self._total_mib / self._batches if self._batches else None
+
+    def add(self, step: Step) -> None:
+        if step.shapes != self._shapes:
+            self._shapes = step.shapes
+            self._measure([shape for shape in step.shapes or () if shape])
+        if self._mib is not None:
+            self._total_mib += self._mib * step.batches
+            self._batches += step.batches
+
+    def _measure(self, shapes: list[Shape]) -> None:
+        self._mib = None
+        if not shapes:
+            return
+        self.largest = max(shapes[0], self.largest or (), key=lambda s: math.prod(filter(None, s)))
+        sizes = [size_mib(*pair) for pair in zip(shapes, self.dtypes, strict=False)]
+        if len(shapes) == len(self.dtypes) and None not in sizes:
+            known = [size or 0.0 for size in sizes]
+            self._mib, self.dtype = sum(known), self.dtypes[known.index(max(known))]
+            self.largest_mib = max(self._mib, self.largest_mib or 0.0)

@@ -1,0 +1,117 @@
+"""Input wait: the time by which a step would shrink if its batch were ready at once.
+
+The backends only note when batches were fetched. All that turns a fetch into wait is here:
+
+1. Keras's copy to the device is no wait, since a ready batch would be copied too.
+2. Nor is fetching during which the device had other work.
+3. Nor is handing over a batch that is ready.
+4. Restarting the loader between epochs is wait, unless ready batches would cost as much.
+
+What a loader takes from the model's cores or from the GIL cannot be timed this way. Where that
+shows, `diagnosis/supply.py` calls the wait a lower bound.
+"""
+
+from typing import NamedTuple
+
+from keras_gpuwatch.measure.step import Overlapped, Step
+from keras_gpuwatch.record.inputs import Loader
+
+# The fastest fetch so far stands for handing over a ready batch, up to this much.
+_MAX_HANDOVER_S = 0.0002
+# From a worker it takes longer, and is measured. Beyond these it is wait all the same.
+_MAX_RECEIVING_SHARE = 0.2
+_MAX_RECEIVING_S = {"DataLoader": 0.004, "PyDataset": 0.002}
+_STARVED_SHARE = 0.1
+
+
+class Split(NamedTuple):
+    """A step's seconds. Wait and compute are None together."""
+
+    end: float
+    total: float
+    wait: float | None
+    compute: float | None
+    other: float | None
+    callbacks: float  # part of `other`
+    copy: float = 0.0  # part of `compute`
+    fetch: float = 0.0  # without the copy, and whether or not anything waited for it
+    receiving: float = 0.0  # part of `fetch`
+
+
+class Splitter:
+    """Divides consecutive steps into input wait, compute and other."""
+
+    def __init__(self) -> None:
+        self.loader = Loader()
+        self.end = float("-inf")
+        self._device_free = float("-inf")
+        self._handover_s = _MAX_HANDOVER_S
+
+    def split(self, step: Step) -> Split:
+        end = step.end if step.done is None else max(step.end, step.done)
+        total = max(end - max(step.start, self.end), 0.0)
+        self.end = end
+        if step.fetch_s is None:
+            return Split(end, total, None, None, None, min(step.hooks_s, total))
+
+        copy = _copy_s(step, step.fetch_s)
+        wait = fetch = step.fetch_s - copy
+        other, callbacks = step.end - step.start - step.busy_s, step.hooks_s
+        if step.overlapped is not None:
+            wait = min(_wait_in_graph(step.overlapped, step.batches), fetch)
+        if step.done is not None:
+            wait, copy, other, callbacks = self._while_idle(step, step.done, wait, copy, other)
+        elif step.launched_earlier:
+            wait = max(wait - step.launched_earlier * step.sync_s, wait / step.batches)
+
+        self._handover_s = min(self._handover_s, fetch / step.batches)
+        handover, receiving = self._handover_s * step.batches, 0.0
+        if step.for_workers_s is not None and not step.first_of_epoch:
+            receiving = max(fetch - step.for_workers_s, 0.0)
+            most = _MAX_RECEIVING_S.get(self.loader.kind, 0.0) * step.batches
+            handover = min(receiving, most, _MAX_RECEIVING_SHARE * total)
+        wait = min(max(wait - handover, 0.0), total)
+        other = min(max(other, 0.0), total - wait)
+        compute, callbacks = total - wait - other, min(callbacks, other)
+        return Split(end, total, wait, compute, other, callbacks, copy, fetch, receiving)
+
+    def restart_wait_s(self, restart_s: float, hooks_s: float, wait_share: float) -> float:
+        """Of the time in which epochs' iterators stopped and started, the part that is wait.
+
+        Making an iterator has a fixed cost. But workers, and a pipeline that is slow, add to it.
+        """
+        is_slow = wait_share >= _STARVED_SHARE and not self.loader.in_memory
+        return restart_s if self.loader.workers or is_slow else min(hooks_s, restart_s)
+
+    def _while_idle(
+        self, step: Step, done: float, wait: float, copy: float, other: float
+    ) -> tuple[float, float, float, float]:
+        """Where the host runs ahead, its work costs only as much as the device stood idle."""
+        idle = step.launched - (step.start if step.first_of_epoch else self._device_free)
+        idle = max(idle - step.launched_earlier * max(done - step.launched, 0.0), 0.0)
+        self._device_free = done
+        wait = min(wait, max(idle - copy * step.copy_is_serial, 0.0))
+        copy = min(copy, idle - wait)
+        after = min(step.end_hooks_s, max(step.end - done, 0.0))
+        before = min(other - step.end_hooks_s, idle - wait - copy)
+        return wait, copy, before + after, min(step.hooks_s - step.end_hooks_s, before) + after
+
+
+def _copy_s(step: Step, fetch_s: float) -> float:
+    """An epoch's first fetch also starts the loader, unless the batches are slices of arrays."""
+    if step.loading_s is None or (step.first_of_epoch and step.loading_s):
+        return 0.0
+    return max(fetch_s - step.loading_s, 0.0)
+
+
+def _wait_in_graph(fetches: Overlapped, batches: int) -> float:
+    """The call's time, less as many steps as it has batches.
+
+    One step's compute shows after the last batch. If that came late, one step is left after it.
+    If it came early, two are left after it was asked for. Leaving the function is taken to cost
+    what entering it did.
+    """
+    first_began, first_ready, last_began, last_ready, returned = fetches
+    ended = returned - min(first_began, (returned - last_ready) / 2)
+    compute_s = min(ended - last_ready, (ended - last_began) / 2)
+    return max(ended - first_began - batches * compute_s, first_ready - first_began)

@@ -1,0 +1,64 @@
+"""Inside the step: the model's parts, their time and their memory. None means "not measured"."""
+
+from dataclasses import dataclass, field
+
+NO_LAYER = "no layer"
+
+
+@dataclass(frozen=True)
+class ModelParts:
+    """The names under which a model's work appears in a capture."""
+
+    name: str
+    layers: dict[str, str] = field(default_factory=dict)  # the class of each of its own layers
+    optimizer: str | None = None
+    losses: tuple[str, ...] = ()
+    stock_step: bool = False  # whether Keras's own step runs, with metrics after the loss
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    """Milliseconds per step, from a capture. A nested model is one row."""
+
+    name: str
+    kind: str  # the layer's class, or "optimizer", "loss", "metrics", "other"; "layer" if unknown
+    forward_ms: float
+    backward_ms: float = 0.0
+    host_ms: float = 0.0  # of both, on the CPU
+    python_ms: float = 0.0  # of both, in a call back to Python
+    repeats: int = 0  # how often its most repeated op runs in a forward pass
+
+    @property
+    def total_ms(self) -> float:
+        return self.forward_ms + self.backward_ms
+
+
+@dataclass(frozen=True)
+class Activation:
+    """A layer's output for one batch, worked out from its shape."""
+
+    layer: str
+    mib: float
+
+
+@dataclass(frozen=True)
+class Memory:
+    weights_mib: float | None = None
+    gradients_mib: float | None = None
+    optimizer_mib: float | None = None
+    batch_mib: float | None = None  # the largest batch
+    peak_mib: float | None = None  # in the GPU's allocator, if this call set the peak
+    limit_mib: float | None = None  # what that allocator may take
+
+
+@dataclass(frozen=True)
+class OutOfMemory:
+    """What is known of an allocation that failed."""
+
+    step: int
+    on_host: bool
+    in_validation: bool = False
+    asked_mib: float | None = None
+    batch_shape: tuple[int | None, ...] | None = None  # of the failing batch's first tensor
+    earlier_shape: tuple[int | None, ...] | None = None  # of the largest batch that got through
+    activations: tuple[Activation, ...] = ()  # largest first

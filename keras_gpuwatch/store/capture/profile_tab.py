@@ -1,0 +1,56 @@
+"""Makes a capture's steps and input wait come out right in TensorBoard's Profile tab.
+
+Where a capture has a GPU plane, XProf takes no step events from the host (`!has_device`, in
+xplane_to_op_stats.cc). A step then runs from its first kernel to its last, and the wait for input
+falls between steps. It also finds no wait on JAX, and no steps with `steps_per_execution`. So the
+copy made here has the GPU as a custom plane, which the trace viewer still shows, and one more line
+with the steps and waits as `steps.py` finds them.
+"""
+
+from typing import Any
+
+from keras_gpuwatch.store.capture import schema, xplane
+from keras_gpuwatch.store.capture.steps import CapturedStep
+from keras_gpuwatch.store.capture.trace import Span
+
+_WAIT = "IteratorGetNext (input wait)"  # XProf goes by how the name begins
+
+
+def show_true_steps(space: Any, steps: list[CapturedStep], first_step: int, batches: int) -> None:
+    """Change `space` in place. Each of `steps` holds `batches`."""
+    for plane in xplane.gpu_planes(space):
+        plane.name = plane.name.replace(xplane.GPU_PLANE, xplane.SHOWN_GPU_PLANE)
+    host = xplane.host_plane(space)
+    # These stats would make XProf group events into steps of its own.
+    for entry in host.stat_names:
+        if entry.value.name in ("_r", "iter_num", "step_num"):
+            entry.value.name = f"original {entry.value.name}"
+    for entry in host.event_names:
+        if entry.value.name == xplane.MARKER:
+            entry.value.name = xplane.HOST_MARKER
+    marker, wait, work = _add(host.event_names, xplane.MARKER, _WAIT, "model")
+    root, number = _add(host.stat_names, "_r", "step_num")
+    line = host.lines.add(id=1, name=xplane.STEPS_LINE, timestamp_ns=int(steps[0].span.start * 1e6))
+    for position, step in enumerate(steps):
+        # XProf needs steps that do not touch, and whatever is in one strictly inside it.
+        event = _event(line, marker, step.span, margin_ps=1)
+        event.stats.add(name_id=root, signed=1)
+        event.stats.add(name_id=number, signed=first_step + position * batches)
+        edges = [step.span.start, *(edge for span in step.waits for edge in span), step.span.end]
+        for part, span in enumerate(map(Span, edges, edges[1:])):
+            if span.end - span.start > 1e-6:
+                _event(line, wait if part % 2 else work, span, margin_ps=2)
+
+
+def _add(entries: Any, *names: str) -> range:
+    first = max(schema.names(entries), default=0) + 1
+    for key, name in enumerate(names, first):
+        entry = entries.add(key=key)
+        entry.value.id, entry.value.name = key, name
+    return range(first, first + len(names))
+
+
+def _event(line: Any, name_id: int, span: Span, margin_ps: int) -> Any:
+    start, end = (round((ms - line.timestamp_ns / 1e6) * 1e9) for ms in span)
+    duration = max(end - start - 2 * margin_ps, 0)
+    return line.events.add(name_id=name_id, offset_ps=start + margin_ps, duration_ps=duration)

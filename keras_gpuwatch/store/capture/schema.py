@@ -1,0 +1,99 @@
+"""The parts that we use of XProf's and XLA's protocol buffers, so that no framework is needed.
+
+Fields that are not listed here survive a message's being read and written again.
+"""
+
+from typing import Any
+
+from google.protobuf import descriptor_pb2, descriptor_pool, message, reflection
+
+# By message and field: the number, and the type. A star repeats it.
+_MESSAGES = {
+    "Space": {"planes": (1, "*Plane")},
+    "Plane": {
+        "name": (2, "string"),
+        "lines": (3, "*Line"),
+        "event_names": (4, "*NameEntry"),
+        "stat_names": (5, "*NameEntry"),
+    },
+    "NameEntry": {"key": (1, "int64"), "value": (2, "Name")},
+    "Name": {"id": (1, "int64"), "name": (2, "string"), "stats": (5, "*Stat")},
+    "Line": {
+        "id": (1, "int64"),
+        "name": (2, "string"),
+        "timestamp_ns": (3, "int64"),
+        "events": (4, "*Event"),
+    },
+    "Event": {
+        "name_id": (1, "int64"),
+        "offset_ps": (2, "int64"),
+        "duration_ps": (3, "int64"),
+        "stats": (4, "*Stat"),
+    },
+    "Stat": {
+        "name_id": (1, "int64"),
+        "unsigned": (3, "uint64"),
+        "signed": (4, "int64"),
+        "text": (5, "string"),
+        "data": (6, "bytes"),
+        "reference": (7, "uint64"),
+    },
+    "Program": {"module": (1, "Module")},
+    "Module": {
+        "name": (1, "string"),
+        "computations": (3, "*Computation"),
+        "entry_id": (6, "int64"),
+        "schedule": (7, "Schedule"),
+    },
+    "Computation": {"instructions": (2, "*Instruction"), "id": (5, "int64")},
+    "Instruction": {
+        "name": (1, "string"),
+        "opcode": (2, "string"),
+        "source": (7, "Source"),
+        "id": (35, "int64"),
+        "calls": (38, "*int64"),
+    },
+    "Source": {"scope": (2, "string")},
+    "Schedule": {"sequences": (1, "*SequenceEntry")},
+    "SequenceEntry": {"key": (1, "int64"), "value": (2, "Sequence")},
+    "Sequence": {"ids": (1, "*int64")},
+}
+
+
+def _classes() -> dict[str, Any]:
+    field = descriptor_pb2.FieldDescriptorProto
+    file = descriptor_pb2.FileDescriptorProto(name="gpuwatch.proto", package="gpuwatch")
+    for name, fields in _MESSAGES.items():
+        described = file.message_type.add(name=name)
+        for key, (number, kind) in fields.items():
+            label = field.LABEL_REPEATED if kind.startswith("*") else field.LABEL_OPTIONAL
+            added, kind = described.field.add(name=key, number=number, label=label), kind.strip("*")
+            if kind in _MESSAGES:
+                added.type, added.type_name = field.TYPE_MESSAGE, f".gpuwatch.{kind}"
+            else:
+                added.type = getattr(field, f"TYPE_{kind.upper()}")
+    pool = descriptor_pool.DescriptorPool()
+    pool.Add(file)
+    return {
+        name: reflection.GeneratedProtocolMessageType(
+            name, (message.Message,), {"DESCRIPTOR": pool.FindMessageTypeByName(f"gpuwatch.{name}")}
+        )
+        for name in _MESSAGES
+    }
+
+
+_CLASSES = _classes()
+Space, Program = _CLASSES["Space"], _CLASSES["Program"]
+
+
+def names(entries: Any) -> dict[int, str]:
+    return {entry.key: entry.value.name for entry in entries}
+
+
+def stats(event: Any, stat_names: dict[int, str]) -> dict[str, Any]:
+    """Return an event's texts and whole numbers, by name."""
+    values: dict[str, Any] = {}
+    for stat in event.stats:
+        text = stat_names.get(stat.reference) if stat.reference else stat.text
+        values[stat_names.get(stat.name_id, "")] = text or stat.signed or stat.unsigned
+    return values

@@ -1,0 +1,58 @@
+"""Finds a capture's steps, and the time in them that went on waiting for input."""
+
+import bisect
+import statistics
+from typing import NamedTuple
+
+from keras_gpuwatch.store.capture.trace import Op, Span, Trace, merged
+
+_BREAK_MS = 20.0  # a longer gap before a step, and longer than a step, lies between epochs
+
+
+class CapturedStep(NamedTuple):
+    span: Span
+    ops: list[Op]
+    waits: list[Span]
+    gpu_busy: list[Span]
+
+
+def find_steps(trace: Trace) -> list[CapturedStep]:
+    """A step runs from the end of the one before until both the host and its ops have finished."""
+    markers, starts = trace.markers, [marker.start for marker in trace.markers]
+    ops: list[list[Op]] = [[] for _ in markers]
+    for op in trace.ops:
+        position = bisect.bisect_right(starts, op.launched) - 1
+        if position >= 0 and op.launched <= markers[position].end:
+            ops[position].append(op)
+    on_gpu = merged((op.start, op.end) for op in trace.ops if op.on_gpu)
+    waits = _without(trace.fetches, on_gpu or merged((op.start, op.end) for op in trace.ops))
+    usual = statistics.median(end - start for start, end in markers) if markers else 0.0
+    steps: list[CapturedStep] = []
+    for marker, own in zip(markers, ops, strict=True):
+        start = steps[-1].span.end if steps else marker.start
+        fetching = sum(end - begin for begin, end in _within(waits, Span(start, marker.start)))
+        if marker.start - start - fetching > max(usual, _BREAK_MS):
+            start = marker.start
+        span = Span(start, max(start, marker.end, *(op.end for op in own)))
+        steps.append(CapturedStep(span, own, _within(waits, span), _within(on_gpu, span)))
+    return steps
+
+
+def typical(steps: list[CapturedStep]) -> list[CapturedStep]:
+    """The first step is left out: the input got ahead while the profiler started."""
+    return steps[1:] or steps
+
+
+def _within(spans: list[Span], window: Span) -> list[Span]:
+    first = bisect.bisect_right(spans, window.start, key=lambda span: span.end)
+    last = bisect.bisect_left(spans, window.end, key=lambda span: span.start)
+    cut = (Span(max(a, window.start), min(b, window.end)) for a, b in spans[first:last])
+    return [span for span in cut if span.start < span.end]
+
+
+def _without(spans: list[Span], busy: list[Span]) -> list[Span]:
+    left = []
+    for span in spans:
+        edges = [span.start, *(edge for taken in _within(busy, span) for edge in taken), span.end]
+        left += [Span(a, b) for a, b in zip(edges[::2], edges[1::2], strict=True) if a < b]
+    return left

@@ -1,0 +1,67 @@
+"""A capture's events, whichever profiler took it. Times are in milliseconds."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+
+class CaptureError(ValueError):
+    """A capture is missing or cannot be read. The message says why."""
+
+
+class TooLarge(CaptureError):
+    def __init__(self, file: object, why: str) -> None:
+        super().__init__(f"cannot read {file}: {why}. Capture fewer steps.")
+        self.why = why
+
+
+class Span(NamedTuple):
+    start: float
+    end: float
+
+
+class Op(NamedTuple):
+    """Work for the model, and not for its input."""
+
+    start: float
+    end: float
+    launched: float  # when the host asked for it
+    scope: str  # such as "gradient_tape/net/dense/MatMul"; empty where the capture has no name
+    type: str
+    on_gpu: bool = False
+
+
+@dataclass
+class InputEvents:
+    """What tf.data did. A stage's key is its path from the consumer, as in ("Root", "Map")."""
+
+    stages: dict[tuple[str, ...], float] = field(default_factory=dict)  # time inside each
+    calls: dict[tuple[str, ...], int] = field(default_factory=dict)
+    labels: dict[tuple[str, ...], str] = field(default_factory=dict)
+    ops: dict[str, float] = field(default_factory=dict)  # time by type
+    span: float = 0.0
+
+
+@dataclass
+class Trace:
+    markers: list[Span] = field(default_factory=list)  # the host's side of each step
+    fetches: list[Span] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    input: InputEvents = field(default_factory=InputEvents)
+    batches_per_marker: int = 1
+    runs_ahead: bool = False  # whether the host may leave a step before its ops have run
+
+
+def merged(spans: Iterable[tuple[float, float]]) -> list[Span]:
+    """Return the same time as sorted spans that do not overlap."""
+    result: list[Span] = []
+    for start, end in sorted(spans):
+        if result and start <= result[-1].end:
+            result[-1] = Span(result[-1].start, max(end, result[-1].end))
+        else:
+            result.append(Span(start, end))
+    return result
+
+
+def length(spans: Iterable[Span]) -> float:
+    return sum(end - start for start, end in spans)

@@ -1,0 +1,33 @@
+"""What is kept of an exception: never the exception itself, whose frames hold the model."""
+
+from typing import Any, NamedTuple
+
+from keras_gpuwatch.backends import errors
+from keras_gpuwatch.backends.keras.sizes import activations
+from keras_gpuwatch.measure.step import Step
+from keras_gpuwatch.measure.stopwatch import Stopwatch
+from keras_gpuwatch.record.model import OutOfMemory
+
+
+class Failure(NamedTuple):
+    error_id: int  # the same error passes several hooks on its way out
+    name: str
+    moment: float
+    out_of_memory: OutOfMemory | None
+
+
+def note_failure(
+    error: BaseException, stopwatch: Stopwatch, step: Step | None, model: Any
+) -> Failure:
+    moment, memory = stopwatch.clock(), None
+    if errors.is_out_of_memory(error):
+        shape = next(filter(None, step.shapes or ()), None) if step else None
+        memory = OutOfMemory(
+            step=stopwatch.steps + (step is not None and not stopwatch.validating),
+            on_host=errors.is_on_host(error),
+            in_validation=stopwatch.validating,
+            asked_mib=errors.asked_mib(error),
+            batch_shape=shape,
+            activations=activations(model, shape) if shape else (),
+        )
+    return Failure(id(error), type(error).__name__, moment, memory)

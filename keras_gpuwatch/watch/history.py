@@ -1,0 +1,29 @@
+"""What carries over from one call on a model to its next."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from keras_gpuwatch.measure.per_model import PerModel
+from keras_gpuwatch.record.report import Kind, Worker
+from keras_gpuwatch.store.folder import RunFolder
+
+
+@dataclass
+class History:
+    """`evaluate` and `predict` each have their own, so that they leave the fit's charts alone."""
+
+    kind: Kind
+    steps: int | None = None
+    folders: dict[str, RunFolder] = field(default_factory=dict)
+
+    def folder(self, log_dir: str, model_name: str, worker: Worker) -> RunFolder:
+        name = model_name if self.kind == "fit" else f"{model_name[:50]}-{self.kind}"
+        return self.folders.setdefault(log_dir, RunFolder(log_dir, name, worker))
+
+
+_histories: PerModel[dict[Kind, History]] = PerModel()
+
+
+def history_of(model: Any, kind: Kind) -> History:
+    by_kind = _histories.get(model) or _histories.set(model, {})
+    return by_kind.setdefault(kind, History(kind, None if kind == "fit" else 0))
