@@ -13,8 +13,9 @@ if TYPE_CHECKING:
     from keras_gpuwatch.record.codec import ReportError
     from keras_gpuwatch.record.report import Report
     from keras_gpuwatch.store.reports import load_report
+    from keras_gpuwatch.trials.in_process import try_changes
 
-__version__ = "0.1.11"
+__version__ = "0.2.0"
 __all__ = [
     "DevicePlacement",
     "GPUMonitor",
@@ -26,6 +27,7 @@ __all__ = [
     "disable",
     "enable",
     "load_report",
+    "try_changes",
 ]
 
 # Names load on first use, because the callbacks import Keras.
@@ -40,6 +42,7 @@ _HOMES = {
     "disable": "autoload",
     "enable": "autoload",
     "load_report": "store.reports",
+    "try_changes": "trials.in_process",
 }
 
 

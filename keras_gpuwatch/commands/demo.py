@@ -1,22 +1,26 @@
-"""`keras-gpuwatch demo`: a CNN starved by its loader, and the same CNN after the fix."""
+"""`keras-gpuwatch demo`: a CNN starved by its loader. Watch it, try the fixes, apply one."""
 
 import importlib.util
 import os
 import sys
 import tempfile
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from keras_gpuwatch.backends.keras.imports import import_keras
-from keras_gpuwatch.console import show
+from keras_gpuwatch.console import printable, show
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.store import files
-from keras_gpuwatch.views import words
+from keras_gpuwatch.views import terminal, words
+from keras_gpuwatch.views.compare import compare, comparison_html, headline
+from keras_gpuwatch.views.html import document
 
-_PHOTOS, _PHOTO_SIZE, _INPUT_SIZE, _BATCH, _EPOCHS = 512, 512, 64, 32, 16
+_PHOTOS, _PHOTO_SIZE, _INPUT_SIZE, _BATCH, _EPOCHS = 512, 512, 64, 32, 12
+_TRY_S = 25
 
 
-def run_demo(log_dir: str) -> None:
+def run(arguments: Namespace) -> int:
     if importlib.util.find_spec("tensorflow") is None:
         raise ImportError(
             "the demo needs TensorFlow. Install the extra keras-gpuwatch[tensorflow]."
@@ -25,15 +29,23 @@ def run_demo(log_dir: str) -> None:
     os.environ.pop("KERAS_GPUWATCH", None)  # 0 would leave the demo nothing to show
     if "keras" not in sys.modules:
         os.environ["KERAS_BACKEND"] = "tensorflow"
+    log_dir = arguments.log_dir
     with tempfile.TemporaryDirectory() as folder:
         show(f"Writing {_PHOTOS} JPEG files...")
         photos = _write_photos(Path(folder))
-        show("\n1. Training with a loader that decodes every photo again in every epoch.\n")
+        show("\n1. Watch: the loader decodes every photo again in every epoch.\n")
         slow = _train("slow_loader", photos, files.join(log_dir, "before"))
-        show("\n2. Training again, with `.cache()` after the stage that decodes.\n")
+        show("\n2. Try: time two fixes on this model and data.\n")
+        _try(photos, files.join(log_dir, "tried"))
+        show("\n3. Paste the line: train again, with `.cache()` after the stage that decodes.\n")
         fixed = _train("cached_loader", photos.cache(), files.join(log_dir, "after"))
+    page = files.join(files.resolve(log_dir), "comparison.html")
+    html = document("Before and after", comparison_html(slow, fixed, ("before", "after")))
+    files.replace(page, html.encode())
     show(_comparison(slow, fixed))
-    show(f"\nSee both in the GPUWatch tab: tensorboard --logdir {log_dir}")
+    show(printable(f"Side by side: {page}"))
+    show(printable(f"Or tick both in the GPUWatch tab: tensorboard --logdir {log_dir}"))
+    return 0
 
 
 def _write_photos(folder: Path) -> Any:
@@ -60,9 +72,7 @@ def _write_photos(folder: Path) -> Any:
     return tf.data.Dataset.from_tensor_slices((paths, labels)).map(load_photo)
 
 
-def _train(name: str, photos: Any, log_dir: str) -> Report:
-    from keras_gpuwatch import GPUWatch
-
+def _model(name: str) -> Any:
     keras = import_keras()
     model = keras.Sequential(
         [
@@ -77,20 +87,33 @@ def _train(name: str, photos: Any, log_dir: str) -> Report:
         name=name,
     )
     model.compile("adam", "sparse_categorical_crossentropy")
-    watch = GPUWatch(log_dir)
-    model.fit(photos.batch(_BATCH), epochs=_EPOCHS, shuffle=False, verbose=0, callbacks=[watch])
+    return model
+
+
+def _train(name: str, photos: Any, log_dir: str) -> Report:
+    from keras_gpuwatch.callbacks.gpu_watch import GPUWatch
+
+    watch, batches = GPUWatch(log_dir, verbose=0), photos.batch(_BATCH)
+    _model(name).fit(batches, epochs=_EPOCHS, shuffle=False, verbose=0, callbacks=[watch])
     assert watch.report is not None
+    show(terminal.summary(watch.report))
     return watch.report
 
 
+def _try(photos: Any, log_dir: str) -> None:
+    from keras_gpuwatch.callbacks.gpu_watch import GPUWatch
+    from keras_gpuwatch.trials.in_process import try_changes
+
+    model, batches, only = _model("tried"), photos.batch(_BATCH), ["cache", "parallel_map"]
+    show(
+        repr(try_changes(model, batches, only=only, seconds=_TRY_S, callbacks=[GPUWatch(log_dir)]))
+    )
+
+
 def _comparison(slow: Report, fixed: Report) -> str:
-    before_s, after_s = (r.time_s.total - (r.time_s.compile or 0.0) for r in (slow, fixed))
     lines = [""]
-    for label, report, seconds in (("Before", slow, before_s), ("After", fixed, after_s)):
+    for label, report in (("Before", slow), ("After", fixed)):
         lines.append(
-            f"{label + ':':<8}{report.verdict}, "
-            f"input wait {words.percent(report.input_wait_share)}, "
-            f"{words.number(report.samples_per_s)} samples/s, {words.duration(seconds)}"
+            f"{label + ':':<8}{report.verdict}, {words.number(report.samples_per_s)} samples/s"
         )
-    lines.append(f"Measured speed-up: {before_s / after_s:.1f}x, without first compilation.")
-    return "\n".join(lines)
+    return "\n".join([*lines, headline(compare(slow, fixed)), ""])

@@ -30,6 +30,7 @@ class Ledger:
         self._validation_compiles = Compiles(compiles_per_shape)
         self._backlog = Backlog()
         self._epochs = 0
+        self._first_epoch_steps: int | None = None
         self._hooks_s = self._costly_hooks_s = self._sync_s = self._restart_s = 0.0
         self._fetch_s = self._receiving_s = self._copy_s = 0.0  # in steady steps
         self._first_step_wait_s = self._first_epoch_wait_s = self._epoch_start_wait_s = 0.0
@@ -104,6 +105,8 @@ class Ledger:
     def _begin_epoch(self, step: Step, wait_s: float) -> None:
         self._epochs, self.epoch = self._epochs + 1, Totals()
         self._restart_s += step.restart_s
+        if self._epochs == 2:
+            self._first_epoch_steps = self.all.steps - step.batches
         if self._epochs > 1:
             self._epoch_start_wait_s += wait_s
         else:
@@ -162,6 +165,7 @@ class Ledger:
         )
         return time_s, TimeDetail(
             epochs=self._epochs,
+            first_epoch_steps=self._first_epoch_steps,
             between_epochs_s=min(max(between_s, 0.0), other_s - (setup_s or 0.0)),
             callbacks=callbacks,
             validation=self._validation_detail(validation_s) if watch.validations else None,

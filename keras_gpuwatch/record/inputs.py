@@ -1,7 +1,7 @@
 """What feeds the fit, and how it behaved. None means "not measured"."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 LoaderKind = Literal["tf.data", "arrays", "PyDataset", "generator", "DataLoader", "grain", "other"]
@@ -22,8 +22,9 @@ class Stage:
     parallel_calls: int | None = None  # -1 is AUTOTUNE
     size: int | None = None  # of a batch, or of a shuffle's or a prefetch's buffer
     count: int | None = None  # the elements that it yields; -1 is endless
-    place: str | None = None  # the user's line that added it, as "train.py:12"
-    helper: str | None = None  # the library function that did so for them
+    # The user's line that added it, as "train.py:12", and the library function that did so for them.
+    place: str | None = field(default=None, compare=False)
+    helper: str | None = field(default=None, compare=False)
     element_mib: float | None = None
 
     @property

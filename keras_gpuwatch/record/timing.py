@@ -71,6 +71,7 @@ class TimeDetail:
     """A closer look at the parts of `FitSeconds`."""
 
     epochs: int = 0
+    first_epoch_steps: int | None = None  # once a second has begun
     between_epochs_s: float | None = None  # part of `other`
     callbacks: tuple[CallbackTime, ...] = ()  # slowest first
     validation: Validation | None = None

@@ -70,6 +70,22 @@ def ended_early(report: Report) -> str:
     return f"keras-gpuwatch: {printable(words.verdict_sentence(report))}{where}"
 
 
+def trials_summary(report: Report) -> str:
+    lines = [f"== keras-gpuwatch try: {printable(report.model_name)} ".ljust(_WIDTH, "=")]
+    lines += _row("Device", report.devices.summary or words.UNAVAILABLE)
+    lines += _row("Verdict", words.verdict_sentence(report))
+    lines += _row("Layers", _layers(report))
+    serious = [f for f in report.findings if f.severity != "info" and not f.trial]
+    lines += [line for finding in serious[:_FINDINGS_SHOWN] for line in _finding(finding)]
+    lines += trial_lines(report.trials) if report.trials else []
+    if report.trials and report.trials.best is None:
+        lines += ["", "No change that leaves training as it is was proven faster."]
+    lines += ["", "Speed-ups are for training, without compilation and validation."]
+    if report.run_dir is not None:
+        lines.append(f"{'More':<{_LABEL}}tensorboard --logdir {_log_dir(report)}")
+    return "\n".join(lines)
+
+
 def trial_lines(trials: Trials) -> list[str]:
     """A table with a row per trial, each with its line to write below."""
     base = trials.baseline
@@ -79,7 +95,9 @@ def trial_lines(trials: Trials) -> list[str]:
     for trial in (*trials.trials, *filter(None, [trials.best])):
         result = words.trial_result(trial) if trial.speedup is not None else ""
         lines.append(printable(f"{trial.id:<21}{trial.outcome:<9}{result}").rstrip())
-        lines += _row("  Write" if trial.outcome == "faster" else "  Tried", trial.change)
+        if trial.outcome != "skipped" and trial.change != trial.id:
+            writes = trial.outcome == "faster" and trial.id != "ready_batches"
+            lines += _row("  Write" if writes else "  Tried", trial.change)
         lines += _row("  Changes", trial.changes_training or "") + _row("  Note", trial.note or "")
     return lines
 

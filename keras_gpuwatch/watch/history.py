@@ -1,5 +1,7 @@
 """What carries over from one call on a model to its next."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +24,17 @@ class History:
 
 
 _histories: PerModel[dict[Kind, History]] = PerModel()
+
+
+@contextlib.contextmanager
+def set_aside(model: Any) -> Iterator[None]:
+    """Calls made inside get a folder of their own, and leave the model's step axis alone."""
+    kept = _histories.get(model) or {}
+    _histories.set(model, {})
+    try:
+        yield
+    finally:
+        _histories.set(model, kept)
 
 
 def history_of(model: Any, kind: Kind) -> History:

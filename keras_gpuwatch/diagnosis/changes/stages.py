@@ -1,6 +1,8 @@
 """What to do about a slow tf.data stage. The first remedy that can work, and is safe, is chosen."""
 
 import math
+from dataclasses import replace
+from typing import NamedTuple
 
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.causes import Change
@@ -19,6 +21,8 @@ _BATCHING = ("Batch", "PaddedBatch")
 def stage_name(stage: Stage) -> str:
     """Such as "`map(decode)` (train.py:12)"."""
     call = _CALLS.get(stage.kind, stage.kind.lower())
+    if stage.helper and stage.kind not in ("Map", "Interleave"):
+        return f"`{stage.helper}`{at(stage.place)}"
     if stage.helper:
         return f"the `{call}` inside `{stage.helper}`{at(stage.place)}"
     parts = [stage.function, stage.name and f"name={stage.name!r}"]
@@ -28,7 +32,7 @@ def stage_name(stage: Stage) -> str:
 def stage_change(supply: Supply, stage: Stage) -> Change:
     return (
         _whole_batches(supply, stage)
-        or _parallel(supply, stage)
+        or parallel(supply, stage)
         or cache(supply, stage)
         or _beforehand(supply, stage)
     )
@@ -65,7 +69,7 @@ def _whole_batches(supply: Supply, stage: Stage) -> Change | None:
     return Change(text, None, {"remedy": "whole_batches"})
 
 
-def _parallel(supply: Supply, stage: Stage) -> Change | None:
+def parallel(supply: Supply, stage: Stage) -> Change | None:
     if stage.kind not in ("Map", "Interleave") or stage.helper:
         return None
     if supply.is_gil_bound or supply.is_saturated:
@@ -76,35 +80,44 @@ def _parallel(supply: Supply, stage: Stage) -> Change | None:
         return None
     # tf.data has one thread per core, which a stage that sleeps can outgrow.
     threads = calls + 1 if supply.load and supply.loader_sleeps and calls >= supply.cores else None
+    text = parallel_text(stage, calls, threads)
+    text += "" if supply.loader.overlapped else f" End the pipeline with {PREFETCH}."
+    chosen = {"num_parallel_calls": calls, "private_threadpool_size": threads}
+    return Change(text, "parallel_map", {"remedy": "threads" if threads else "parallel", **chosen})
+
+
+def parallel_text(stage: Stage, calls: int | str, threads: int | None) -> str:
     text = f"Pass it `num_parallel_calls={calls}`"
     if threads:
         text += (
             ", and give tf.data the threads: `options = tf.data.Options(); options.threading."
             f"private_threadpool_size = {threads}; dataset = dataset.with_options(options)`"
         )
-    text += "." if supply.loader.overlapped else f". End the pipeline with {PREFETCH}."
+    text += "."
     if stage.kind == "Interleave":
         text += " No more than `cycle_length` run at once, and raising that changes the order."
     if stage.calls_python:
         text += " Its Python must be safe to run on several threads."
-    chosen = {"num_parallel_calls": calls, "private_threadpool_size": threads}
-    return Change(text, "parallel_map", {"remedy": "threads" if threads else "parallel", **chosen})
+    return text
+
+
+def last_in_reach(supply: Supply, stage: Stage) -> Stage:
+    """The user can only add to what a helper returns, and helpers end by batching."""
+    for later in supply.stages_after(stage) if stage.helper else ():
+        if later.helper != stage.helper and later.kind not in (
+            "Batch",
+            "Prefetch",
+            "Shuffle",
+            "Zip",
+        ):
+            break
+        stage = replace(later, helper=stage.helper, place=stage.place)
+    return stage
 
 
 def cache(supply: Supply, stage: Stage) -> Change | None:
     """A cache replays its first pass, so it is advised only where that can be made harmless."""
-    stages = supply.loader.stages
-    if stage.helper:  # the user can only add to what the helper returns
-        last = max(i for i, one in enumerate(stages) if one.helper == stage.helper)
-        tail = next(
-            (
-                i
-                for i in range(last + 1, len(stages))
-                if stages[i].kind not in ("Batch", "Prefetch")
-            ),
-            len(stages),
-        )
-        stage = stages[max(last, tail - 1)]
+    stage = last_in_reach(supply, stage)
     before, later = supply.stages_up_to(stage), supply.stages_after(stage)
     repeat = _repeat_of(supply, stage)
     kinds = [one.kind for one in later[: later.index(repeat) if repeat in later else None]]
@@ -115,16 +128,16 @@ def cache(supply: Supply, stage: Stage) -> Change | None:
     comes_round = supply.report.kind == "fit" and batches < planned
     if any(one.is_random for one in before) or is_subset or not comes_round:
         return None
-    mib, free_mib = _cache_mib(supply, stage, batches), _free_mib(supply)
+    mib, free_mib = cache_mib(supply, stage, batches), _free_mib(supply)
     if mib and free_mib and mib > thresholds.CACHE_MEMORY_SHARE * free_mib:
         return None
-    line = _cache_line(supply, before, batches) if is_shuffled else ".cache()"
+    line = shuffle_again(supply, before, batches) or ".cache()"
     if repeat and repeat not in later:
         text = f"Move `repeat` after it, and put `{line}` between the two."
     elif is_cut:
         text = f"Add `{line}` after the `take` that follows it."
     else:
-        text = f"Add `{line}` after {'that call' if before[-1] is not stage or stage.helper else 'it'}."
+        text = f"Add `{line}` after {'that call' if stage.helper else 'it'}."
     if is_shuffled:
         text += " That `shuffle` keeps each epoch's order fresh, which a cache alone would freeze."
     text += (
@@ -137,16 +150,29 @@ def cache(supply: Supply, stage: Stage) -> Change | None:
     return Change(text, "cache", {"remedy": "cache", "cache_mib": mib})
 
 
-def _cache_line(supply: Supply, before: tuple[Stage, ...], batches: float) -> str:
-    """Shuffle everything again after the cache. Where batches are cached, their items too."""
-    shuffled = next(i for i, one in enumerate(before) if one.kind == "Shuffle")
-    batch = next((one for one in before[shuffled:] if one.kind in _BATCHING), None)
-    count = before[-1].count if (before[-1].count or 0) > 0 else None
-    if batch is not None and batch.size:
-        items = math.ceil((count or batches) * batch.size)
-        return f".unbatch().cache().shuffle({items}).batch({batch.size})"
-    items = count or math.ceil(batches * (supply.report.environment.settings.batch_size or 1))
-    return f".cache().shuffle({items})"
+class ShuffledCache(NamedTuple):
+    items: int
+    batch: int | None  # where batches were made of shuffled items, they are made anew
+
+    def __str__(self) -> str:
+        line = f".cache().shuffle({self.items})"
+        return f".unbatch(){line}.batch({self.batch})" if self.batch else line
+
+
+def shuffle_again(
+    supply: Supply, before: tuple[Stage, ...], batches: float | None = None
+) -> ShuffledCache | None:
+    """A cache would freeze a `shuffle` among the stages `before` it, so all is shuffled again."""
+    shuffled = next((i for i, one in enumerate(before) if one.kind == "Shuffle"), None)
+    if shuffled is None:
+        return None
+    size = next((one.size for one in before[shuffled:] if one.kind in _BATCHING), None)
+    count = max(before[-1].count or 0, 0)
+    if not count:
+        is_batched = any(one.kind in _BATCHING for one in before)
+        each = 1 if is_batched else supply.report.environment.settings.batch_size or 1
+        count = math.ceil((batches or supply.batches) * each)
+    return ShuffledCache(count * (size or 1), size)
 
 
 def _beforehand(supply: Supply, stage: Stage) -> Change:
@@ -168,7 +194,7 @@ def _free_mib(supply: Supply) -> float | None:
     return load.free_memory_mib if load else None
 
 
-def _cache_mib(supply: Supply, stage: Stage, batches: float) -> float | None:
+def cache_mib(supply: Supply, stage: Stage, batches: float) -> float | None:
     if stage.element_mib and (stage.count or 0) > 0:
         return stage.element_mib * (stage.count or 0)
     batch_mib = supply.report.inputs.batch_mib

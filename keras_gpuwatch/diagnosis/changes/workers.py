@@ -4,6 +4,7 @@ from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.causes import Change
 from keras_gpuwatch.diagnosis.facts import at, is_on_cpu
 from keras_gpuwatch.diagnosis.supply import Supply
+from keras_gpuwatch.record.report import Report
 
 FEWER_BYTES = (
     "If the values were 8-bit, as images are, keep them `uint8` and begin the model with "
@@ -36,7 +37,7 @@ def more_workers(supply: Supply) -> Change | None:
     if (workers <= has and not gil_bound) or (gil_bound and supply.cores < 2):
         return None
     processes = gil_bound or loader.processes or loader.kind == "DataLoader"
-    queue, threads = _queue(supply, workers), _torch_threads(supply, workers)
+    queue, threads = queue_for(supply, workers), _torch_threads(supply, workers)
     if loader.kind == "DataLoader":
         parts = [f"Create the DataLoader with `num_workers={workers}`."]
         parts += [SPLIT_STREAM] if loader.is_stream and not has else []
@@ -59,14 +60,29 @@ def more_workers(supply: Supply) -> Change | None:
     return Change(" ".join(parts), trial, {**chosen, "torch_threads": threads})
 
 
-def _for_keras(supply: Supply, workers: int, queue: int, processes: bool) -> list[str]:
-    loader, settings = supply.loader, supply.report.environment.settings
+def how_to(report: Report, workers: int, processes: int, queue: int) -> str:
     arguments = f"workers={workers}" + (", use_multiprocessing=True" if processes else "")
     if queue > thresholds.QUEUE_BATCHES:
         arguments += f", max_queue_size={queue}"
-    how = f"call `super().__init__({arguments})` in its constructor"
-    if settings.keras2:
-        how = f"pass `{arguments}` to `{supply.report.kind}`"
+    if report.environment.settings.keras2:
+        return f"pass `{arguments}` to `{report.kind}`"
+    return f"call `super().__init__({arguments})` in its constructor"
+
+
+def cut_epochs(report: Report) -> str | None:
+    """What workers change in Keras 3, where an epoch is only a part of the loader."""
+    steps, batches = report.environment.settings.steps_per_epoch, report.inputs.loader.batches
+    if not steps or not batches or steps >= batches:
+        return None
+    return (
+        "With `steps_per_epoch` below its length, workers start over in each epoch and so change "
+        "which batches are seen: remove that argument first."
+    )
+
+
+def _for_keras(supply: Supply, workers: int, queue: int, processes: bool) -> list[str]:
+    loader, settings = supply.loader, supply.report.environment.settings
+    how = how_to(supply.report, workers, processes, queue)
     if loader.kind == "generator":
         base = "Sequence" if settings.keras2 else "PyDataset"
         parts = [f"Make the generator{at(loader.place)} a `keras.utils.{base}`, and {how}."]
@@ -82,12 +98,7 @@ def _for_keras(supply: Supply, workers: int, queue: int, processes: bool) -> lis
         return parts
     if settings.backend != "tensorflow" and supply.report.kind != "predict":
         parts.append(BUILD_FIRST.replace("`fit`", f"`{supply.report.kind}`"))
-    if settings.steps_per_epoch and loader.batches and settings.steps_per_epoch < loader.batches:
-        parts.append(
-            "With `steps_per_epoch` below its length, workers start over in each epoch and so "
-            "change which batches are seen: remove that argument first."
-        )
-    return parts
+    return [*parts, *filter(None, [cut_epochs(supply.report)])]
 
 
 def _for_own_loop(supply: Supply, workers: int, processes: bool) -> str:
@@ -100,7 +111,7 @@ def _for_own_loop(supply: Supply, workers: int, processes: bool) -> str:
     return f"{text} {OWN_RANDOMNESS.replace('`__getitem__`', 'it')}" if processes else text
 
 
-def _queue(supply: Supply, workers: int) -> int:
+def queue_for(supply: Supply, workers: int) -> int:
     """Two batches per worker, as far as memory allows."""
     batch_mib = supply.report.inputs.batch_mib
     fits = int(thresholds.QUEUE_MIB / batch_mib) if batch_mib else 2 * workers

@@ -94,7 +94,7 @@ def discarded_work(report: Report) -> Iterator[Cause]:
                 "discarded_work",
                 f"In every epoch, `{call}` throws away {1 - kept:.0%} of what "
                 f"{stage_name(stage)} has made.",
-                Change(_discard_sooner(supply, stage, later), "ready_batches"),
+                Change(_discard_sooner(supply, stage, later)),
                 supply.lost_s,
                 part=Part.INPUT,
                 evidence={"stage": call, "discarded_share": 1 - kept},

@@ -84,7 +84,7 @@ def cpu_saturated(report: Report) -> Iterator[Cause]:
         "cpu_saturated",
         f"The input needs {loading:.1f} cores, and {supply.busy_cores:.1f} of {load.cores:g} are "
         "busy already, so more workers would not help.",
-        Change(fix, "ready_batches"),
+        Change(fix),
         supply.lost_s,
         Cost.ESTIMATE,
         Part.INPUT,
@@ -138,7 +138,7 @@ def wasted_reads(report: Report) -> Iterator[Cause]:
             "h5py has one lock for all of them." if loader.uses_hdf5 else "they take turns."
         )
     evidence = {"bytes_read_per_byte": ratio or None, "locked": locked}
-    change = Change(fix, "ready_batches")
+    change = Change(fix)
     yield Cause("wasted_reads", summary, change, supply.lost_s, part=Part.INPUT, evidence=evidence)
 
 
