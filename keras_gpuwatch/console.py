@@ -29,7 +29,7 @@ def tell(text: str) -> None:
         stream: Any = sys.stderr
         line = _encodable(text, stream) + "\n"
         with ignoring(OSError, ValueError):  # a closed pipe or stream
-            if stream is sys.__stderr__ and os.name == "posix":
+            if sys.stderr is sys.__stderr__ and os.name == "posix":
                 # Past the buffer: Python exits with 120 if it cannot flush that.
                 os.write(stream.fileno(), line.encode(stream.encoding))
             else:

@@ -48,7 +48,7 @@ class DeviceView(Protocol):
     def multiply(self) -> tuple[tuple[str, ...], float]:
         """For `doctor`: convolve and square an 8 x 8 matrix of ones, compiled as Keras would.
 
-        That takes cuDNN and the compiler, which fail on their own. Returns where it ran, and the sum.
+        That takes cuDNN and the compiler, which can fail apart. Returns where it ran, and the sum.
         """
 
 

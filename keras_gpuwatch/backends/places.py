@@ -8,13 +8,15 @@ from types import FrameType
 from keras_gpuwatch.console import ignoring
 
 _PACKAGES = ("keras", "tf_keras", "tensorflow", "jax", "torch", "keras_gpuwatch")
+_DEMO = os.path.join("commands", "demo.py")  # it plays the user
 
 
 @functools.lru_cache(maxsize=1024)
 def in_framework(filename: str) -> bool:
     files = (getattr(sys.modules.get(name), "__file__", None) for name in _PACKAGES)
     folders = tuple(os.path.dirname(file) + os.sep for file in files if file)
-    return filename.startswith(folders) or "__autograph_generated_file" in filename
+    is_inside = filename.startswith(folders) and not filename.endswith(_DEMO)
+    return is_inside or "__autograph_generated_file" in filename
 
 
 def place(filename: str, line: int) -> str | None:

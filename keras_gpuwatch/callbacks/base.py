@@ -11,7 +11,7 @@ from keras_gpuwatch.watch.attach import Member, attach
 from keras_gpuwatch.watch.run import Outcome
 
 if TYPE_CHECKING:
-    from keras.callbacks import Callback
+    from keras.callbacks import Callback as Callback
 else:
     Callback = import_keras().callbacks.Callback
 

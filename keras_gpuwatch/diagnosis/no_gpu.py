@@ -151,7 +151,7 @@ def _installation(machine: Machine, framework: Framework) -> Iterator[Obstacle]:
     if framework.oldest_capability and 0 < best < framework.oldest_capability:
         fix = f"Install an older {NAMES[framework.backend]} that was built for this card."
         if needed == 13 and framework.backend != "tensorflow" and best >= _OLDEST_FOR_CUDA_12:
-            fix = "Install this release's build for CUDA 12, from the Get Started page of pytorch.org."
+            fix = "Install this release's build for CUDA 12, from Get Started on pytorch.org."
             if framework.backend == "jax":
                 fix = (
                     "Run `pip uninstall jax-cuda13-plugin jax-cuda13-pjrt`, then "

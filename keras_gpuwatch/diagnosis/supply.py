@@ -172,9 +172,8 @@ class Supply:
         for stage in reversed(self.loader.stages):
             if stage.kind in ("Batch", "PaddedBatch"):
                 per_batch *= stage.size or 1
-            elif stage.kind in ("Shuffle", "Skip") and stage.size:
-                if stage.size < 0 or stage.size >= 2 * per_batch:
-                    return stage
+            elif stage.kind in ("Shuffle", "Skip") and not 0 <= (stage.size or 0) < 2 * per_batch:
+                return stage
         return None
 
     def stages_after(self, stage: Stage) -> tuple[Stage, ...]:

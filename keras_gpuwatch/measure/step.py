@@ -11,7 +11,7 @@ Shapes = tuple[Shape, ...]
 
 
 class Overlapped(NamedTuple):
-    """The fetches of one call, where each runs beside the step before it. Seconds from its start."""
+    """One call's fetches, where each runs beside the step before. Seconds from its start."""
 
     first_began: float
     first_ready: float

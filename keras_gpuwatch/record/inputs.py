@@ -22,7 +22,7 @@ class Stage:
     parallel_calls: int | None = None  # -1 is AUTOTUNE
     size: int | None = None  # of a batch, or of a shuffle's or a prefetch's buffer
     count: int | None = None  # the elements that it yields; -1 is endless
-    # The user's line that added it, as "train.py:12", and the library function that did so for them.
+    # The user's line that added it, as "train.py:12", and any library function between.
     place: str | None = field(default=None, compare=False)
     helper: str | None = field(default=None, compare=False)
     element_mib: float | None = None

@@ -1,6 +1,7 @@
 """The user's script under `keras-gpuwatch try`: it runs up to its fit, and never gets past it."""
 
 import contextlib
+import functools
 import json
 import os
 import sys
@@ -16,6 +17,7 @@ VARIABLE = "KERAS_GPUWATCH_TRY"  # names the folder through which the two proces
 ORDER, PROGRESS, BEAT, LOG = "order.json", "progress.json", "beat", "log"
 
 
+@functools.cache  # Python reads a virtual environment's .pth files twice
 def take_over() -> None:
     """Called as Python starts, so it imports nothing heavy until the script does."""
     from wrapt import register_post_import_hook

@@ -1,4 +1,4 @@
-"""Stops the user's code before it writes a file. Only for the child process: it cannot be undone."""
+"""Stops the user's code before it writes a file. For the child process: it cannot be undone."""
 
 import contextlib
 import os

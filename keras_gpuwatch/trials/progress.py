@@ -37,7 +37,8 @@ class Progress:
 
     def describe(self) -> str:
         if self.running in self.planned:
-            return f"trial {len(self.trials) + 1} of {len(self.planned)}: {self.running}"
+            number = self.planned.index(self.running) + 1
+            return f"trial {number} of {len(self.planned)}: {self.running}"
         return "the winners together" if self.running == BEST else "watching the baseline"
 
 

@@ -84,7 +84,7 @@ class Session:
             trial = _as_trial(trial_id, candidates[choice], result)
             notes = trial.note, kind.afterwards(self._known, result.value)
             trial = replace(trial, note=" ".join(filter(None, notes)) or None)
-        except (Exception, WouldWrite) as error:
+        except (Exception, WouldWrite) as error:  # noqa: BLE001
             trial = _not_measured(trial, error)
         choices = {**self.progress.choices, trial_id: choice or 0}
         self._note(trials=(*self.progress.trials, trial), choices=choices)
@@ -115,7 +115,7 @@ class Session:
                     note=f"That is {' and '.join(f'`{one}`' for one in ids)}, measured together.",
                 )
                 best = _as_trial(BEST, together, self._measure([together], self._left_s())[1])
-            except (Exception, WouldWrite) as error:
+            except (Exception, WouldWrite) as error:  # noqa: BLE001
                 pass_on_interruption(error)
                 return
             if (best.high or 0.0) >= (alone.low or 0.0):
@@ -125,7 +125,8 @@ class Session:
         aim, base = time.monotonic() + share_s, self.job.base
         window_s = min(max(share_s / 30, _WINDOW_S[0]), _WINDOW_S[1])
         step_s = functools.partial(self._step_s, window_s=window_s)
-        setups, times, error = [one.apply(base) for one in candidates], {}, None
+        setups, error = [one.apply(base) for one in candidates], None
+        times: dict[int, float] = {}
         for position, setup in enumerate(setups):
             if times and time.monotonic() > aim - share_s / 2:
                 break
@@ -149,7 +150,7 @@ class Session:
         return choice, result
 
     def _warm_up_baseline(self) -> None:
-        """Once: the watched baseline may have met no whole epoch, or have run in another process."""
+        """Once: the watched baseline may have met no whole epoch, or ran in another process."""
         if not self._is_warm:
             self._step_s(self.job.base, 0.0)
             self._is_warm = True

@@ -68,7 +68,7 @@ def first_finding(report: Report) -> Finding | None:
 
 
 def state(row: Listed) -> str:
-    """What to call a fit that is not complete. A copied file is new, so its own clock counts too."""
+    """What to call a fit that is not complete. A copied file is new, so its clock counts too."""
     report = row.report
     if report is None or report.ended_early:
         return "Ended early"

@@ -181,8 +181,9 @@ def _beforehand(supply: Supply, stage: Stage) -> Change:
     text += "`tf.data.Dataset.load(path)`. Save again when the data or the code changes."
     if any(one.is_random or one.calls_python for one in before):
         text = (
-            "Split it in two: reading and decoding, then whatever is random. Put `.cache()` between "
-            "them if that fits in RAM, or save the first part's result with `dataset.save(path)`."
+            "Split it in two: reading and decoding, then whatever is random. Put `.cache()` "
+            "between them if that fits in RAM, or save the first part's result with "
+            "`dataset.save(path)`."
         )
     if any(one.kind == "Shuffle" for one in before):
         text += " Then `shuffle` again after that, or every epoch has the same order."

@@ -50,8 +50,8 @@ def slow_callbacks(report: Report) -> Iterator[Cause]:
                 "after every step and loading no longer overlaps compute."
             )
             fix = (
-                "If it only reads the logs, set `async_safe = True` on it. The hook then runs late, "
-                "out of order and on other threads."
+                "If it only reads the logs, set `async_safe = True` on it. The hook then runs "
+                "late, out of order and on other threads."
             )
         yield Cause(
             "slow_callback",
@@ -161,12 +161,12 @@ def short_epochs(report: Report) -> Iterator[Cause]:
         how = f"a loader that repeats its data {passes} times"
     yield Cause(
         "short_epochs",
-        f"An epoch has only {steps:.3g} step{'s' if steps != 1 else ''}, so ending one and starting "
-        f"the next takes {of_whole(report, lost_s)}.",
+        f"An epoch has only {steps:.3g} step{'s' if steps != 1 else ''}, so ending one and "
+        f"starting the next takes {of_whole(report, lost_s)}.",
         Change(
-            f"Put {passes} passes in each epoch, with {how} and `epochs={math.ceil(epochs / passes)}`. "
-            f"Validation and callbacks then run once in {passes} passes, so divide any patience or "
-            "schedule that counts epochs by that.",
+            f"Put {passes} passes in each epoch, with {how} and "
+            f"`epochs={math.ceil(epochs / passes)}`. Validation and callbacks then run once in "
+            f"{passes} passes, so divide any patience or schedule that counts epochs by that.",
             settings={"passes": passes},
         ),
         lost_s,

@@ -40,7 +40,8 @@ def rnn_not_cudnn(report: Report) -> Iterator[Cause]:
         fix += " Time both ways: on JAX, XLA's own loop can be the faster one."
     yield Cause(
         "rnn_not_cudnn",
-        f"{_named(traits.off_cudnn)} cannot use the fast cuDNN kernel, because of {listed(arguments)}.",
+        f"{_named(traits.off_cudnn)} cannot use the fast cuDNN kernel, because of "
+        f"{listed(arguments)}.",
         Change(fix),
         0.0 if on_jax else compute_s(report) * thresholds.LOSS_OFF_CUDNN,
         Cost.ESTIMATE,

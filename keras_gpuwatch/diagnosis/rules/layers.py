@@ -50,7 +50,7 @@ def _subject(traits: ModelTraits, row: LayerTime) -> str:
 
 
 def _waste(report: Report, traits: ModelTraits, row: LayerTime) -> tuple[str, str] | None:
-    """Why the row costs more than it should, and the fix. A layer that is just large has neither."""
+    """Why the row costs more than it should, and the fix. A merely large layer has neither."""
     size = report.environment.settings.batch_size or 0
     is_own = row.name in traits.own_layers or (row.kind == "loss" and traits.own_loss)
     in_python = row.python_ms >= row.total_ms / 2

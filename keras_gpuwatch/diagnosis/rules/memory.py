@@ -15,7 +15,7 @@ _TENSORFLOW_LEAVES_MIB = ((9, 1800), (8, 1536), (7, 1050), (0, 500))  # from a c
 
 
 def with_peak(report: Report) -> Memory:
-    """The fullest card's peak and limit. NVML's figure is left out: it is mostly a reserved pool."""
+    """The fullest card's peak and limit. NVML's figure is left out: it is mostly reserved."""
     cards = [(_peak_mib(gpu), _limit_mib(report, gpu)) for gpu in used_gpus(report)]
     peak, limit = max(cards, key=lambda card: card[0] or 0.0, default=(None, None))
     return replace(report.memory, peak_mib=peak, limit_mib=limit)
@@ -66,15 +66,16 @@ def memory_pressure(report: Report) -> Iterator[Cause]:
             evidence = {"gpu": gpu.index, "allocator_retries": retries.last}
             yield Cause("memory_pressure", summary, change, lost_s, Cost.FAULT, evidence=evidence)
         elif used and room and peak >= thresholds.MEMORY_PEAK_SHARE * room:
-            if used.max >= thresholds.MEMORY_HELD_SHARE * room:
-                summary = (
-                    f"Tensors on GPU {gpu.index} peaked at {peak:,.0f} of {room:,.0f} MiB, so the "
-                    "fit is close to running out of memory."
-                )
-                is_full = used.max >= thresholds.MEMORY_PEAK_SHARE * room
-                evidence = {"gpu": gpu.index, "allocator_peak_mib": peak, "limit_mib": room}
-                cost = Cost.FAULT if is_full else Cost.REMARK
-                yield Cause("memory_pressure", summary, change, 0.0, cost, evidence=evidence)
+            if used.max < thresholds.MEMORY_HELD_SHARE * room:
+                continue
+            summary = (
+                f"Tensors on GPU {gpu.index} peaked at {peak:,.0f} of {room:,.0f} MiB, so the fit "
+                "is close to running out of memory."
+            )
+            is_full = used.max >= thresholds.MEMORY_PEAK_SHARE * room
+            evidence = {"gpu": gpu.index, "allocator_peak_mib": peak, "limit_mib": room}
+            cost = Cost.FAULT if is_full else Cost.REMARK
+            yield Cause("memory_pressure", summary, change, 0.0, cost, evidence=evidence)
 
 
 def out_of_memory(report: Report) -> Iterator[Cause]:
@@ -122,7 +123,7 @@ def _avoid(report: Report, failure: OutOfMemory, grew: bool, others_mib: float) 
             "size, which drops data."
         )
     if failure.batch_shape is None and failure.on_host:
-        return "It did not fail in the model: look at what the loader or a callback allocates or keeps."
+        return "It did not fail in the model: see what the loader or a callback allocates or keeps."
     return _smaller_batch(report)
 
 

@@ -140,7 +140,8 @@ def shuffle_refill(report: Report) -> Iterator[Cause]:
         change
         or Change(
             "Shuffle the file names or indices, all of them, before the stages that read and "
-            "decode, and remove the later `shuffle`. Items that come from one file then stay together.",
+            "decode, and remove the later `shuffle`. Items that come from one file then stay "
+            "together.",
             settings={"remedy": "reorder"},
         ),
         supply.lost_s if supply.refill_s >= supply.wait_s / 2 else supply.refill_s,

@@ -138,7 +138,8 @@ class LoaderWorkers(Kind):
                 setattr(data, name, value)
             return replace(setup, data=data, queued=count)
 
-        line = f"For `{loader.name}`{at(loader.place)}, {workers.how_to(known.report, *chosen.values())}."
+        how = workers.how_to(known.report, count, processes, queue)
+        line = f"For `{loader.name}`{at(loader.place)}, {how}."
         data, changes = known.job.base.data, None
         if processes and not loader.processes and _differ(data[0], data[0]):
             changes = f"The workers repeat each other's random numbers. {workers.OWN_RANDOMNESS}"
