@@ -72,14 +72,14 @@ def test_other_bad_options_raise(bad):
 
 def test_argument_beats_enable_beats_environment_beats_default(monkeypatch):
     nothing = options.check()
-    assert options.resolve(nothing) == options.Options("logs", "auto", "auto", 1)
+    assert options.resolve(nothing) == options.Options("logs", "auto", "auto", 1, False)
     monkeypatch.setenv("KERAS_GPUWATCH_LOG_DIR", "variable")
     monkeypatch.setenv("KERAS_GPUWATCH_PROFILE_STEPS", "3-4")
-    assert options.resolve(nothing) == options.Options("variable", ((3, 4),), "auto", 1)
+    assert options.resolve(nothing) == options.Options("variable", ((3, 4),), "auto", 1, False)
     monkeypatch.setattr(options, "_process_options", options.check("enabled", None))
-    assert options.resolve(nothing) == options.Options("enabled", (), "auto", 1)
+    assert options.resolve(nothing) == options.Options("enabled", (), "auto", 1, False)
     explicit = options.check(Path("argument"), "auto")
-    assert options.resolve(explicit) == options.Options("argument", "auto", "auto", 1)
+    assert options.resolve(explicit) == options.Options("argument", "auto", "auto", 1, False)
 
 
 @pytest.mark.parametrize(

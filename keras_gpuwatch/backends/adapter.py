@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.console import pass_on_interruption
 from keras_gpuwatch.measure.captures import Profiler
 from keras_gpuwatch.measure.completion import Fence
 from keras_gpuwatch.measure.per_model import weakly
@@ -73,6 +74,14 @@ class Adapter:
     def compiling_s(self) -> float:
         """The time that this process has spent tracing or compiling, as far as it is told."""
         return 0.0
+
+    def shapes_within_call(self, batch: Any) -> Shapes:
+        """For code that Keras's function calls, from which a fault of ours would end the fit."""
+        try:
+            return self.shapes(batch)
+        except Exception as error:  # noqa: BLE001
+            pass_on_interruption(error)
+            return ()
 
     def shapes(self, batch: Any) -> Shapes:
         if self.dtypes is None:

@@ -6,7 +6,7 @@ import os
 import re
 import threading
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from keras_gpuwatch.store import files
@@ -15,7 +15,7 @@ from keras_gpuwatch.store.reports import Listed, StoredFit, find_fits, list_fits
 
 @dataclass(frozen=True)
 class Entry:
-    listed: Listed
+    listed: Listed = field(hash=False)
     root: str
     label: str  # of its run
 
@@ -81,10 +81,8 @@ class Catalog:
                 places |= {fit: (root, _label(fit, name, root)) for fit in _fits_under(root)}
         is_first = self._entries is None  # and so has read every report
         self._entries = [Entry(row, *places[row.fit]) for row in list_fits(list(places))]
-        now = time.monotonic()
-        self._fresh_until = now + (0 if is_first else 20) * (
-            now - start
-        )  # the fit may share this machine
+        rest_s = 0.0 if is_first else 20 * (time.monotonic() - start)  # a fit may share the machine
+        self._fresh_until = time.monotonic() + rest_s
 
 
 def _fits_under(root: str) -> list[StoredFit]:

@@ -34,17 +34,7 @@ class Cell(NamedTuple):
 def cells(row: Listed, run: str) -> list[Cell]:
     report, named = row.report, [Cell(run), Cell(str(row.fit.number), row.fit.number)]
     if report is None:
-        blank = Cell("")
-        return [
-            *named,
-            blank,
-            blank,
-            blank,
-            Cell("unreadable"),
-            Cell(row.problem or ""),
-            blank,
-            blank,
-        ]
+        return [*named, *map(Cell, ["", "", "", "unreadable", row.problem or "", "", ""])]
     first = first_finding(report)
     verdict = report.verdict if report.complete else f"{report.verdict} ({state(row).lower()})"
     return [

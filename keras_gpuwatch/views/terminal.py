@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 from keras_gpuwatch.console import ignoring, printable
 from keras_gpuwatch.diagnosis.utilization import utilization_sentence
+from keras_gpuwatch.record.model import NO_LAYER
 from keras_gpuwatch.record.report import Finding, Report
 from keras_gpuwatch.record.trials import Trials
 from keras_gpuwatch.views import words
@@ -171,7 +172,8 @@ def _whole_fit(report: Report) -> str:
 
 def _layers(report: Report) -> str:
     shown = words.layer_shares(report)[:_LAYERS_SHOWN]
-    listed = ", ".join(f"{row.name} {words.percent(share)}" for row, share in shown)
+    names = {NO_LAYER: "outside any layer"}
+    listed = ", ".join(f"{names.get(r.name, r.name)} {words.percent(share)}" for r, share in shown)
     return listed and f"Of a step's compute: {listed}"
 
 

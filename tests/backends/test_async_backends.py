@@ -5,7 +5,7 @@ import time
 import pytest
 
 from keras_gpuwatch import GPUWatch
-from tests.callbacks.test_fit import watched
+from tests.support.fits import watched
 from tests.support.stack import BACKEND, BATCH, Batches, arrays, jax_on_gpu, keras, small_model
 
 pytestmark = pytest.mark.fit

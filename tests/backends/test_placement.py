@@ -3,8 +3,9 @@
 import pytest
 from tensorboard.plugin_util import markdown_to_safe_html
 
-from keras_gpuwatch.backends.devices import adapter, look
+from keras_gpuwatch.backends.devices import look
 from keras_gpuwatch.backends.keras.layers import traits
+from keras_gpuwatch.backends.registry import devices_for
 from keras_gpuwatch.record.devices import Devices, LayerNote, LayerPlacement, OpTime, Placement
 from keras_gpuwatch.views.placement import placement_markdown
 from tests.support.nvml_standin import Watch, watched
@@ -26,8 +27,9 @@ def fitted(model):
         def on_train_batch_begin(self, batch, logs=None):
             if batch == 1:
                 synced = getattr(model, "_jax_state_synced", None)
-                watch.after_first_step({"x": [None, arrays(1)]})
-                assert look(adapter(BACKEND), model, stepped=True).layers
+                watch.note_batch({"x": [None, arrays(1)]})
+                watch.after_first_step()
+                assert look(devices_for(BACKEND), model, stepped=True).layers
                 assert getattr(model, "_jax_state_synced", None) == synced
 
     with watch:
@@ -117,7 +119,7 @@ def test_tensorflows_logical_gpus_map_to_cuda_ordinals(monkeypatch):
 def test_tensorflow_steps_on_the_gpu_unless_a_scope_says_otherwise(monkeypatch):
     import tensorflow as tf
 
-    devices, model = adapter("tensorflow"), small_model()
+    devices, model = devices_for("tensorflow"), small_model()
     monkeypatch.setattr(devices, "_logical_gpus", lambda: ("GPU:0", "GPU:1"))
     assert devices.step_devices(model, {"CPU:0"}) == {"GPU:0"}
     with tf.device("/CPU:0"):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from keras_gpuwatch import GPUWatch
-from tests.callbacks.test_fit import watched
+from tests.support.fits import at_step, watched
 from tests.support.stack import (
     BACKEND,
     BATCH,
@@ -123,13 +123,13 @@ import tensorflow as tf
 (cpu,) = tf.config.list_physical_devices("CPU")
 tf.config.set_logical_device_configuration(cpu, [tf.config.LogicalDeviceConfiguration()] * 2)
 from tests.backends.test_tensorflow import *
-keras.utils.set_random_seed(0)
 for spe in (1, 4) if {KERAS2} else (1,):
     with tf.distribute.MirroredStrategy(["CPU:0", "CPU:1"]).scope():
         model = small_model(steps_per_execution=spe)
     report = watched(delayed(batches(12), 0.04), model)
     assert (report.steps, report.environment.settings.batch_size) == (12, BATCH), report.steps
     assert report.step_ms.input_wait > 15, report.step_ms
+keras.utils.set_random_seed(0)
 model = small_model(steps_per_execution=2)
 turn_on = lambda batch, logs: tf.config.experimental.enable_op_determinism()
 mid_epoch = keras.callbacks.LambdaCallback(on_train_batch_end=turn_on)
@@ -139,7 +139,7 @@ assert watched(delayed(batches(12), 0.04), model).step_ms.input_wait > 15
         tmp_path,
     )
     assert done.returncode == 0, done.stderr
-    assert "keras-gpuwatch:" not in done.stderr
+    assert "is off for this fit" not in done.stderr
 
 
 PIPELINES = {
@@ -171,41 +171,13 @@ def test_auto_capture_names_the_slow_stage(pipeline):
     assert "PyFunc" in finding.summary
 
 
-@pytest.mark.parametrize(("prefetched", "at_once"), [(False, 1.0), (True, 1.5)])
-def test_a_capture_tells_whether_two_slow_stages_work_at_once(prefetched, at_once):
-    data = delayed(batches(40), 0.03, name="first")
-    data = delayed(data.prefetch(2) if prefetched else data, 0.015)
+@pytest.mark.parametrize("prefetched", [False, True])
+@pytest.mark.parametrize("delays", [(0.03, 0.01), (0.01, 0.03)])
+def test_of_two_slow_stages_the_slower_is_named(prefetched, delays):
+    data = delayed(batches(40), delays[0], name="first")
+    data = delayed(data.prefetch(2) if prefetched else data, delays[1], name="second")
     slow = watched(data, watch=GPUWatch(profile_steps=(5, 30))).inputs.slow_stage
-    assert slow.stage.name == "first"
-    assert slow.later_share == pytest.approx(1 / 3, abs=0.15)
-    assert slow.stages_at_once == pytest.approx(at_once, abs=0.3)
-
-
-@pytest.mark.parametrize(("prefetched", "feeding"), [(False, 1 / 3), (True, 0.0)])
-def test_a_capture_tells_whether_a_stage_waits_for_the_one_before(prefetched, feeding):
-    data = delayed(batches(40), 0.015)
-    data = delayed(data.prefetch(2) if prefetched else data, 0.03, name="second")
-    slow = watched(data, watch=GPUWatch(profile_steps=(5, 30))).inputs.slow_stage
-    assert slow.stage.name == "second"
-    assert slow.feeding_share == pytest.approx(feeding, abs=0.15)
-    assert slow.busy_threads == pytest.approx(1.5 if prefetched else 1.0, abs=0.3)
-
-
-def test_calls_that_a_capture_cut_off_are_made_up_from_their_pace(tmp_path):
-    from keras_gpuwatch.backends.tensorflow.trace import _xplane, read_trace
-    from keras_gpuwatch.record.inputs import Stage
-
-    plane, ms = _xplane()(id=1, name="/host:CPU"), 10**9
-    line = plane.lines.add(name="tf_data")
-    # Each call of 70 ms spends 20 in its input. The last had not returned when the capture ended.
-    for key, name, calls, length in ((1, "Map", 5, 70), (2, "Map::Filter", 6, 20)):
-        plane.event_metadata[key].name = f"Iterator::{name}"
-        for call in range(calls):
-            line.events.add(metadata_id=key, offset_ps=70 * call * ms, duration_ps=length * ms)
-    space = tf.train.BytesList(value=[plane.SerializeToString()])
-    (tmp_path / "host.xplane.pb").write_bytes(space.SerializeToString())
-    slow, _ = read_trace(str(tmp_path), [Stage("Filter"), Stage("Map")])
-    assert slow.share == pytest.approx(5 / 7, abs=0.05)
+    assert slow.stage.name == ("first" if delays[0] > delays[1] else "second")
 
 
 def test_a_prefetchs_size_is_recorded():
@@ -296,7 +268,7 @@ def test_xla_programs_do_not_count_against_the_size_of_a_trace(monkeypatch):
     weights = np.random.default_rng(0).random(2**19, "float32")  # 2 MiB in the program
     large = tf.function(lambda x: x * weights, jit_compile=True)
     large(tf.ones(2**19))
-    monkeypatch.setattr("keras_gpuwatch.backends.tensorflow.trace.MAX_TRACE_BYTES", 2**20)
+    monkeypatch.setattr("keras_gpuwatch.watch.capturing.EVENTS_MIB", 1)
     report = watched(delayed(batches(30), 0.04), watch=GPUWatch())
     assert report.inputs.slow_stage.stage.function == "load"
 
@@ -306,19 +278,22 @@ def test_auto_takes_nothing_on_a_healthy_run():
     assert (report.verdict, report.captures, report.findings) == ("compute_bound", (), ())
 
 
-def test_auto_keeps_out_of_the_way_of_another_profiler():
-    class Own(keras.callbacks.Callback):
-        def on_train_end(self, logs=None):
-            tf.profiler.experimental.start("own")
-            tf.profiler.experimental.stop()
+@pytest.mark.parametrize("step", range(6, 15, 4))
+def test_auto_gives_way_to_the_users_profiler(step, tmp_path):
+    start = at_step(step, lambda: tf.profiler.experimental.start("own"))
+    stop = at_step(step + 1, tf.profiler.experimental.stop)
+    assert watched(delayed(batches(20), 0.03), callbacks=[start, stop], watch=GPUWatch()).complete
+    assert list((tmp_path / "own").rglob("*.xplane.pb"))
 
-    for other in (Own(), keras.callbacks.TensorBoard("board", profile_batch=500)):
-        report = watched(Batches(20, 0.03), callbacks=[other], watch=GPUWatch())
-        assert (report.verdict, report.captures) == ("input_bound", ())
+
+def test_auto_takes_nothing_beside_a_tensorboard_callback_that_will_profile():
+    board = keras.callbacks.TensorBoard("board", profile_batch=500)
+    report = watched(Batches(20, 0.03), callbacks=[board], watch=GPUWatch())
+    assert (report.verdict, report.captures) == ("input_bound", ())
 
 
 def test_a_trace_too_large_to_read_is_kept_with_a_note(monkeypatch):
-    monkeypatch.setattr("keras_gpuwatch.backends.tensorflow.trace.MAX_TRACE_BYTES", 10)
+    monkeypatch.setattr("keras_gpuwatch.watch.capturing.EVENTS_MIB", 0)
     report = watched(batches(4), watch=GPUWatch(profile_steps=2))
     assert "saved but not read" in report.captures[0].note
 

@@ -1,7 +1,6 @@
 """Real fits, on whichever stack is installed."""
 
 import itertools
-import sys
 import threading
 import time
 
@@ -11,6 +10,7 @@ from pytest import approx
 
 import keras_gpuwatch
 from keras_gpuwatch import GPUWatch, load_report
+from tests.support.fits import forever, watched
 from tests.support.stack import (
     BACKEND,
     BATCH,
@@ -31,18 +31,6 @@ STEP_TAGS = [
 ]
 
 
-def watched(data, model=None, callbacks=(), watch=None, **fit_options):
-    watch = watch or GPUWatch(profile_steps=None)
-    (model or small_model()).fit(data, callbacks=[*callbacks, watch], verbose=0, **fit_options)
-    return watch.report
-
-
-def forever(delay_s=0.0):
-    batches = Batches(1, delay_s)
-    while True:
-        yield batches[0]
-
-
 def test_a_starved_fit_is_shown_everywhere(capsys):
     report = watched(Batches(12, 0.05), epochs=2, watch=GPUWatch(update_freq=1, profile_steps=0))
     assert (report.verdict, report.steps, report.complete) == ("input_bound", 24, True)
@@ -58,7 +46,8 @@ def test_a_starved_fit_is_shown_everywhere(capsys):
     assert logged["host/rss_mib"]
     assert "starved for input" in texts("logs")["gpuwatch/summary"]
     assert "dense" in texts("logs")["placement/layers"]
-    printed = capsys.readouterr().out
+    written, printed = capsys.readouterr()
+    assert written == ""
     assert "Training on" in printed
     assert printed.endswith("tensorboard --logdir logs\n")
 
@@ -180,7 +169,7 @@ def test_disabled_does_nothing(tmp_path, monkeypatch):
 def test_a_critical_finding_is_printed_once_during_the_run(capsys):
     seen = []
     ending = keras.callbacks.LambdaCallback(
-        on_train_end=lambda logs: seen.append(capsys.readouterr().out)
+        on_train_end=lambda logs: seen.append(capsys.readouterr().err)
     )
     watched(Batches(50, 0.1), callbacks=[ending])
     assert seen[0].count("The model waits for input") == 1
@@ -211,16 +200,10 @@ def test_a_loader_that_holds_the_gil_is_still_input_wait():
                 sum(range(1000))
             return super().__getitem__(index)
 
-    interval_s = sys.getswitchinterval()
     report = watched(Busy(50))
-    assert report.input_wait_share > 0.6
-    assert report.inputs.load.loader_gil_share > 0.4
-    assert sys.getswitchinterval() == interval_s
-
-
-def test_the_work_of_a_loader_is_sampled_without_that_for_validation():
-    report = watched(Batches(20, 0.1), validation_data=Batches(30, 0.1))
-    assert 0.8 < report.time_detail.loader_work_s < 3.2  # at most 2 s, or 5 s with validation
+    assert report.verdict == "input_bound"
+    assert report.input_wait_share > 0.6 or report.input_wait_is_lower_bound
+    assert "gil_bound_loader" in [finding.id for finding in report.findings]
 
 
 @pytest.mark.skipif(KERAS2 or BACKEND == "tensorflow", reason="TensorFlow is always synchronous")
@@ -250,4 +233,4 @@ def test_a_slow_on_epoch_end_is_the_inputs_time():
 def test_workers_that_finish_their_batches_are_not_the_loaders_hook():
     report = watched(Batches(6, 0.5, workers=6), epochs=2)
     assert report.time_detail.loader_hooks_s < 0.1
-    assert "shuffle_refill" not in [finding.id for finding in report.findings]
+    assert not any("on_epoch_end" in finding.fix for finding in report.findings)

@@ -45,8 +45,8 @@ if __name__ == "__main__":
     )
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("ignoring KERAS_GPUWATCH_PROFILE_STEPS='9-2'") == 1
-    assert done.stdout.count("== keras-gpuwatch") == 1
-    assert "tiny" not in done.stdout
+    assert done.stderr.count("== keras-gpuwatch") == 1
+    assert "tiny" not in done.stderr
     (run,) = (tmp_path / "out" / "gpuwatch").iterdir()
     first, last = load_report(run / "report-0001.json"), load_report(run)
     assert (first.model_name, first.steps, first.complete) == ("real", 6, True)
@@ -56,7 +56,7 @@ if __name__ == "__main__":
 
 def test_enable_and_disable(enabled, tmp_path, capsys):
     small_model().fit(Batches(2), verbose=0)
-    assert (list(tmp_path.iterdir()), capsys.readouterr().out) == ([], "")
+    assert (list(tmp_path.iterdir()), capsys.readouterr().err) == ([], "")
     small_model().fit(Batches(3), verbose=0)
     assert load_report("all").steps == 3
     keras_gpuwatch.disable()

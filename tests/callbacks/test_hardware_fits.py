@@ -5,8 +5,9 @@ import time
 import pytest
 
 from keras_gpuwatch import DevicePlacement, GPUMonitor, GPUWatch
-from keras_gpuwatch.diagnosis.rules.hardware import utilization_sentence
+from keras_gpuwatch.diagnosis.utilization import utilization_sentence
 from tests.support.nvml_standin import NAME, standin  # noqa: F401
+from tests.support.records import ids
 from tests.support.stack import Batches, arrays, keras, scalars, small_model, texts
 
 # ruff: noqa: F811
@@ -22,10 +23,6 @@ def watched_fit(folder, **options):
     watch = GPUWatch(folder, profile_steps=None)
     fit(watch, GPUMonitor(folder, interval_s=0.02), **options)
     return watch.report
-
-
-def ids(report):
-    return [finding.id for finding in report.findings]
 
 
 def test_the_monitor_alone_logs_each_card_on_the_step_axis(standin, tmp_path):
@@ -44,7 +41,7 @@ def test_placement_alone_names_the_card_and_logs_the_table(standin, tmp_path, ca
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
     standin.pretend("GPU:0")
     fit(DevicePlacement(tmp_path))
-    assert capsys.readouterr().out.count(f"Training on GPU 1, {NAME} (GPU:0 in this process)") == 1
+    assert capsys.readouterr().err.count(f"Training on GPU 1, {NAME} (GPU:0 in this process)") == 1
     assert [value for _, value in scalars(tmp_path)["placement/weights_on_gpu_pct"]] == [100]
     assert any("| Dense | 40 | GPU:0 |" in text for text in texts(tmp_path).values())
 

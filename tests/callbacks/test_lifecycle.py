@@ -11,8 +11,7 @@ import psutil
 import pytest
 
 from keras_gpuwatch import GPUWatch, load_report
-from tests.callbacks.test_fit import watched
-from tests.callbacks.test_profiler import someone_elses_profiler
+from tests.support.fits import at_step, someone_elses_profiler, watched
 from tests.support.stack import BACKEND, KERAS2, Batches, arrays, jax_on_gpu, keras, small_model
 from tests.support.waiting import our_threads, within
 
@@ -25,12 +24,6 @@ def press_ctrl_c():
         signal.raise_signal(signal.SIGINT)
     finally:
         signal.signal(signal.SIGINT, earlier)
-
-
-def at_step(step, action):
-    return keras.callbacks.LambdaCallback(
-        on_batch_begin=lambda batch, logs: action() if batch == step - 1 else None
-    )
 
 
 def fail():
@@ -129,13 +122,12 @@ def test_backup_and_restore_continues_the_step_axis():
 @pytest.mark.parametrize(
     "part",
     [
-        "backends.adapter.Adapter.count",
         "measure.ledger.Ledger.add",
         "measure.captures.Captures._start",
-        "output.events.scalar_records",
-        "output.terminal.summary",
-        "recorder.diagnose",
-        "run.adapter_for",
+        "store.events.scalar_records",
+        "views.terminal.summary",
+        "watch.recorder.diagnose",
+        "watch.run.adapter_for",
     ],
 )
 def test_a_failure_of_ours_costs_a_warning_and_not_the_fit(part, monkeypatch, caplog):
@@ -144,6 +136,13 @@ def test_a_failure_of_ours_costs_a_warning_and_not_the_fit(part, monkeypatch, ca
     watched(Batches(6, 0.02), model, watch=GPUWatch(profile_steps=3))
     assert int(model.optimizer.iterations.numpy()) == 6
     assert sum("planted" in message for message in caplog.messages) == 1
+
+
+def test_a_batch_that_cannot_be_measured_costs_only_its_size(monkeypatch):
+    monkeypatch.setattr("keras_gpuwatch.backends.adapter.Adapter.meet_batch", lambda *_: fail())
+    model = small_model(run_eagerly=True)
+    report = watched(Batches(6), model)
+    assert (int(model.optimizer.iterations.numpy()), report.samples_per_s) == (6, None)
 
 
 def test_many_fits_leak_nothing():

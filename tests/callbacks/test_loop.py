@@ -6,7 +6,7 @@ import time
 import pytest
 
 from keras_gpuwatch import GPUWatch, load_report
-from tests.callbacks.test_fit import forever
+from tests.support.fits import forever
 from tests.support.stack import BATCH, Batches, scalars, small_model
 
 pytestmark = pytest.mark.fit
@@ -24,7 +24,7 @@ def test_a_loop_gives_the_same_scalars_captures_and_report(capsys):
     assert report.environment.settings.batch_size == BATCH
     assert [(c.first_step, c.last_step) for c in report.captures] == [(3, 4)]
     assert len(scalars("logs")["step_time/input_wait_ms"]) == 16
-    assert "starved for input" in capsys.readouterr().out
+    assert "starved for input" in capsys.readouterr().err
 
 
 def test_break_counts_its_step_and_an_error_does_not():

@@ -1,32 +1,13 @@
-import contextlib
 import json
 from pathlib import Path
 
 import pytest
 
 from keras_gpuwatch import GPUWatch
-from tests.callbacks.test_fit import watched
+from tests.support.fits import someone_elses_profiler, watched
 from tests.support.stack import BACKEND, Batches, small_model
 
 pytestmark = pytest.mark.fit
-
-
-@contextlib.contextmanager
-def someone_elses_profiler():
-    if BACKEND == "tensorflow":
-        import tensorflow as tf
-
-        profiler = tf.profiler.experimental.Profile("theirs")
-    elif BACKEND == "jax":
-        import jax
-
-        profiler = jax.profiler.trace("theirs")
-    else:
-        import torch
-
-        profiler = torch.profiler.profile()
-    with profiler:
-        yield
 
 
 def xprof_page(capture, tool):
@@ -75,9 +56,11 @@ def test_a_busy_profiler_is_left_alone(caplog):
     assert sum("another profiler is running" in message for message in caplog.messages) == 1
 
 
-@pytest.mark.skipif(BACKEND != "tensorflow", reason="only TensorFlow's loop hides the steps")
-def test_steps_per_execution_is_said_to_hide_steps(capsys):
+@pytest.mark.skipif(BACKEND == "torch", reason="the Profile tab cannot read its traces")
+def test_the_steps_of_one_execution_are_told_apart():
     model = small_model(steps_per_execution=4)
-    (capture,) = watched(Batches(12), model, watch=GPUWatch(profile_steps=6)).captures
-    assert (capture.first_step, capture.last_step) == (5, 8)
-    assert "XProf finds no steps" in capsys.readouterr().out
+    (capture,) = watched(Batches(24, 0.03), model, watch=GPUWatch(profile_steps="10-18")).captures
+    assert (capture.first_step, capture.last_step, capture.steps) == (9, 20, 12)
+    assert capture.step_ms == pytest.approx(33, abs=15)
+    table = next(t for t in xprof_page(capture, "input_pipeline_analyzer") if t.get("rows"))
+    assert float(table["p"]["steptime_ms_average"]) == pytest.approx(capture.step_ms, rel=0.3)

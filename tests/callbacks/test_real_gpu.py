@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from keras_gpuwatch.commands.doctor import run_doctor
+from keras_gpuwatch.commands.cli import main
 from keras_gpuwatch.system import nvml
 
 pytestmark = pytest.mark.gpu
@@ -121,6 +121,6 @@ def test_another_process_on_the_card_is_named(wide_model):
 
 def test_doctor_names_the_card_that_trained(report, capsys):
     capsys.readouterr()
-    assert run_doctor(as_json=True) == 0
+    assert main(["doctor", "--json"]) == 0
     answer = json.loads(capsys.readouterr().out)
     assert f"GPU {report.devices.gpus[0].index}," in answer["summary"]

@@ -1,6 +1,8 @@
 """Log folders that are odd, broken or remote, and a process that is killed."""
 
+import contextlib
 import errno
+import io
 import shutil
 import subprocess
 import sys
@@ -12,8 +14,8 @@ import pytest
 
 from keras_gpuwatch import GPUWatch, load_report
 from keras_gpuwatch.store import files
-from tests.callbacks.test_fit import watched
-from tests.callbacks.test_lifecycle import at_step
+from keras_gpuwatch.store.folder import RunFolder
+from tests.support.fits import at_step, watched
 from tests.support.stack import BACKEND, Batches, scalars, script_env
 from tests.support.waiting import within
 
@@ -38,7 +40,7 @@ def test_a_broken_folder_costs_one_warning(fault, monkeypatch, caplog):
         if fault == "deleted":
             shutil.rmtree("logs")
         else:
-            monkeypatch.setattr(files, "append", refuse)
+            monkeypatch.setattr(RunFolder, "write_events", refuse)
             monkeypatch.setattr(files, "replace", refuse)
 
     if fault == "not a folder":
@@ -52,7 +54,7 @@ def test_a_broken_folder_costs_one_warning(fault, monkeypatch, caplog):
 
 def test_a_folder_that_hangs_does_not_stall_the_fit(monkeypatch, caplog):
     release = threading.Event()
-    monkeypatch.setattr(files, "append", lambda *args: release.wait(30))
+    monkeypatch.setattr(RunFolder, "write_events", lambda *args: release.wait(30))
     report = watched(Batches(12))
     release.set()
     assert report.steps == 12
@@ -69,9 +71,42 @@ def test_a_remote_folder_goes_through_tensorboards_file_layer(tmp_path, caplog):
     assert not list(tmp_path.iterdir())
     assert load_report(url) == report
     assert files.names_in(report.captures[0].path)
-    name = next(name for name in files.names_in(report.run_dir) if "tfevents" in name)
-    Path(name).write_bytes(files.read(files.join(report.run_dir, name), 2**20))
+    for name in (name for name in files.names_in(report.run_dir) if "tfevents" in name):
+        Path(name).write_bytes(files.read(files.join(report.run_dir, name), 2**20))
     assert len(scalars(".")["step_time/total_ms"]) == 4
+
+
+class ObjectStore:
+    """Like TensorBoard's file layer on a bucket: a file is replaced whole when it is closed."""
+
+    def __init__(self):
+        self.files, self.folders, self.uploads = {}, set(), []
+
+    def exists(self, path):
+        return path in self.files or path in self.folders
+
+    def makedirs(self, path):
+        self.folders.add(path)
+
+    @contextlib.contextmanager
+    def GFile(self, path, mode):
+        assert mode == "wb"
+        yield (buffer := io.BytesIO())
+        self.files[path] = buffer.getvalue()
+        self.uploads.append(path)
+
+
+def test_an_object_store_gets_whole_files_seldom_and_loses_no_step(monkeypatch, caplog):
+    store = ObjectStore()
+    monkeypatch.setattr(files, "_gfile", lambda: contextlib.nullcontext(store))
+    watched(Batches(40, 0.1), watch=GPUWatch("made-up://bucket", update_freq=1, profile_steps=0))
+    assert caplog.messages == []
+    events = [path for path in store.uploads if "tfevents" in path]
+    assert len(set(events)) == len(events) <= 3
+    assert len(store.uploads) <= 6
+    for path in events:
+        Path(files.split(path)[1]).write_bytes(store.files[path])
+    assert [step for step, _ in scalars(".")["step_time/total_ms"]] == list(range(1, 41))
 
 
 def test_a_killed_process_leaves_a_recent_report(tmp_path):

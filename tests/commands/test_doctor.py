@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
+from keras_gpuwatch.commands.cli import main
 from keras_gpuwatch.commands.doctor import facts as examination
-from keras_gpuwatch.commands.doctor import run_doctor
 from keras_gpuwatch.commands.doctor.facts import Facts, ListedGpu
 from keras_gpuwatch.commands.doctor.probe import display_adapters
 from keras_gpuwatch.commands.doctor.verdict import conclude, render
@@ -124,7 +124,7 @@ def test_libraries_installed_by_pip_are_not_called_missing(tmp_path, monkeypatch
 def doctor(monkeypatch, capsys, **variables):
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    return run_doctor(as_json=True), json.loads(capsys.readouterr().out)
+    return main(["doctor", "--json"]), json.loads(capsys.readouterr().out)
 
 
 def test_a_framework_that_crashes_is_reported_beside_the_cards(

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import pytest
 
-from keras_gpuwatch.diagnosis.rules.hardware import RULES, utilization_sentence
+from keras_gpuwatch.diagnosis.diagnose import diagnose
+from keras_gpuwatch.diagnosis.utilization import utilization_sentence
 from keras_gpuwatch.record.devices import (
     Devices,
     Framework,
@@ -42,14 +43,14 @@ def report(gpu=None, *, placement=ON_GPU, wait=0.0, backend="tensorflow", jit=Fa
         "2030-01-01T00:00:00Z",
         verdict="input_bound" if wait and wait >= 0.2 else "compute_bound",
         input_wait_share=wait,
-        time_s=FitSeconds(100.0, compute=100 * (1 - (wait or 0))),
+        time_s=FitSeconds(100.0, input_wait=wait and 100 * wait, compute=100 * (1 - (wait or 0))),
         devices=Devices(placement=placement, **{"gpus": (gpu or card(),), **devices}),
         environment=Environment(settings=Settings(backend, jit_compile=jit)),
     )
 
 
 def found(report):
-    return {finding.id: finding for rule in RULES if (finding := rule(report))}
+    return {finding.id: finding for finding in diagnose(report).findings}
 
 
 def severities(report):
@@ -136,7 +137,7 @@ def test_xla_disabled_only_where_removing_the_layer_would_bring_xla_back():
         ("mixed_float16", "GTX 1080", 6.1, 95, ("warning", "float32")),
         ("mixed_bfloat16", "T4", 7.5, 95, ("warning", "mixed_float16")),
         ("mixed_bfloat16", "A100", 8.0, 95, None),
-        ("float64", "RTX 3060", 8.6, 95, ("warning", "mixed_bfloat16")),
+        ("float64", "RTX 3060", 8.6, 95, ("warning", "float32")),
         ("float64", "A100", 8.0, 95, None),
     ],
 )
@@ -177,10 +178,10 @@ def test_the_state_of_the_card(readings, expected):
         (report(gpus=()), "not measured"),
         (report(card(temperature_c=60)), "does not report its utilization"),
         (report(card(utilization_pct=0, samples=1)), "too short"),
-        (report(card(utilization_pct=20), wait=0.7), "20%, and could be higher: 70% of each step"),
+        (report(card(utilization_pct=20), wait=0.7), "20%, and could be higher: 70% of the fit"),
         (report(card(utilization_pct=95)), "95%, which is healthy"),
-        (report(card(utilization_pct=46)), "46%, which is no fault"),
-        (replace(report(card(utilization_pct=46)), findings=(EAGER,)), "the findings say"),
+        (report(card(utilization_pct=46)), "46%, and the idle time is unexplained"),
+        (replace(report(card(utilization_pct=46)), findings=(EAGER,)), "each op by itself"),
         (report(card(utilization_pct=46), wait=None), "cannot be told apart"),
         (report(card(utilization_pct=99, others_utilization_pct=60)), "other processes"),
         (report(replace(card(utilization_pct=9), used_by_model=False)), "not known"),

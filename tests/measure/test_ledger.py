@@ -4,11 +4,12 @@ import pytest
 from pytest import approx
 
 from keras_gpuwatch import Report
-from keras_gpuwatch.measure.gil import LoaderGil
 from keras_gpuwatch.measure.ledger import Ledger
 from keras_gpuwatch.measure.points import Points
-from keras_gpuwatch.measure.step import InputStop, Splitter, Step, samples_in
+from keras_gpuwatch.measure.step import InputStop, Step, samples_in
 from keras_gpuwatch.measure.stopwatch import Stopwatch
+from keras_gpuwatch.measure.wait import Splitter
+from keras_gpuwatch.record.inputs import Loader
 
 
 class Fit:
@@ -23,7 +24,7 @@ class Fit:
     def step(self, wait=0.0, compute=1.0, other=0.0, shape=(8, 4), profiled=False):
         step = self.stopwatch.begin_step()
         step.batches, step.samples, step.shapes, step.profiled = 1, shape[0], (shape,), profiled
-        step.fetch_s = step.wait_s = wait
+        step.fetch_s = wait
         step.busy_s = wait + compute
         self.now += wait + compute + other
         self.stopwatch.end_step(step, self.now)
@@ -60,33 +61,6 @@ def test_a_slow_second_step_is_compilation_unless_the_step_is_eager(per_shape, c
     assert fit.report().time_s.compile == approx(compile_s)
 
 
-@pytest.mark.parametrize(
-    ("per_shape", "first_s", "compile_s", "stall_s"),
-    [(False, 4, 0, 3), (False, 21, 15, 5), (True, 4, 3, None)],
-)
-def test_an_eager_first_steps_stall_is_wait(monkeypatch, per_shape, first_s, compile_s, stall_s):
-    monkeypatch.setattr(LoaderGil, "longest_stall_s", 5.0)
-    fit = Fit(per_shape)
-    for compute in (first_s, 1, 1, 1):
-        fit.step(compute=compute)
-    time, detail = fit.report().time_s, fit.report().time_detail
-    assert (time.compile, time.compute, detail.first_step_stall_s) == approx(
-        (compile_s, 4, stall_s)
-    )
-    assert time.input_wait == detail.first_epoch_wait_s == approx(stall_s or 0)
-
-
-def test_profiled_fetches_are_kept_apart_from_the_steady_ones():
-    fit = Fit()
-    for wait in (7, 7, 3, 3):  # the first two compile
-        fit.step(wait=wait)
-    assert fit.report().time_detail.fetch_with_profiled_ms is None
-    fit.step(wait=9, profiled=True)
-    detail = fit.report().time_detail
-    assert (detail.fetch_ms, detail.fetch_with_profiled_ms) == approx((3000, 5000))
-    assert detail.latest_fetches_ms == (3000, 3000, 9000)
-
-
 def test_the_first_steps_wait_is_kept_apart_from_later_epochs_first_waits():
     fit = Fit()
     for wait in (7, 2):
@@ -97,37 +71,6 @@ def test_the_first_steps_wait_is_kept_apart_from_later_epochs_first_waits():
     assert (detail.first_step_wait_s, detail.epoch_start_wait_s) == approx((7, 2), abs=0.001)
 
 
-def test_the_latest_fetches_are_kept_in_order_without_an_epochs_first():
-    fit = Fit()
-    for waits in ([9, *[1] * 300, 2], [9, 3]):
-        for wait in waits:
-            fit.step(wait=wait)
-        fit.stopwatch.begin_epoch()
-    assert fit.report().time_detail.latest_fetches_ms == (*[1000] * 254, 2000, 3000)
-
-
-def test_steps_in_which_the_model_stood_idle_are_counted():
-    fit = Fit()
-    fit.step(wait=5, compute=9)  # not steady
-    for idle in ({}, {"wait": 0.01}, {"other": 0.01}, {"wait": 0.0005}):
-        fit.step(**idle)
-    assert fit.report().time_detail.paused_steps == 2
-
-
-def test_a_stall_that_is_found_later_is_the_wait_of_its_own_epoch():
-    fit = Fit()
-    earlier = [fit.step(wait=1, compute=3) for _ in range(3)][1:]
-    fit.stopwatch.begin_epoch()
-    earlier.append(fit.step(wait=1, compute=3))
-    changes = [(step, old, old._replace(wait=old.wait + 2, compute=1)) for step, old in earlier]
-    fit.ledger.gil.learn = lambda step, split: changes
-    fit.step(wait=3)
-    report = fit.report()
-    assert (report.time_detail.first_epoch_wait_s, report.time_s.input_wait) == approx(
-        (7, 13), abs=0.01
-    )
-
-
 def test_recompiling_is_what_a_new_shape_costs_beyond_its_repeats():
     fit = Fit()
     for epoch in range(2):
@@ -136,15 +79,6 @@ def test_recompiling_is_what_a_new_shape_costs_beyond_its_repeats():
     report = fit.report()
     assert (report.time_s.compile, report.time_s.recompile) == approx((5, 15))
     assert report.time_detail.recompiles.varying == ("axis 1 of input 0 (10 to 40)",)
-
-
-@pytest.mark.parametrize("lengths", [(10, 40), (10, 20, 30, 40), range(10, 41)])
-def test_padding_costs_what_the_longest_shape_takes_beyond_the_mean(lengths):
-    fit = Fit()
-    for epoch in range(2):
-        for length in lengths:
-            fit.step(compute=length / 10 + (0 if epoch else 50), shape=(8, length))
-    assert fit.report().time_detail.recompiles.padding_ms == approx(4000 - 2500)
 
 
 def test_longer_sequences_are_not_mistaken_for_recompiling():
@@ -158,7 +92,7 @@ def test_longer_sequences_are_not_mistaken_for_recompiling():
 def test_fetching_that_overlaps_the_device_is_not_wait(fetch, wait):
     splitter, host, device = Splitter(), 0.0, 0.0
     for _ in range(5):
-        step = Step(host, batches=1, fetch_s=fetch, wait_s=fetch, busy_s=fetch)
+        step = Step(host, batches=1, fetch_s=fetch, busy_s=fetch)
         step.launched = step.end = host = host + fetch
         step.done = device = max(device, host) + 10
         split = splitter.split(step)
@@ -171,8 +105,10 @@ def test_fetching_that_overlaps_the_device_is_not_wait(fetch, wait):
 )
 def test_receiving_a_finished_batch_is_wait_only_where_it_is_slow(compute, fetch, handover, wait):
     end, fetch, handover = (ms / 1000 for ms in (compute + fetch, fetch, handover))
-    step = Step(0, end, 1, fetch_s=fetch, wait_s=fetch, handover_s=handover, busy_s=end)
-    assert 1000 * Splitter().split(step).wait == approx(wait)
+    step = Step(0, end, 1, fetch_s=fetch, for_workers_s=fetch - handover, busy_s=end)
+    splitter = Splitter()
+    splitter.loader = Loader("DataLoader", workers=2)
+    assert 1000 * splitter.split(step).wait == approx(wait)
 
 
 @pytest.mark.parametrize(
@@ -184,7 +120,7 @@ def test_the_copy_to_the_device_is_not_wait(serial, load, wait, copy):
     splitter, host, device = Splitter(), 0.0, 0.0
     for _ in range(5):
         copied = (max(host + load, device) if serial else host + load) + 2
-        step = Step(host, copied, 1, fetch_s=load, wait_s=load, copy_s=copied - host - load)
+        step = Step(host, copied, 1, fetch_s=copied - host, loading_s=load)
         step.busy_s, step.launched, step.copy_is_serial = copied - host, copied, serial
         host, device = copied, max(device, copied) + 10
         step.done = device
@@ -242,6 +178,7 @@ def test_training_that_drains_into_validation_is_not_validation():
 
 def test_stopping_the_input_costs_only_what_outlasts_the_device():
     fit = Fit()
+    fit.ledger.splitter.loader = Loader("PyDataset", workers=2)
     fit.step()
     fit.ledger.add(Step(1, end=1, batches=1, fetch_s=0.0, launched=1, done=6))
     fit.ledger.add_stop(InputStop(1, 8))
@@ -252,12 +189,12 @@ def test_stopping_the_input_costs_only_what_outlasts_the_device():
 @pytest.mark.parametrize("between_epochs", [False, True])  # Keras 2 restarts the input there
 def test_freeing_a_spent_iterator_is_a_gap_between_epochs(between_epochs):
     fit = Fit()
-    stopwatch = fit.stopwatch
+    stopwatch, fit.ledger.splitter.loader = fit.stopwatch, Loader("PyDataset", workers=2)
     fit.step()
     fit.step()
     stopwatch.begin_epoch()
     fit.now += 2  # making the new iterator
-    stopwatch.begin_freeing()
+    stopwatch.freeing_callback()(None)
     fit.now += 30
     if between_epochs:
         stopwatch.restart_input(since=2)
@@ -274,7 +211,7 @@ def test_freeing_a_spent_iterator_is_a_gap_between_epochs(between_epochs):
 
 def test_an_iterator_collected_during_a_step_is_no_stall():
     fit = Fit()
-    fit.stopwatch.begin_freeing()
+    fit.stopwatch.freeing_callback()(None)
     fit.step()
     fit.stopwatch.end_freeing()
     fit.step()

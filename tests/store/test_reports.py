@@ -20,7 +20,7 @@ from keras_gpuwatch.store.reports import MAX_REPORT_BYTES
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "report-format-1.json"
 STORED = [FORMAT_1, *sorted(FORMAT_1.parent.glob("*/*.json"))]
 number = st.floats(0, 1e12)
-step_ms = st.builds(StepMs, *[st.none() | number] * 4)
+step_ms = st.builds(StepMs, *[st.none() | number] * 4).filter(StepMs.is_possible)
 count = st.integers(0, 10**12)
 reports = st.builds(
     Report,

@@ -17,8 +17,8 @@ def test_speed_is_averaged_over_the_time_that_each_reading_stands_for(monkeypatc
     readings = iter([30.0, 70.0])
     monkeypatch.setattr(load, "time", clock)
     monkeypatch.setattr(load, "python_loop_ns", lambda: next(readings))
-    meter = load.LoadMeter()
+    meter = load.LoadMeter(native_loader=False)
     for now in (10.0, 11.0, 14.0):
         clock.perf_counter = lambda now=now: now
         meter.checkpoint()
-    assert meter.load().python_loop_ns == approx(60)
+    assert meter.load(wait_share=0.0).python_loop_ns == approx(60)

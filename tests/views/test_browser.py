@@ -95,7 +95,7 @@ def test_runs_and_fits_can_be_chosen_beside_a_truncated_report(page, address):
     expect(tab.locator("main")).to_contain_text("truncated")
     choose(tab, "twice")
     expect(tab.locator("header")).to_contain_text("35 steps")
-    tab.locator("#fit").select_option("1")
+    tab.locator("#fit").select_option(label="1")
     expect(tab.locator("header")).to_contain_text("20 steps")
     expect(tab.locator("main")).to_contain_text(MARKUP)
     expect(tab.locator("img")).to_have_count(0)
@@ -117,7 +117,7 @@ def test_a_capture_opens_in_the_profile_tab(browser, address, logs):
     with fenced_page(browser, address) as (page, _):
         tab = open_tab(page, address)
         choose(tab, "starved")
-        tab.locator("#fit").select_option("1")
+        tab.locator("#fit").select_option(label="1")
         expect(tab.get_by_role("cell", name="5 to 8")).to_be_visible()
         older, _ = sorted(logs.glob("*/gpuwatch/*starved/plugins/profile/*"))
         with page.context.expect_event(
@@ -152,7 +152,7 @@ def test_an_empty_tab_picks_up_a_fit_and_follows_it_to_its_end(browser, tmp_path
 @pytest.mark.parametrize("scheme", ["light", "dark"])
 def test_the_file_opens_alone_on_a_narrow_screen(browser, logs, tmp_path, scheme):
     file = tmp_path / "report.html"
-    file.write_text(page_html(load_report(logs / "é &amp; co")))
+    file.write_text(page_html(load_report(logs / "é &amp; co"), "run"))
     options = {"color_scheme": scheme, "viewport": {"width": 420, "height": 800}}
     with fenced_page(browser, file.as_uri(), **options) as (page, problems):
         page.goto(file.as_uri())

@@ -2,17 +2,17 @@ import json
 
 import pytest
 
-from keras_gpuwatch import ReportError
+from keras_gpuwatch.commands.cli import main
 from keras_gpuwatch.record.report import Environment, Finding, Settings
 from keras_gpuwatch.record.timing import StepMs
-from keras_gpuwatch.views.compare import run_compare
 from tests.support.viewing import HOSTILE, made_report, store
 
 
 def compare(max_slowdown=None, as_json=False, before=None, **after):
     store("before", before or made_report())
     store("after", made_report(fit_id="after/1", **after))
-    return run_compare("before", "after", as_json=as_json, max_slowdown=max_slowdown)
+    limit = [] if max_slowdown is None else [f"--max-slowdown={max_slowdown}"]
+    return main(["compare", "before", "after", *limit, *(["--json"] if as_json else [])])
 
 
 def rows(capsys):
@@ -63,29 +63,30 @@ def test_the_gate(samples_per_s, limit, status, capsys):
 def test_a_gate_that_cannot_be_judged_does_not_pass(capsys):
     assert compare(samples_per_s=None) == 0
     assert "Samples per second 800 unavailable" in rows(capsys)
-    with pytest.raises(ReportError, match="'after' has no throughput"):
-        compare(5, samples_per_s=None)
-    with pytest.raises(ReportError, match="'before' has no throughput"):
-        compare(5, before=made_report(samples_per_s=None))
+    assert compare(5, samples_per_s=None) == 2
+    assert "'after' has no throughput" in capsys.readouterr().err
+    assert compare(5, before=made_report(samples_per_s=None)) == 2
+    assert "'before' has no throughput" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("limit", [-1, float("nan"), float("inf")])
-def test_a_limit_that_is_no_percentage_is_refused(limit):
-    with pytest.raises(ReportError, match="--max-slowdown"):
+def test_a_limit_that_is_no_percentage_is_refused(limit, capsys):
+    with pytest.raises(SystemExit, match="2"):
         compare(limit)
+    assert "not a percentage" in capsys.readouterr().err
 
 
-def test_an_unreadable_report_is_an_error():
+def test_an_unreadable_report_is_an_error(capsys):
     store("before", made_report()).write_text('{"format_version": 1, "fit')
-    with pytest.raises(ReportError, match="truncated"):
-        run_compare("before", "before", as_json=False, max_slowdown=None)
+    assert main(["compare", "before", "before"]) == 2
+    assert "truncated" in capsys.readouterr().err
 
 
 def test_an_unfair_comparison_says_so(capsys):
     compare(complete=False, steps=5, verdict="too_short")
     notes = " ".join(line for line in rows(capsys) if line.startswith("Note"))
     assert all(part in notes for part in ("incomplete", "too few steps", "differ in length"))
-    run_compare("before", "before", as_json=False, max_slowdown=None)
+    main(["compare", "before", "before"])
     assert "the same fit" in rows(capsys)[-1]
 
 

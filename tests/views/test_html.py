@@ -6,8 +6,10 @@ import pytest
 
 from keras_gpuwatch.diagnosis.workers import merge_workers
 from keras_gpuwatch.record.devices import Devices, Gpu, LayerPlacement, OpTime, Placement
+from keras_gpuwatch.record.model import LayerTime
 from keras_gpuwatch.record.report import Capture, Environment, Finding, Report, Settings
 from keras_gpuwatch.record.timing import CallbackTime, FitSeconds, StepMs, TimeDetail
+from keras_gpuwatch.record.trials import Baseline, Trial, Trials
 from keras_gpuwatch.views import words
 from keras_gpuwatch.views.html import notebook_html, page_html, static_text, view_html
 from tests.support.viewing import HOSTILE, STEP, made_gpu_report, made_report, windows
@@ -34,7 +36,7 @@ def text_of(report):
 def test_the_view_reads_from_verdict_to_captures():
     text = text_of(made_gpu_report())
     expected = [
-        "the GPU waits for data 75% of each step",
+        "the GPU waits for data 60% of the fit",
         "Training on GPU 0",
         "Start here",
         "Fix: Pass workers=4.",
@@ -51,7 +53,7 @@ def test_the_view_reads_from_verdict_to_captures():
 def test_the_file_and_the_notebook_hold_the_tabs_view_and_load_nothing():
     report = made_gpu_report()
     assert view_html(report) in notebook_html(report) == report._repr_html_()
-    page = page_html(report)
+    page = page_html(report, "")
     assert page.isascii()
     assert text_of(report) in Parsed(page).text
     assert "script" not in Parsed(page).tags
@@ -61,7 +63,7 @@ def test_the_file_and_the_notebook_hold_the_tabs_view_and_load_nothing():
 def test_styles_cannot_reach_the_notebook():
     css = re.sub(r"/\*.*?\*/", "", static_text("view.css"), flags=re.DOTALL)
     selectors = [one for rule in re.findall(r"([^{}]+)\{", css) for one in rule.split(",")]
-    assert {selector.split()[0] for selector in selectors} == {".gpuwatch"}
+    assert all(selector.split()[0].startswith((".gpuwatch", "@media")) for selector in selectors)
     assert notebook_html(made_gpu_report()).count("<style") == 1
 
 
@@ -70,6 +72,8 @@ def test_names_stay_text(name):
     layers = (LayerPlacement(name, name, 1, (name,)),)
     report = made_report(
         model_name=name,
+        layer_times=(LayerTime(name, name, 1.0),),
+        trials=Trials(Baseline(1.0, 1.0), (Trial(name, name, "faster", 2, 1, 3, name, name),)),
         started_at=name,
         findings=(Finding(name, "info", name, name, {name: [name]}),),
         captures=(Capture(1, 2, name, name, name, name),),
@@ -79,7 +83,7 @@ def test_names_stay_text(name):
         ),
         environment=Environment({name: name}, Settings(name), name),
     )
-    html = page_html(merge_workers([report, replace(report, worker=1)]))
+    html = page_html(merge_workers([report, replace(report, worker=1)]), name)
     page = Parsed(html)
     assert "img" not in page.tags
     assert "onerror" not in page.attributes
@@ -119,16 +123,19 @@ def test_no_gpu_says_why_and_what_to_run():
     assert "keras-gpuwatch doctor" in text
 
 
+def charts_of(report):
+    charts = re.findall(r"<svg.*?</svg>", view_html(report), flags=re.DOTALL)
+    return {re.search(r'aria-label="([^",]*)', chart)[1]: chart for chart in charts}
+
+
 def test_a_window_without_a_sample_gives_no_point():
-    charts = re.findall(r"<svg.*?</svg>", view_html(made_gpu_report()), flags=re.DOTALL)
-    (utilization,) = (chart for chart in charts if 'aria-label="Utilization"' in chart)
-    assert utilization.count("<circle") == 2 * 10
+    assert charts_of(made_gpu_report())["Utilization"].count("<circle") == 2 * 10
 
 
 def test_all_charts_share_one_step_axis():
     html = view_html(made_gpu_report())
     origins = re.findall(r'<g (?=[^>]*class="bands")[^>]*translate\(([\d.]+)', html)
-    first_bands = re.findall(r'class="bands"[^>]*><rect x="([\d.]+)" width="([\d.]+)"', html)
+    first_bands = re.findall(r'class="bands"[^>]*><rect x="([\d.]+)"', html)
     assert len(origins) == len(first_bands) == 6
     assert len(set(origins)) == len(set(first_bands)) == 1
 
@@ -145,18 +152,16 @@ def test_merged_workers_name_the_straggler_and_a_missing_worker():
 
 
 @pytest.mark.parametrize(
-    ("time_s", "finding", "expected"),
+    ("time_s", "expected"),
     [
-        (FitSeconds(10, callbacks=6, validation=1), "slow_callback", "callbacks take 60%"),
-        (FitSeconds(10, callbacks=1, validation=5), "validation_heavy", "validation takes 50%"),
-        (FitSeconds(10, recompile=7), "recompiling", "input shapes takes 70%"),
-        (FitSeconds(10, compute=9), "eager_step", "eagerly"),
-        (FitSeconds(10, compute=9), "unknown", "overhead around the model's work"),
+        (FitSeconds(10, callbacks=6, validation=1), "callbacks take 60%"),
+        (FitSeconds(10, callbacks=1, validation=5), "validation takes 50%"),
+        (FitSeconds(10, recompile=7), "compiling again takes 70%"),
+        (FitSeconds(10, compute=9), "overhead around the model's work"),
     ],
 )
-def test_the_verdict_names_the_dominant_overhead(time_s, finding, expected):
-    findings = (Finding(finding, "warning", "", ""),)
-    report = made_report(verdict="overhead_bound", time_s=time_s, findings=findings)
+def test_the_verdict_names_the_dominant_overhead(time_s, expected):
+    report = made_report(verdict="overhead_bound", time_s=time_s, input_wait_share=0.0)
     assert expected in words.verdict_sentence(report)
 
 

@@ -6,6 +6,7 @@ import re
 import subprocess
 import sys
 import time
+from datetime import datetime, timezone
 from html import unescape
 from pathlib import Path
 from types import SimpleNamespace
@@ -48,33 +49,60 @@ def test_the_tab_is_inactive_and_helpful_until_a_report_appears():
     assert within(5, tab.plugin.is_active)
 
 
-def test_the_latest_fit_is_shown_unless_another_is_chosen():
-    store("logs/z/1-old", made_report(model_name="first"))
-    store("logs/z/1-old", made_report(model_name="second"), number=2)
-    store("logs/a/2-new", made_report(model_name="newest"))
+def on_day(day, **changes):
+    return made_report(started_at=f"2025-01-{day:02}T12:00:00+00:00", **changes)
+
+
+def test_the_newest_fit_is_shown_whatever_its_folder_is_called():
+    store("logs/1-a", on_day(1, model_name="first"))
+    store("logs/2-b", on_day(2, model_name="other"))
+    store("logs/1-a", on_day(3, model_name="newest"), number=2)
+    store("logs/1-a", on_day(4, model_name="later", kind="predict"), number=3)
     tab = Tab()
-    assert tab.labels() == ["a/2-new", "z/1-old"]
-    assert "newest" in tab.view()["html"]
-    old = tab.view()["runs"][1][0]
-    assert "second" in tab.view(run=old)["html"]
-    assert "first" in tab.view(run=old, fit="1")["html"]
+    answer = tab.view()
+    assert tab.labels() == ["1-a", "2-b"]
+    assert "newest" in answer["html"]
+    assert "first" in tab.view(show=answer["fits"][-1][0])["html"]
+    assert "other" in tab.view(show=answer["runs"][1][0])["html"]
+
+
+def test_a_fit_that_is_deleted_while_shown_leaves_a_notice():
+    store("logs/1-a", on_day(1))
+    newest = store("logs/2-b", on_day(2))
+    tab = Tab()
+    key = tab.view()["fit"]
+    newest.unlink()
+    assert within(5, lambda: "no longer in the log folder" in tab.view(following=key)["html"])
+    assert "no longer in the log folder" in tab.view(show=key)["html"]
 
 
 def test_a_view_is_sent_again_only_when_it_changed():
     store("logs/run", made_report(complete=False))
     tab = Tab()
     version = tab.view()["version"]
-    assert tab.view(seen=version)["html"] is None
+    assert "html" not in tab.view(seen=version)
     store("logs/run", made_report(complete=False, steps=101))
     assert "101 steps" in tab.view(seen=version)["html"]
 
 
 def test_the_files_age_tells_running_from_ended_early():
-    path = store("logs/run", made_report(complete=False))
+    path = store(
+        "logs/run", made_report(complete=False, started_at=datetime.now(timezone.utc).isoformat())
+    )
     tab = Tab()
     assert ">Running<" in tab.view()["html"]
     os.utime(path, (time.time() - 600,) * 2)
     assert ">Ended early" in tab.view()["html"]
+
+
+def test_a_fit_that_raised_has_ended_early_at_once():
+    now = datetime.now(timezone.utc).isoformat()
+    changes = {"verdict": "compute_bound", "findings": (), "ended_by": "KeyError"}
+    store("logs/run", made_report(complete=False, ended_early=True, started_at=now, **changes))
+    html = Tab().view()["html"]
+    assert ">Ended early" in html
+    assert "with KeyError" in html
+    assert "Nothing stands out" not in html
 
 
 @pytest.mark.parametrize(
@@ -84,7 +112,7 @@ def test_the_files_age_tells_running_from_ended_early():
         ('{"accuracy": 0.9}', "not a keras-gpuwatch report"),
         ('{"format_version": 99}', "upgrade keras-gpuwatch"),
         ('{"format_version": 1, "steps": "<b>"}', "&lt;b&gt;"),
-        (json.dumps(made_report(steps=10**400).to_dict()), "no fit could have"),
+        (json.dumps(made_report(steps=10**400).to_dict()), "report.steps"),
     ],
     ids=["truncated", "foreign", "newer", "mistyped", "absurd"],
 )
@@ -92,10 +120,12 @@ def test_a_bad_report_takes_no_other_run_down(content, message):
     store("logs/1-good", made_report())
     store("logs/2-bad", made_report()).write_text(content)
     tab = Tab()
-    answer = tab.view()
-    assert message in answer["html"]
-    assert os.getcwd() not in answer["html"]
-    assert "starved for input" in tab.view(run=answer["runs"][1][0])["html"]
+    good, bad = tab.view(show="all")["rows"]
+    assert ["unreadable", None] in bad["cells"]
+    html = tab.view(show=bad["key"])["html"]
+    assert message in html
+    assert os.getcwd() not in html
+    assert "starved for input" in tab.view(show=good["key"])["html"]
 
 
 def test_nothing_outside_the_log_folder_is_served():
@@ -108,9 +138,8 @@ def test_nothing_outside_the_log_folder_is_served():
         pytest.skip("this account cannot make links")
     tab = Tab()
     assert tab.labels() == ["run"]
-    for run in ("", "../private", str(secret.parent), "linked"):
-        for fit in ("", "2", "../../private/report-0001.json"):
-            assert "secret" not in tab.view(run=run, fit=fit)["html"]
+    for show in ("", "../private", str(secret), "linked", tab.view()["run"] + ".2"):
+        assert "secret" not in tab.view(show=show)["html"]
 
 
 def test_workers_are_one_run():
@@ -124,7 +153,7 @@ def test_workers_are_one_run():
 def test_logdir_spec():
     store("one/1-a", made_report())
     store("two/2-b", made_report())
-    assert Tab("", "named:one,two").labels() == ["two/2-b", "named/1-a"]
+    assert Tab("", "named:one,two").labels() == ["named/1-a", "two/2-b"]
 
 
 @pytest.mark.parametrize(

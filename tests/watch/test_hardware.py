@@ -8,8 +8,8 @@ from keras_gpuwatch.console import Console
 from keras_gpuwatch.record.codec import decode, encode
 from keras_gpuwatch.record.devices import Devices, Stat
 from keras_gpuwatch.system.host import HostReader
+from keras_gpuwatch.system.monitor_options import MonitorOptions, monitor_options
 from keras_gpuwatch.system.sampler import Tally
-from keras_gpuwatch.watch.hardware import MonitorOptions, monitor_options
 from tests.support.nvml_standin import NAME, PretendModel, Watch, standin, uuid_of, watched  # noqa: F401
 from tests.support.waiting import within
 
@@ -23,7 +23,7 @@ def cards_logged(watch):
 def test_a_fit_shorter_than_the_interval_gets_its_samples_and_one_line(standin, capsys):
     standin.pretend("GPU:0", allocator=lambda: {"allocator_used_mib": 40.0})
     watch = watched(PretendModel(), interval_s=60)
-    assert capsys.readouterr().out == f"keras-gpuwatch: Training on GPU 0, {NAME}\n"
+    assert capsys.readouterr().err == f"keras-gpuwatch: Training on GPU 0, {NAME}\n"
     assert watch.scalars["gpu0/utilization_pct"][0] == 55
     assert watch.scalars["gpu0/allocator_used_mib"][0] == 40
     assert watch.scalars["placement/weights_on_gpu_pct"] == [100]
@@ -74,11 +74,11 @@ def test_an_unbuilt_model_claims_no_card_until_it_has_weights(standin, capsys):
     model = PretendModel(layers=0)
     with Watch(model) as watch:
         assert within(5, lambda: watch.count("host/rss_mib") > 3)
-        assert (cards_logged(watch), capsys.readouterr().out) == (set(), "")
+        assert (cards_logged(watch), capsys.readouterr().err) == (set(), "")
         model.weights = PretendModel().weights
         watch.after_first_step()
     assert cards_logged(watch) == {"gpu1"}
-    assert "Training on GPU 1" in capsys.readouterr().out
+    assert "Training on GPU 1" in capsys.readouterr().err
 
 
 def test_a_model_on_the_cpu_has_every_card_watched_and_the_machine_described(standin):
@@ -112,7 +112,7 @@ def test_without_nvml_one_line_says_so_and_the_rest_works(standin, capsys, caplo
     standin.pretend("GPU:0", allocator=lambda: {"allocator_used_mib": 40.0})
     watched(PretendModel())
     watch = watched(PretendModel())
-    assert capsys.readouterr().out.count("No GPU readings: the NVIDIA driver is not loaded") == 1
+    assert capsys.readouterr().err.count("No GPU readings: the NVIDIA driver is not loaded") == 1
     assert {tag for tag in watch.scalars if "gpu0" in tag} == {"gpu0/allocator_used_mib"}
     assert (watch.snapshot().machine, caplog.messages) == (None, [])
 
@@ -121,7 +121,7 @@ def test_a_line_said_once_outlives_a_fit_that_leaves_no_output(standin, capsys):
     for console in (Console(held=True), Console(held=True), Console()):
         console.say_once("No GPU readings")
         console.say_once("No GPU readings")
-    assert capsys.readouterr().out == "keras-gpuwatch: No GPU readings\n"
+    assert capsys.readouterr().err == "keras-gpuwatch: No GPU readings\n"
 
 
 def test_samples_during_first_compilation_stay_out_of_the_means(standin):

@@ -79,7 +79,7 @@ def test_a_hang_at_init_neither_stalls_nor_piles_up_threads(standin, capsys):
     assert time.monotonic() - started < 4  # waiting for each would take 8 s
     assert our_threads() == ["gpuwatch GPU monitoring"]
     assert watch.count("host/rss_mib")
-    assert capsys.readouterr().out.count("Training on GPU:0\n") == 20
+    assert capsys.readouterr().err.count("Training on GPU:0\n") == 20
     standin.set({})
     assert within(5, lambda: not our_threads())
     assert watched(PretendModel()).count(BUSY)

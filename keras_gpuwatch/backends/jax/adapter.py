@@ -117,7 +117,7 @@ class _TimedIterator:
         batch = next(self._inner)
         self.seconds += adapter.clock() - began
         self.partial = type(batch).__name__ == "PartialBatchList"
-        self.shapes += map(adapter.shapes, batch if self.partial else (batch,))
+        self.shapes += map(adapter.shapes_within_call, batch if self.partial else (batch,))
         return batch
 
 

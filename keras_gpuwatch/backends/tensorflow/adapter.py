@@ -209,7 +209,7 @@ class TensorFlowAdapter(Adapter):
     def _next(self, *_: Any, **__: Any) -> Any:
         batch, step = self._fetch(self._eager_methods[0])
         if step is not None:
-            self.count(step, self.shapes(batch))
+            self.count(step, self.shapes_within_call(batch))
         return batch
 
     def _optional(self) -> Any:
@@ -217,7 +217,7 @@ class TensorFlowAdapter(Adapter):
         if step is not None and self._is_stock and self.spe == 1:
             return _WatchedOptional(optional, self, step)
         if step is not None and optional.has_value():
-            self.count(step, self.shapes(optional.get_value()))
+            self.count(step, self.shapes_within_call(optional.get_value()))
         return optional
 
 
@@ -234,7 +234,7 @@ class _WatchedOptional:
 
     def get_value(self) -> Any:
         batch = self._optional.get_value()
-        self._adapter.count(self._step, self._adapter.shapes(batch))
+        self._adapter.count(self._step, self._adapter.shapes_within_call(batch))
         return batch
 
     def __getattr__(self, name: str) -> Any:

@@ -126,13 +126,12 @@ def shuffle_refill(report: Report) -> Iterator[Cause]:
         return
     stage = costly_stage(supply)
     is_before = stage is not None and shuffle in supply.stages_after(stage)
-    # If nothing waited after the start, the stages keep up once they may work beside the steps.
-    keeps_up = supply.start_s < supply.batches * supply.busy_ms / 1000 or not supply.is_starved
-    change = None
-    if stage and is_before and commutes(supply, stage, shuffle) == 1 and keeps_up:
+    keeps_up = supply.start_s < supply.batches * supply.busy_ms / 1000  # beside the steps
+    change, cached = None, cache(supply, stage) if stage and is_before else None
+    if stage and commutes(supply, stage, shuffle) == 1 and is_before and (keeps_up or not cached):
         text = f"Move `shuffle` before {stage_name(stage)}, with the same buffer size."
         change = Change(text, None, {"remedy": "reorder"})
-    elif stage and is_before and (cached := cache(supply, stage)):
+    elif stage and cached:
         change = Change(f"For {stage_name(stage)}: {cached.text}", cached.trial, cached.settings)
     yield Cause(
         "shuffle_refill",

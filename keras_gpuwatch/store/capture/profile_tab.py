@@ -7,6 +7,7 @@ copy made here has the GPU as a custom plane, which the trace viewer still shows
 with the steps and waits as `steps.py` finds them.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 from keras_gpuwatch.store.capture import schema, xplane
@@ -31,15 +32,23 @@ def show_true_steps(space: Any, steps: list[CapturedStep], first_step: int, batc
     marker, wait, work = _add(host.event_names, xplane.MARKER, _WAIT, "model")
     root, number = _add(host.stat_names, "_r", "step_num")
     line = host.lines.add(id=1, name=xplane.STEPS_LINE, timestamp_ns=int(steps[0].span.start * 1e6))
-    for position, step in enumerate(steps):
+    for position, (span, waits) in enumerate(part for one in steps for part in _cut(one, batches)):
         # XProf needs steps that do not touch, and whatever is in one strictly inside it.
-        event = _event(line, marker, step.span, margin_ps=1)
+        event = _event(line, marker, span, margin_ps=1)
         event.stats.add(name_id=root, signed=1)
-        event.stats.add(name_id=number, signed=first_step + position * batches)
-        edges = [step.span.start, *(edge for span in step.waits for edge in span), step.span.end]
-        for part, span in enumerate(map(Span, edges, edges[1:])):
-            if span.end - span.start > 1e-6:
-                _event(line, wait if part % 2 else work, span, margin_ps=2)
+        event.stats.add(name_id=number, signed=first_step + position)
+        edges = [span.start, *(edge for waited in waits for edge in waited), span.end]
+        for part, piece in enumerate(map(Span, edges, edges[1:])):
+            if piece.end - piece.start > 1e-6:
+                _event(line, wait if part % 2 else work, piece, margin_ps=2)
+
+
+def _cut(step: CapturedStep, batches: int) -> Iterator[tuple[Span, list[Span]]]:
+    """An execution in equal parts, one per batch, each with the waits that fall in it."""
+    first, each = step.span.start, (step.span.end - step.span.start) / batches
+    for start, end in ((first + n * each, first + (n + 1) * each) for n in range(batches)):
+        waits = (Span(max(wait.start, start), min(wait.end, end)) for wait in step.waits)
+        yield Span(start, end), [wait for wait in waits if wait.end > wait.start]
 
 
 def _add(entries: Any, *names: str) -> range:

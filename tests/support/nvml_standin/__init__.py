@@ -16,11 +16,11 @@ import pynvml
 import pytest
 
 from keras_gpuwatch import console
-from keras_gpuwatch.backends import devices as backends
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.record.devices import Framework
 from keras_gpuwatch.system import cuda, nvml
 from keras_gpuwatch.system.gpus import Accelerator
+from keras_gpuwatch.system.monitor_options import monitor_options
 from keras_gpuwatch.watch import hardware
 
 NAME = "Stand-in GPU"
@@ -158,8 +158,8 @@ class Watch(hardware.HardwareWatch):
     """A `HardwareWatch` that keeps its scalars, and stops at the end of a `with` block."""
 
     def __init__(self, model=None, backend="torch", *, monitor=True, interval_s=0.01, devices=None):
-        self.scalars = {}
-        options = hardware.monitor_options(devices, interval_s) if monitor else None
+        self.scalars, self.model = {}, model  # the watch itself holds it weakly
+        options = monitor_options(devices, interval_s) if monitor else None
         super().__init__(
             model,
             backend,

@@ -1,16 +1,9 @@
-"""What the findings make of the time in and around validation."""
-
-from dataclasses import replace
+"""The time in and around validation, on an injected clock."""
 
 import pytest
 from pytest import approx
 
-from keras_gpuwatch.record.timing import CallbackTime, Recompiles, Validation
-from tests.diagnosis.test_findings import fit, ids
 from tests.measure.test_ledger import Fit
-
-LENGTHS = Recompiles(20, ("axis 1 of input 0 (10 to 30)",), padding_ms=1.0)
-RECOMPILING = Validation(runs=10, steps=200, recompile_s=8.0, recompiles=LENGTHS)
 
 
 def test_the_validation_steps_recompiling_is_measured_within_validation():
@@ -71,40 +64,3 @@ def test_slow_queued_steps_are_not_put_down_to_calls_that_need_not_compile(lengt
     report = validating_behind_queued_steps(2.0, lengths, per_shape)
     assert report.time_detail.validation.recompiles is None
     assert report.time_s.validation == approx(1.5)
-
-
-def test_validation_that_recompiles_needs_padding_and_not_fewer_runs():
-    report = fit(time={"validation": 9.0}, detail={"validation": RECOMPILING})
-    assert ids(report) == ["recompiling"]
-    assert report.findings[0].fix.endswith("in the validation data.")
-    assert report.findings[0].speedup == approx(19 / 11.2)
-
-
-def test_a_stall_after_validation_shrinks_with_its_recompiling():
-    stalled = replace(RECOMPILING, stalls_s=9.0)
-    report = fit(time={"validation": 18.0}, detail={"validation": stalled})
-    assert ids(report) == ["recompiling"]  # a ninth of the stall does not make validation heavy
-    assert report.findings[0].speedup == approx(28 / 12.2)
-
-
-def test_a_stall_after_validation_shrinks_with_its_hooks():
-    hooks = (CallbackTime("Plotter", 6.0, {"on_test_batch_end": 6.0}),)
-    detail = {"validation": Validation(runs=10, steps=200, stalls_s=2.0), "callbacks": hooks}
-    (finding,) = fit(time={"validation": 4.0, "callbacks": 6.0}, detail=detail).findings
-    assert (finding.id, finding.time_lost_s) == ("slow_callback", approx(6 + 1.5))
-
-
-def test_padding_gains_in_training_and_in_validation():
-    time, detail = {"validation": 9.0, "recompile": 12.0}, {"recompiles": LENGTHS}
-    (finding,) = fit(time=time, detail={"validation": RECOMPILING, **detail}).findings
-    assert "40 more times, for new input shapes, 20 of them in validation" in finding.summary
-    assert finding.fix.endswith("in the validation data too.")
-    assert finding.speedup == approx(31 / 12.2)
-
-
-def test_validating_less_also_saves_the_callbacks_validation_hooks():
-    plotter = CallbackTime("Plotter", 5.0, {"on_test_end": 4.0, "on_epoch_end": 1.0})
-    detail = {"validation": Validation(runs=10, steps=200), "callbacks": (plotter,)}
-    finding = fit(time={"validation": 15.0, "callbacks": 5.0}, detail=detail).findings[0]
-    assert finding.evidence["validation_freq"] == 10
-    assert finding.time_lost_s == approx(0.9 * 19)
