@@ -9,6 +9,7 @@ from typing import Any
 
 from keras_gpuwatch import options
 from keras_gpuwatch.backends.keras.call import optimizer_steps
+from keras_gpuwatch.backends.keras.state import snapshot
 from keras_gpuwatch.backends.keras.variants import NotInForce, Variant, Variants
 from keras_gpuwatch.backends.registry import adapter_for
 from keras_gpuwatch.callbacks.base import Callback
@@ -24,6 +25,8 @@ class FitRunner:
     def __init__(self, model: Any, fit: Callable[..., Any], on_step: Callable[[], None]) -> None:
         """`fit` takes a model and `fit`'s arguments. `on_step` is called as each step begins."""
         self._variants, self._fit, self._on_step = Variants(model), fit, on_step
+        self._model = model
+        self._rewind: Callable[[], None] | None = None
         self._steps_optimizer = False  # whether the baseline does: a GAN steps others
 
     def watch(self, setup: Setup, watch: Any, seconds: float) -> None:
@@ -35,7 +38,14 @@ class FitRunner:
         def window(model: Any) -> Window:
             return Window(setup, window_s, epoch_steps is not None, lambda: _settle(model))
 
-        timed, trained = self._train(setup, window)
+        if self._rewind is None and self._model.built:
+            self._rewind = snapshot(self._model)
+        try:
+            timed, trained = self._train(setup, window)
+        except Exception as error:
+            if self._rewind is not None and not isinstance(error, Skip):
+                self._rewind()  # or weights that it ruined would fail the later trials too
+            raise
         per_call = setup.variant.steps_per_execution
         if self._steps_optimizer and trained == 0:
             raise Failed("the optimizer took no step")

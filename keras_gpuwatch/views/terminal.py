@@ -172,6 +172,8 @@ def _whole_fit(report: Report) -> str:
 
 def _layers(report: Report) -> str:
     shown = words.layer_shares(report)[:_LAYERS_SHOWN]
+    if report.verdict != "compute_bound" and shown and shown[0][0].name == NO_LAYER:
+        return ""  # the time is not in the model
     names = {NO_LAYER: "outside any layer"}
     listed = ", ".join(f"{names.get(r.name, r.name)} {words.percent(share)}" for r, share in shown)
     return listed and f"Of a step's compute: {listed}"

@@ -3,6 +3,7 @@
 import dataclasses
 import io
 import json
+import random
 import subprocess
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from keras_gpuwatch import Report, ReportError, load_report
 from keras_gpuwatch.commands.cli import main
 from keras_gpuwatch.record.report import Capture, Finding
 from keras_gpuwatch.record.timing import FitSeconds, StepMs, Window
+from keras_gpuwatch.store import files
 from keras_gpuwatch.store.reports import MAX_REPORT_BYTES
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "report-format-1.json"
@@ -94,6 +96,57 @@ def test_unreadable_reports_are_refused_clearly(tmp_path, content, message):
     (tmp_path / "report-0001.json").write_bytes(content)
     with pytest.raises(ReportError, match=message):
         load_report(tmp_path)
+
+
+WRONG = [None, True, -1, 0, 1e308, 10**400, float("nan"), "", "text", [], [[]], {}, {"a": 1}]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_a_damaged_report_is_shown_or_refused_and_never_a_traceback(seed, capsys):
+    draw, text = random.Random(seed), STORED[seed % len(STORED)].read_text()
+    paths = [
+        path for path, _ in leaves(json.loads(text)) if path[:1] != ("timeline",) or not path[1]
+    ]
+    commands = ["report .", "report . --html a.html", "report . --all", "compare . . --html b.html"]
+    for _ in range(25):
+        owner = values = json.loads(text)
+        path = draw.choice(paths)
+        *parents, key = path[: draw.randint(max(len(path) - 1, 1), len(path))]
+        for parent in parents:
+            owner = owner[parent]
+        owner[key] = draw.choice(WRONG)
+        Path("report-0001.json").write_text(json.dumps(values))
+        status = main(draw.choice(commands).split())
+        assert (status, bool(capsys.readouterr().err)) in ((0, False), (2, True))
+
+
+def test_showing_the_latest_fit_reads_only_that_one_whole(tmp_path, monkeypatch):
+    for day in range(1, 10):
+        store(tmp_path / str(day), started_at=f"2026-01-0{day}T00:00:00+00:00")
+    limits, read = [], files.read
+    monkeypatch.setattr(files, "read", lambda path, n: limits.append(n) or read(path, n))
+    assert load_report(tmp_path).started_at.startswith("2026-01-09")
+    assert sum(limit > 1000 for limit in limits) == 1
+
+
+def test_every_fit_has_a_row_and_a_damaged_one_costs_only_its_own(tmp_path, capsys):
+    store(tmp_path / "a", started_at="2026-01-02T00:00:00+00:00")
+    store(tmp_path / "b", started_at="2026-01-01T00:00:00+00:00", kind="predict")
+    store(tmp_path / "c").write_text("{")
+    assert main(["report", ".", "--all"]) == 0
+    _, first, second, third = (line.split() for line in capsys.readouterr().out.splitlines())
+    assert (first[:3], second[:3]) == (["a", "1", "fit"], ["b", "1", "predict"])
+    assert "input_bound" in first
+    assert "unreadable" in third
+
+
+def test_an_export_says_which_fit_it_is(tmp_path, capsys):
+    store(tmp_path / "run")
+    assert (
+        main(["report", str(store(tmp_path / "run", "report-0002.json")), "--html", "a.html"]) == 0
+    )
+    assert capsys.readouterr().out == "Wrote a.html: run, fit 2\n"
+    assert "<title>GPUWatch: run, fit 2, 20" in Path("a.html").read_text()
 
 
 def test_report_command(tmp_path, capsys):

@@ -17,27 +17,34 @@ from keras_gpuwatch.backends.shadows import Shadows
 _SET_BY_FIT = ("history", "stop_training", "train_tf_function", "test_function")
 
 
+def snapshot(model: Any) -> Callable[[], None]:
+    """Copy the weights, the metrics and the optimizers to the host. The result puts them back."""
+    variables = [*model.variables, *(v for metric in _metrics(model) for v in metric.variables)]
+    for optimizer in filter(_has_state, _optimizers(model).values()):
+        variables += optimizer.variables() if callable(optimizer.variables) else optimizer.variables
+    values = [np.array(variable.numpy()) for variable in variables]
+
+    def restore() -> None:
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(value)
+
+    return restore
+
+
 @contextlib.contextmanager
 def model_restored(model: Any) -> Iterator[None]:
-    """The values wait on the host. An optimizer that has no state yet is left out altogether."""
-    shadows, fields = Shadows(), vars(model)
-    variables = [*model.variables, *(v for metric in _metrics(model) for v in metric.variables)]
-    for name, value in list(fields.items()):
-        if is_keras(value, "BaseOptimizer", "_BaseOptimizer", "OptimizerV2"):
-            state = value.variables() if callable(value.variables) else value.variables
-            if private(value, "built", "_built", "_slots"):
-                variables += state
-            else:
-                shadows.set(model, name, new_optimizer(value))
-    values = [np.array(variable.numpy()) for variable in variables]
+    """An optimizer that has no state yet is left out altogether."""
+    shadows, fields, restore = Shadows(), vars(model), snapshot(model)
+    for name, optimizer in _optimizers(model).items():
+        if not _has_state(optimizer):
+            shadows.set(model, name, new_optimizer(optimizer))
     attributes = {name: fields[name] for name in _SET_BY_FIT if name in fields}
     try:
         yield
     finally:
         shadows.remove()
         model.reset_metrics()
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(value)
+        restore()
         fields.update(attributes)
 
 
@@ -94,6 +101,15 @@ def own_copy(source: Any) -> Any:
         elif isinstance(value, (list, dict, set)) or (shuffles and type(value) is np.ndarray):
             vars(twin)[name] = copy.copy(value)
     return twin
+
+
+def _optimizers(model: Any) -> dict[str, Any]:
+    kinds = "BaseOptimizer", "_BaseOptimizer", "OptimizerV2"
+    return {name: value for name, value in vars(model).items() if is_keras(value, *kinds)}
+
+
+def _has_state(optimizer: Any) -> bool:
+    return bool(private(optimizer, "built", "_built", "_slots"))
 
 
 def _metrics(model: Any) -> list[Any]:

@@ -139,7 +139,8 @@ class TensorFlowAdapter(Adapter):
 
     def eager_check(self) -> Callable[[], bool | None]:
         """Each eager tensor takes the next id, and an eager step makes many for each weight."""
-        many = max(100, 10 * len(getattr(self.model(), "trainable_variables", ())))
+        weights = len(getattr(self.model(), "trainable_variables", ()))
+        many = 10 * max(weights, 4) if weights else 100
         first = pywrap_tfe.TFE_Py_UID()
         return lambda: bool(pywrap_tfe.TFE_Py_UID() - first > many)
 

@@ -12,6 +12,7 @@ from keras_gpuwatch.measure.step import dtype_name, size_mib
 from keras_gpuwatch.record.inputs import Loader, Stage
 
 _MAX_STAGES = 64
+_ORIGIN = "gpuwatch_origin"
 _WRAPPERS = ("Options", "Named", "V1Adapter", "Variant", "Restructured", "NormalizedDataset")
 _ASYNC_KINDS = ("Prefetch", "MapAndBatch")
 _SIZES = {
@@ -56,6 +57,7 @@ def describe_stage(node: Any) -> Stage:
     function, graph = _function_name(private(wrapped, "_func")), private(wrapped, "function.graph")
     ops = graph.get_operations() if graph else []
     where, helper = _added_at(ops[0].traceback) if ops else (None, None)
+    where, helper = vars(node).get(_ORIGIN, (where, helper))
     if function == "flat_map_fn" and kind == "FlatMap":
         kind, function = "Generator", None
     sizes = [_element_mib(spec) for spec in tf.nest.flatten(node.element_spec)]
@@ -71,6 +73,13 @@ def describe_stage(node: Any) -> Stage:
         helper=helper,
         element_mib=None if None in sizes else sum(filter(None, sizes)),
     )
+
+
+def as_copy_of(node: Any, copy: Any) -> Any:
+    """Mark `copy` so that it is described by the user's line, and return it."""
+    stage = describe_stage(node)
+    vars(copy)[_ORIGIN] = stage.place, stage.helper
+    return copy
 
 
 def _added_at(stack: Any) -> tuple[str | None, str | None]:

@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from keras_gpuwatch.backends.private import private
-from keras_gpuwatch.backends.tensorflow.pipeline import describe_stage, inputs_of, nodes
+from keras_gpuwatch.backends.tensorflow.pipeline import as_copy_of, describe_stage, inputs_of, nodes
 from keras_gpuwatch.record.inputs import Stage
 
 # Given a node and its copy, it returns what takes that node's place.
@@ -57,7 +57,7 @@ def remade(node: Any, inputs: dict[int, Any] | None = None, **changes: Any) -> A
         if value is not None or parameter.default is parameter.empty:
             is_nest = name == "datasets"
             arguments[name] = tf.nest.map_structure(swapped, value) if is_nest else swapped(value)
-    return type(node)(**arguments)
+    return as_copy_of(node, type(node)(**arguments))
 
 
 def find(dataset: Any, stage: Stage) -> Any:
@@ -73,9 +73,11 @@ def in_parallel(node: Any, calls: int) -> Any:
     """The same `map` or `interleave`, in the same order."""
     source, function = inputs_of(node)[0], private(node, "_map_func._func")
     if describe_stage(node).kind == "Map":
-        return source.map(function, num_parallel_calls=calls, name=private(node, "_name") or None)
+        name = private(node, "_name") or None
+        return as_copy_of(node, source.map(function, num_parallel_calls=calls, name=name))
     cycle, block = (int(private(node, name)) for name in ("_cycle_length", "_block_length"))
-    return source.interleave(function, cycle, block, calls if cycle < 0 else min(calls, cycle))
+    calls = calls if cycle < 0 else min(calls, cycle)
+    return as_copy_of(node, source.interleave(function, cycle, block, calls))
 
 
 def with_threads(dataset: Any, threads: int) -> Any:

@@ -1,0 +1,122 @@
+"""Time by layer, wasted work and memory, in real fits."""
+
+import numpy as np
+import pytest
+
+from keras_gpuwatch import GPUWatch, load_report
+from tests.support.fits import at_step, watched
+from tests.support.records import found, ids
+from tests.support.stack import BACKEND, BATCH, Batches, arrays, keras, small_model
+
+pytestmark = pytest.mark.fit
+layers = keras.layers
+
+
+class Rows(Batches):
+    def __getitem__(self, index):
+        return np.ones((256, 4), "float32"), np.ones((256, 1), "float32")
+
+
+def planted(**options):
+    inner = keras.Sequential([layers.Dense(1200, name="inner")], name="nested")
+    parts = [layers.Dense(1200, name="first"), inner, layers.Dense(4, name="narrow")]
+    model = keras.Sequential([keras.Input((4,)), *parts, layers.Dense(1, name="head")])
+    model.compile("sgd", "mse", **options)
+    return model
+
+
+@pytest.mark.parametrize("jit_compile", [False, True] if BACKEND == "tensorflow" else ["auto"])
+def test_a_planted_layer_comes_first_and_is_no_fault(jit_compile, capsys):
+    report = watched(
+        Rows(16), planted(jit_compile=jit_compile), watch=GPUWatch(profile_steps="5-9")
+    )
+    first = report.layer_times[0]
+    assert (first.name, first.kind) == ("nested", "Sequential")
+    assert min(first.forward_ms, first.backward_ms) > 0
+    total_ms = sum(row.total_ms for row in report.layer_times)
+    assert total_ms == pytest.approx(report.captures[0].step_ms, rel=0.35)
+    assert "costly_layer" not in ids(report)
+    assert "Of a step's compute: nested" in capsys.readouterr().err
+
+
+def test_a_fit_that_was_not_looked_into_says_so(capsys):
+    assert watched(Rows(16), planted()).verdict == "compute_bound"
+    assert "not looked inside" in capsys.readouterr().err
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="uses tf.numpy_function")
+def test_python_inside_the_step_is_found_with_no_option():
+    import tensorflow as tf
+
+    def slowly(x):
+        sum(range(1_000_000))
+        return x
+
+    class InPython(layers.Layer):
+        def call(self, x):
+            return tf.ensure_shape(tf.numpy_function(slowly, [x], tf.float32), x.shape)
+
+    model = keras.Sequential([keras.Input((4,)), InPython(name="own"), layers.Dense(1)])
+    model.compile("sgd", "mse")
+    finding = found(watched(Batches(150), model, watch=GPUWatch()), "costly_layer")
+    assert "`own`" in finding.summary
+    assert "Python code" in finding.summary
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="uses a gradient tape")
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_hand_written_step_that_is_never_compiled(compiled):
+    import tensorflow as tf
+
+    model, watch = small_model(), GPUWatch()
+
+    def step(x, y):
+        with tf.GradientTape() as tape:
+            loss = tf.reduce_mean((model(x) - y) ** 2)
+        weights = model.trainable_weights
+        model.optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+
+    step = tf.function(step) if compiled else step
+    with watch.training(model) as run:
+        for batch in run.batches([arrays(1)] * 40):
+            step(*batch)
+    fixes = [finding.fix for finding in watch.report.findings if finding.id == "eager_step"]
+    assert ["@tf.function" in fix for fix in fixes] == ([] if compiled else [True])
+
+
+def test_memory_is_split_by_what_holds_it():
+    memory = watched(Batches(3), small_model(optimizer="adam")).memory
+    assert memory.weights_mib == memory.gradients_mib == pytest.approx(49 * 4 / 2**20)
+    assert memory.optimizer_mib == pytest.approx(2 * memory.weights_mib, rel=0.1)
+    assert memory.batch_mib == pytest.approx(BATCH * 5 * 4 / 2**20)
+
+
+def test_a_real_allocation_that_fails_is_explained(capsys):
+    class Growing(Batches):
+        def __getitem__(self, index):
+            length = 2_000_000 if index == 6 else 10 - index % 2  # its square takes 15 TiB
+            return np.ones((1, length, 1), "float32"), np.ones((1, 1), "float32")
+
+    x = keras.Input((None, 1))
+    pairs = layers.Dot(2, name="pairs")([x, x])
+    pooled = layers.GlobalMaxPooling2D()(layers.Lambda(lambda t: t[..., None])(pairs))
+    model = keras.Model(x, layers.Dense(1)(pooled + layers.GlobalMaxPooling1D()(x)))
+    model.compile("sgd", "mse")
+    watch = GPUWatch()
+    with pytest.raises(Exception, match=r"(?i)memory|OOM") as error:
+        watched(Growing(9), model, watch=watch, shuffle=False)
+    report = watch.report
+    assert (report.ended_by, ids(report)[0]) == (error.type.__name__, "out_of_memory")
+    summary = report.findings[0].summary
+    assert "at step 7, asking for 14,901" in summary
+    assert "(1, 2000000, 1), where the largest before it had (1, 10, 1)" in summary
+    assert "`pairs`" in summary
+    assert "ran out of memory" in capsys.readouterr().err
+
+
+def test_the_host_running_out_in_a_callback_is_not_blamed_on_the_batch():
+    watch, greedy = GPUWatch(), at_step(4, lambda: np.ones(2**50, "uint8"))
+    with pytest.raises(MemoryError):
+        watched(Batches(9), callbacks=[greedy], watch=watch)
+    assert "The host ran out of memory" in found(watch.report, "out_of_memory").summary
+    assert load_report("logs").out_of_memory.asked_mib == pytest.approx(2**30)
