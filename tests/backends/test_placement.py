@@ -63,7 +63,7 @@ def test_an_unbuilt_model_is_placed_after_its_first_step(capsys, caplog):
     model = keras.Sequential([layers.Dense(1, name="late")])
     model.compile("sgd", "mse")
     assert rows(fitted(model)) == [("late", "Dense", 5)]
-    assert (capsys.readouterr().out.count("Training on"), caplog.messages) == (1, [])
+    assert (capsys.readouterr().err.count("Training on"), caplog.messages) == (1, [])
 
 
 def test_with_no_model_a_started_framework_tells_the_device():

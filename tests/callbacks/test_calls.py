@@ -8,7 +8,7 @@ import keras_gpuwatch
 from keras_gpuwatch import GPUWatch, load_report
 from tests.support.fits import watched
 from tests.support.records import found, ids
-from tests.support.stack import BATCH, Batches, arrays, scalars, small_model
+from tests.support.stack import Batches, arrays, scalars, small_model
 
 pytestmark = pytest.mark.fit
 
@@ -31,12 +31,6 @@ def test_a_starved_call_shows_its_wait(kind):
     assert "serial_loader" in ids(report)
     assert [(capture.first_step, capture.last_step) for capture in report.captures] == [(5, 8)]
     assert load_report("logs") == report
-
-
-def test_a_larger_batch_changes_nothing_in_predict():
-    watch = GPUWatch()
-    small_model().predict(arrays(400)[0], BATCH, callbacks=[watch], verbose=0)
-    assert "changes no result" in found(watch.report, "small_steps").fix
 
 
 def test_a_predict_after_a_fit_does_not_bury_it(enabled, capsys, tmp_path):

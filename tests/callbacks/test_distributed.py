@@ -25,7 +25,7 @@ def test_the_worker_with_the_slow_loader_is_named(tmp_path):
     subprocess.run([*ISOLATED, sys.executable, script], env=env, check=True)
     chief_said, other_said = (Path(f"{rank}.txt").read_text("utf-8") for rank in range(2))
     assert "== keras-gpuwatch" in chief_said
-    assert "keras-gpuwatch" not in other_said
+    assert "keras-gpuwatch:" not in other_said
 
     (run,) = (tmp_path / "logs" / "gpuwatch").iterdir()
     assert sorted(path.name for path in run.iterdir()) == ["worker-0", "worker-1"]

@@ -98,9 +98,9 @@ def test_a_real_allocation_that_fails_is_explained(capsys):
             return np.ones((1, length, 1), "float32"), np.ones((1, 1), "float32")
 
     x = keras.Input((None, 1))
-    pairs = layers.Dot(2, name="pairs")([x, x])
-    pooled = layers.GlobalMaxPooling2D()(layers.Lambda(lambda t: t[..., None])(pairs))
-    model = keras.Model(x, layers.Dense(1)(pooled + layers.GlobalMaxPooling1D()(x)))
+    wide = layers.Dense(16)(x)
+    pairs = layers.Dot(2, name="pairs")([wide, wide])
+    model = keras.Model(x, layers.GlobalAveragePooling1D()(layers.Dot(1)([pairs, x])))
     model.compile("sgd", "mse")
     watch = GPUWatch()
     with pytest.raises(Exception, match=r"(?i)memory|OOM") as error:

@@ -31,7 +31,9 @@ def test_the_capture_holds_its_steps_and_their_input_share():
     assert report.time_detail.steady_steps <= 14
     (capture,) = report.captures
     if BACKEND == "torch":
-        events = json.loads(next(Path(capture.path).iterdir()).read_text())["traceEvents"]
+        events = json.loads(next(Path(capture.path).glob("*.trace.json")).read_text())[
+            "traceEvents"
+        ]
         names = {event["name"] for event in events}
         assert {f"ProfilerStep#{step}" for step in range(10, 15)} <= names
         assert any(name.startswith("aten::") for name in names)

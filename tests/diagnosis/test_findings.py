@@ -167,6 +167,11 @@ def test_dispatch_findings():
     assert ids(fit(compute=5, backend="torch", weight_tensors=26)) == ["small_steps"]
 
 
+def test_a_larger_batch_changes_training_but_not_prediction():
+    assert "learning rate may need tuning" in fit(compute=0.5).findings[0].fix
+    assert "changes no result" in changed(fit(compute=0.5), kind="predict").findings[0].fix
+
+
 @pytest.mark.parametrize("steps_per_epoch", [100, 97, 640])
 def test_steps_per_execution_divides_the_epoch_or_is_not_advised(steps_per_epoch):
     fix = found(fit(compute=1, steps_per_epoch=steps_per_epoch), "small_steps").fix

@@ -25,7 +25,7 @@ def launch():
         workers = []
         for rank in range(2):
             output = stack.enter_context(open(f"{rank}.txt", "w"))
-            workers.append(subprocess.Popen([sys.executable, __file__, str(rank)], stdout=output))
+            workers.append(subprocess.Popen([sys.executable, __file__, str(rank)], stderr=output))
             stack.callback(workers[-1].kill)
         return max(abs(worker.wait(timeout=120)) for worker in workers)
 

@@ -188,19 +188,23 @@ class ListHooks:
         except Exception as error:  # noqa: BLE001
             self._lose_sight_of_fetch(error)
         try:
-            return function(*args, **kwargs)
-        except BaseException as error:
-            self._listener.failed(error)
-            raise
-        finally:
             try:
-                self._adapter.after_call(step)
-                if not step.validation:
-                    self._feed.note(step)
-            except Exception as error:  # noqa: BLE001
-                self._lose_sight_of_fetch(error)
-            step.end = self._clock()
-            step.busy_s += step.end - began
+                return function(*args, **kwargs)
+            finally:
+                self._after_call(step, began)
+        except BaseException as error:
+            self._listener.failed(error)  # which by now can see the step's batch
+            raise
+
+    def _after_call(self, step: Step, began: float) -> None:
+        try:
+            self._adapter.after_call(step)
+            if not step.validation:
+                self._feed.note(step)
+        except Exception as error:  # noqa: BLE001
+            self._lose_sight_of_fetch(error)
+        step.end = self._clock()
+        step.busy_s += step.end - began
 
     def _batch_end(self, original: Any, batch: int, logs: Any = None) -> None:
         step, self._step = self._step, None

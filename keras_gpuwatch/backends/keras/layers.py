@@ -171,7 +171,8 @@ def _has_cudnn_kernel(layer: Any, backend: str | None, masks: bool) -> bool:
     """Whether other arguments would help: on JAX and torch, that depends on the Keras release."""
     if backend == "tensorflow":
         return True
-    release = tuple(map(int, sys.modules["keras"].__version__.split(".")[:2]))
+    version = getattr(sys.modules.get("keras"), "__version__", "2.0")
+    release = tuple(map(int, version.split(".")[:2]))
     if masks or (backend == "torch" and (3, 10) <= release <= (3, 14)):  # those always fall back
         return False
     name = str(_recurrent_kind(layer)).lower()

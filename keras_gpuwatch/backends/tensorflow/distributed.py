@@ -4,12 +4,16 @@ It has a type of its own, so Keras's function is traced once more. That restarts
 ops, and so it is used only where no seed is set.
 """
 
+import weakref
 from typing import Any
 
 import tensorflow as tf
 
 from keras_gpuwatch.backends.private import private
 from keras_gpuwatch.backends.tensorflow.graph_log import GraphLog
+
+# A type can be made only of plain values, so it names its log by id.
+_logs: "weakref.WeakValueDictionary[int, GraphLog]" = weakref.WeakValueDictionary()
 
 
 class TimedIterator(tf.data.Iterator):  # type: ignore[misc]
@@ -47,6 +51,7 @@ class TimedIteratorSpec(tf.TypeSpec):  # type: ignore[misc]
 
     def __init__(self, inner: Any, log: GraphLog, deterministic: bool) -> None:
         self._inner, self.log, self._deterministic = inner, log, deterministic
+        _logs[id(log)] = log
 
     @property
     def value_type(self) -> type:
@@ -57,7 +62,12 @@ class TimedIteratorSpec(tf.TypeSpec):  # type: ignore[misc]
         return private(self._inner, "_component_specs")
 
     def _serialize(self) -> Any:
-        return (self._inner, self.log, self._deterministic)
+        return (self._inner, id(self.log), self._deterministic)
+
+    @classmethod
+    def _deserialize(cls, serialization: Any) -> "TimedIteratorSpec":
+        inner, log_id, deterministic = serialization
+        return cls(inner, _logs[log_id], deterministic)
 
     def _to_components(self, value: TimedIterator) -> Any:
         return private(self._inner, "_to_components")(value.inner)

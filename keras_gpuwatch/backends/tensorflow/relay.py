@@ -37,6 +37,8 @@ class Relays:
                 preserve_cardinality=False,  # so that the data's end is the relay's
                 **_types(spec),
             )
+            # It does nothing, but in a capture it tells these stages from the user's.
+            stage = tf.raw_ops.NonSerializableDataset(input_dataset=stage, **_types(spec))
             return iter(tf.data.experimental.from_variant(stage, spec).with_options(options))
 
     def _function(self, spec: Any, deterministic: bool) -> Any:
@@ -45,7 +47,7 @@ class Relays:
                 return function
         log = self.log
 
-        def relay(_: Any, handle: Any) -> Any:
+        def relay(count: Any, handle: Any) -> Any:
             tensors = []
 
             def fetch() -> Any:

@@ -20,7 +20,8 @@ _JAX_STEP = re.compile(r"PjitFunction\(\w*(train|test|predict)_step\)")
 _OP = re.compile(r"([^:\s]+):([A-Za-z_]\w*)")  # "scope:Type"
 _NO_WORK = re.compile(r"Iterator|Optional|Timestamp|^_(?!Fused|Mkl)|^NoOp$|PartitionedCall$|While$")
 # What runs inside an interleave or flat_map is that stage's work, and a cache's is in "...Impl".
-_NESTED = re.compile(r"(Interleave|FlatMap)\w*\[|(Memory|File)Cache$")
+# The last is the relay through which we time fetches.
+_NESTED = re.compile(r"(Interleave|FlatMap)\w*\[|(Memory|File)Cache$|::NonSerializable")
 _REPEAT_INDEX = re.compile(r"(?<=Repeat)\[\d+\]")
 
 
@@ -115,7 +116,8 @@ class _Host:
         elif name in (MARKER, HOST_MARKER):
             self.trace.markers.append(Span(start, end))
             batches = schema.stats(raw, self._stat_names).get("batches")
-            self.trace.batches_per_marker = batches if type(batches) is int and batches else 1
+            if type(batches) is int and batches > 0:
+                self.trace.batches_per_marker = batches
         elif _FETCH.fullmatch(op[2] if op else name):
             self.trace.fetches.append(Span(start, end))
         elif op:
@@ -139,7 +141,7 @@ class _Host:
     def _find_steps(self, last: float) -> None:
         """Keras's own captures have no markers. And on a CPU, nothing ties JAX's ops to one."""
         trace = self.trace
-        trace.markers.sort()
+        trace.markers = _outermost(trace.markers)
         for ends in self._ends.values():
             ends.sort()
         for ops in self._runs.values():
@@ -188,6 +190,15 @@ class _Host:
                 label = schema.stats(calls.example, self._stat_names).get("name", "")
                 events.labels[path] = str(label)
         return events
+
+
+def _outermost(markers: list[Span]) -> list[Span]:
+    """Keras 2 marks steps too, around ours."""
+    kept: list[Span] = []
+    for marker in sorted(markers):
+        if not kept or marker.start >= kept[-1].end:
+            kept.append(marker)
+    return kept
 
 
 def _kernels(plane: Any, programs: Programs, launches: dict[int, float]) -> list[Op]:
