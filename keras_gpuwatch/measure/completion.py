@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from keras_gpuwatch.console import Console
+from keras_gpuwatch.console import Console, pass_on_interruption
 from keras_gpuwatch.measure.step import Step
 
 _GROUP_S = 0.008
@@ -29,10 +29,21 @@ class Fence(Protocol):
 
 
 class Completions:
-    """Sets `Step.done` from a thread of its own."""
+    """Sets `Step.done` from a thread of its own.
 
-    def __init__(self, fence: Fence, clock: Callable[[], float], console: Console) -> None:
+    Args:
+        on_error: Told of the first step that failed on the device. The host learns of that late.
+    """
+
+    def __init__(
+        self,
+        fence: Fence,
+        clock: Callable[[], float],
+        console: Console,
+        on_error: Callable[[Exception, Step], None],
+    ) -> None:
         self._fence, self._clock, self._console = fence, clock, console
+        self._on_error = on_error
         self._pending: collections.deque[tuple[Step, Any]] = collections.deque()
         self._news: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends the thread
         self._waiting = True
@@ -42,7 +53,8 @@ class Completions:
 
     def follow(self, step: Step, logs: Any) -> None:
         token = self._fence.mark(logs)
-        if self._waiting and not self._pending and self._fence.is_ready(token):
+        is_done = self._waiting and not self._pending and self._fence.is_ready(token)
+        if is_done and self._error_of(token) is None:
             step.done = self._clock()
         else:
             step.in_flight, self._latest = True, step
@@ -72,12 +84,13 @@ class Completions:
             start, done = max(free, pending[0][0].launched), None
             if self._waiting:
                 with self._console.guard("Input wait", self._give_up):
-                    count, done = self._wait_for(count)
-                    free, step_s = done, max(done - start, 0.0) / count
+                    count, free = self._wait_for(count)
+                    step_s = max(free - start, 0.0) / count
+                    done = free if self._went_well(count) else None
             for behind in reversed(range(count)):
                 step, _ = pending.popleft()
                 if done is None:
-                    step.fetch_s = None  # no way to tell what the fetch overlapped
+                    step.fetch_s = step.shapes = None  # no way to tell what became of it
                 else:
                     step.done = max(done - behind * step_s, step.launched)
                 step.in_flight = False
@@ -87,7 +100,7 @@ class Completions:
         fence, pending = self._fence, self._pending
         missed = fence.is_ready(pending[count - 1][1])
         if not missed:
-            fence.wait(pending[count - 1][1])
+            self._error_of(pending[count - 1][1])
         # If this thread was held up, later steps are done too, and they share the time.
         while count < len(pending) and fence.is_ready(pending[count][1]):
             count, missed = count + 1, True
@@ -96,6 +109,24 @@ class Completions:
         if (step.fetch_s or 0.0) > _LONG_FETCH_S and _gil_is_kept():
             done -= sys.getswitchinterval() * (0.5 if missed else 1.0)
         return count, max(done, step.launched)
+
+    def _went_well(self, count: int) -> bool:
+        """A failure spoils every later step, so the last one shows it."""
+        if self._error_of(self._pending[count - 1][1]) is None:
+            return True
+        self._give_up()
+        errors = ((self._error_of(token), step) for step, token in self._pending.copy())
+        self._on_error(*next((error, step) for error, step in errors if error))
+        return False
+
+    def _error_of(self, token: Any) -> Exception | None:
+        """Wait for that work, and return what it raised."""
+        try:
+            self._fence.wait(token)
+        except Exception as error:  # noqa: BLE001
+            pass_on_interruption(error)
+            return error
+        return None
 
 
 def _gil_is_kept() -> bool:

@@ -29,6 +29,7 @@ class Step:
 
     start: float  # where the step before it ended
     end: float = 0.0
+    trained_before: int = 0  # batches, in this call of `fit`
     batches: int = 0
     samples: int | None = None
     shapes: Shapes | None = None  # of the last batch's tensors

@@ -56,7 +56,8 @@ class Stopwatch:
         """Open a step. `fetched_already` says that the time since the last went on its batch."""
         if self.freed_at:
             self.end_freeing()
-        step = Step(self._mark, validation=self.validating, first_of_epoch=self._first_of_epoch)
+        step = Step(self._mark, 0.0, self.steps)
+        step.validation, step.first_of_epoch = self.validating, self._first_of_epoch
         if self._first_of_epoch and not fetched_already:
             step.start = self.clock()
             step.restart_s = step.start - self._mark

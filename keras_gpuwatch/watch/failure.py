@@ -21,11 +21,12 @@ def note_failure(
 ) -> Failure:
     moment, memory = stopwatch.clock(), None
     if errors.is_out_of_memory(error):
+        validating = stopwatch.validating if step is None else step.validation
         shape = next(filter(None, step.shapes or ()), None) if step else None
         memory = OutOfMemory(
-            step=stopwatch.steps + (step is not None and not stopwatch.validating),
+            step=stopwatch.steps if step is None else step.trained_before + (not validating),
             on_host=errors.is_on_host(error),
-            in_validation=stopwatch.validating,
+            in_validation=validating,
             asked_mib=errors.asked_mib(error),
             batch_shape=shape,
             activations=activations(model, shape) if shape else (),

@@ -44,6 +44,7 @@ class RunListener:
         self.batches_per_step = 1
         self.completions: Completions | None = None
         self.failure: Failure | None = None
+        self.device_failure: Failure | None = None
         self._owner, self._stopwatch = owner, stopwatch
         self._adapter, self._console = adapter, console
         self._step: Step | None = None
@@ -151,12 +152,20 @@ class RunListener:
                     error, self._stopwatch, self._step, self._adapter.model()
                 )
 
+    def device_failed(self, error: Exception, step: Step) -> None:
+        """For any thread. Keras may go on with spoilt weights, and raise only much later."""
+        failure = note_failure(error, self._stopwatch, step, self._adapter.model())
+        if failure.out_of_memory is None:  # it may be ours
+            raise error
+        self.device_failure = failure
+
     def finished(self) -> None:
         self._owner.finish(complete=True)
 
     def close(self) -> None:
         """For any thread, once the call has ended: a step that is still open has failed."""
         step, self._step = self._step, None
+        self.failure = self.device_failure or self.failure
         if step is not None and self.failure is not None and not step.validation:
             self._stopwatch.failed_s = max(self.failure.moment - step.start - step.hooks_s, 0.0)
 

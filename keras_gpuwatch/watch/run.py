@@ -165,7 +165,9 @@ class Run:
             self._capturing.note_model(model)
         with self.console.guard("Input wait"):
             if not self._keras_waits and (fence := self.adapter.fence()):
-                return Completions(fence, self.adapter.clock, self.console)
+                return Completions(
+                    fence, self.adapter.clock, self.console, self.listener.device_failed
+                )
         return None
 
     def after_step(self) -> None:
@@ -207,7 +209,7 @@ class Run:
             self._ending.set()
         self._supervisor.join(_CLOSE_LIMIT_S)
         report = self.outcome.final
-        if mine and complete and report is not None:
+        if mine and self._complete and report is not None:
             with self.console.guard("The summary"):
                 announce(report, self._plan, self.console, self._joined, self._writer.report_files)
 
@@ -239,7 +241,7 @@ class Run:
         return _QUICK_TICK_S if captures or self.recorder.is_unsure else _SLOW_TICK_S
 
     def _warn_if_wait_is_unseen(self) -> None:
-        if self.recorder.has_unsplit_steps:
+        if self.recorder.has_unsplit_steps and self.listener.device_failure is None:
             self.console.warn(
                 "Input wait",
                 "input wait is unavailable: this Keras or training loop fetches its batches where "
@@ -252,9 +254,10 @@ class Run:
             if driver := self._driver and self._driver():
                 driver.remove()
             del driver
-        listener.close()
         if listener.completions is not None:
             listener.completions.stop(timeout_s=10.0 if self._complete else 0.3)
+        listener.close()
+        self._complete &= listener.device_failure is None
         began = stopwatch.clock()
         self._capturing.close(listener.captures, hurried=not self._complete)
         self._hardware.stop()
@@ -274,7 +277,8 @@ class Run:
             stopwatch.watcher_s += closing_s
             # The time until we noticed an error is not the call's.
             failure = None if self._complete else listener.failure
-            self._ended = (failure.moment if failure else began) + closing_s
+            raised = failure and failure is not listener.device_failure
+            self._ended = (failure.moment if failure and raised else began) + closing_s
             self.outcome.final = self._final_report()
         with guard("Logging"):
             self._writer.close(self.outcome.final)

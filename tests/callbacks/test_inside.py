@@ -1,5 +1,7 @@
 """Time by layer, wasted work and memory, in real fits."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -100,17 +102,19 @@ def test_a_real_allocation_that_fails_is_explained(capsys):
     x = keras.Input((None, 1))
     wide = layers.Dense(16)(x)
     pairs = layers.Dot(2, name="pairs")([wide, wide])
-    model = keras.Model(x, layers.GlobalAveragePooling1D()(layers.Dot(1)([pairs, x])))
+    attended = layers.Dot(1)([layers.Softmax()(pairs), wide])
+    model = keras.Model(x, layers.Dense(1)(layers.GlobalAveragePooling1D()(attended)))
     model.compile("sgd", "mse")
     watch = GPUWatch()
     with pytest.raises(Exception, match=r"(?i)memory|OOM") as error:
         watched(Growing(9), model, watch=watch, shuffle=False)
+        float(model.history.history["loss"][0])  # JAX raises only once a result is read
     report = watch.report
     assert (report.ended_by, ids(report)[0]) == (error.type.__name__, "out_of_memory")
     summary = report.findings[0].summary
-    assert "at step 7, asking for 14,901" in summary
+    assert re.search(r"at step 7, asking for \d\d,\d+\.\d GiB", summary)
     assert "(1, 2000000, 1), where the largest before it had (1, 10, 1)" in summary
-    assert "`pairs`" in summary
+    assert "`pairs` 14,901.2 GiB" in summary
     assert "ran out of memory" in capsys.readouterr().err
 
 

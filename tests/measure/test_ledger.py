@@ -105,7 +105,7 @@ def test_fetching_that_overlaps_the_device_is_not_wait(fetch, wait):
 )
 def test_receiving_a_finished_batch_is_wait_only_where_it_is_slow(compute, fetch, handover, wait):
     end, fetch, handover = (ms / 1000 for ms in (compute + fetch, fetch, handover))
-    step = Step(0, end, 1, fetch_s=fetch, for_workers_s=fetch - handover, busy_s=end)
+    step = Step(0, end, batches=1, fetch_s=fetch, for_workers_s=fetch - handover, busy_s=end)
     splitter = Splitter()
     splitter.loader = Loader("DataLoader", workers=2)
     assert 1000 * splitter.split(step).wait == approx(wait)
@@ -120,7 +120,7 @@ def test_the_copy_to_the_device_is_not_wait(serial, load, wait, copy):
     splitter, host, device = Splitter(), 0.0, 0.0
     for _ in range(5):
         copied = (max(host + load, device) if serial else host + load) + 2
-        step = Step(host, copied, 1, fetch_s=copied - host, loading_s=load)
+        step = Step(host, copied, batches=1, fetch_s=copied - host, loading_s=load)
         step.busy_s, step.launched, step.copy_is_serial = copied - host, copied, serial
         host, device = copied, max(device, copied) + 10
         step.done = device

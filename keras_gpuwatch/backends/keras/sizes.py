@@ -31,31 +31,42 @@ def state_memory(model: Any, trains: bool) -> Memory:
 
 
 def activations(model: Any, batch: Shape) -> tuple[Activation, ...]:
-    """The layers with the largest outputs, for a batch whose first tensor has this shape."""
-    sizes = []
+    """The layers with the largest outputs, for a batch whose first tensor has this shape.
+
+    One whose output's size cannot be worked out is left out.
+    """
+    sizes, known = [], _shapes_for(model, batch)
     for layer in every_layer(model):
         if not is_keras(layer, "Model", "InputLayer"):
-            outputs = (size_mib(_filled(s, batch), layer.compute_dtype) for s in _outputs(layer))
+            shapes = ((batch[0], *shape[1:]) for shape in _outputs(layer, known))
+            outputs = (size_mib(shape, layer.compute_dtype) for shape in shapes)
             sizes.append(Activation(layer.name, sum(filter(None, outputs))))
     return tuple(sorted((one for one in sizes if one.mib), key=lambda one: -one.mib)[:_LARGEST])
 
 
-def _outputs(layer: Any) -> list[Shape]:
+def _shapes_for(model: Any, batch: Shape) -> dict[int, Shape]:
+    """Follow the batch's shape through a model of one input. By the id of a symbolic tensor."""
+    known: dict[int, Shape] = {}
+    with ignoring(Exception):
+        (first,) = model.inputs
+        known[id(first)] = batch
+    for layer in model.layers if known else ():
+        with ignoring(Exception):
+            given = [known.get(id(tensor), tuple(tensor.shape)) for tensor in leaves(layer.input)]
+            shape = layer.compute_output_shape(given if len(given) > 1 else given[0])
+            (output,) = leaves(layer.output)
+            known[id(output)] = tuple(shape)
+    return known
+
+
+def _outputs(layer: Any, known: dict[int, Shape]) -> list[Shape]:
     """A layer of a subclassed model has no symbolic output, but Keras notes its input's shape."""
     with ignoring(Exception):
-        return [tuple(tensor.shape) for tensor in leaves(layer.output)]
+        return [known.get(id(tensor), tuple(tensor.shape)) for tensor in leaves(layer.output)]
     with ignoring(Exception):
         (shape,) = private(layer, "_build_shapes_dict").values()
-        return [(None, *layer.compute_output_shape(shape)[1:])]
+        return [tuple(layer.compute_output_shape(shape))]
     return []
-
-
-def _filled(shape: Shape, batch: Shape) -> Shape:
-    """An axis of any length is taken to be as long as the batch's own."""
-    return tuple(
-        batch[axis] if size is None and axis < len(batch) else size
-        for axis, size in enumerate(shape)
-    )
 
 
 def _mib(variables: Iterable[Any]) -> float:

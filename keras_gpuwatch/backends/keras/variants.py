@@ -92,6 +92,8 @@ class Variants:
             layer.weights and layer.compute_dtype == policy.compute_dtype for layer in changed
         ):
             raise NotInForce("no layer with weights, apart from the last, is in float32")
+        # To JAX this is a new function, so it traces it anew and keeps that from the model's own.
+        shadows.wrap(model, "train_step", lambda step, *args, **kwargs: step(*args, **kwargs))
         if name == "mixed_float16":  # as `compile` would
             scaler = self._keras.optimizers.LossScaleOptimizer
             self._scaler = self._scaler or scaler(new_optimizer(model.optimizer))
