@@ -12,14 +12,14 @@ import warnings
 
 import numpy as np
 
-from keras_gpuwatch.backends import devices
+from keras_gpuwatch.backends.registry import devices_for
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 warnings.simplefilter("ignore")
 keras = importlib.import_module("tf_keras" if os.environ.get("TF_USE_LEGACY_KERAS") else "keras")
 KERAS2 = keras.__version__.startswith("2.")
 BACKEND = "tensorflow" if KERAS2 else keras.backend.backend()
-ON_GPU = bool(devices.adapter(BACKEND).list_gpus())
+ON_GPU = bool(devices_for(BACKEND).list_gpus())
 STACK = f"Keras {keras.__version__} on {BACKEND}, {'GPU' if ON_GPU else 'CPU'}"
 FEATURES = 64
 REPEATS = 256 if ON_GPU else 1  # a GPU needs more rows for a step of any length

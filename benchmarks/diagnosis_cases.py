@@ -113,7 +113,7 @@ def with_stage(data, function, fix):
     """Map `function` over `data`, with the remedy that `slow_stage` chose."""
     import tensorflow as tf
 
-    data = data.map(function, num_parallel_calls=fix and fix["num_parallel_calls"])
+    data = data.map(function, num_parallel_calls=fix.get("num_parallel_calls") if fix else None)
     remedy = fix and fix["remedy"]
     if remedy == "threads":
         options = tf.data.Options()
@@ -137,7 +137,7 @@ def slow_generator(fix):
 def dataloader_without_workers(fix):
     import torch
 
-    options = {"num_workers": fix["workers"], "persistent_workers": True} if fix else {}
+    options = {"num_workers": fix["workers"]} if fix else {}
     data = torch.utils.data.DataLoader(Loader(nap(0.03)), batch_size=None, **options)
     return model(), {"x": data, "epochs": 2}
 
@@ -255,6 +255,34 @@ def slow_disk(fix):
         time.sleep(0 if fix else 0.05)  # stands in for a network mount's latency
 
     return model(), {"x": Loader(read, 60)}
+
+
+@case("discarded_work", TF)
+def skip_after_loading(fix):
+    data, load = rows(ROWS * 120).batch(ROWS), napping(0.01)
+    return model(), {"x": data.skip(90).map(load) if fix else data.map(load).skip(90), "epochs": 3}
+
+
+@case("short_epochs", TF)
+def one_step_epochs(fix):
+    passes = fix["passes"] if fix else 1
+    return mlp(64), {"x": rows(ROWS).batch(ROWS).repeat(passes), "epochs": 200 // passes}
+
+
+class ItemByItem(keras.layers.Layer):
+    def call(self, x):
+        return keras.ops.stack([keras.ops.tanh(x[row]) * 2 for row in range(ROWS)])
+
+    def compute_output_shape(self, shape):
+        return shape
+
+
+@case("costly_layer", TF)
+def a_loop_over_the_batch(fix):
+    layer = keras.layers.Lambda(lambda x: keras.ops.tanh(x) * 2) if fix else ItemByItem()
+    net = keras.Sequential([keras.Input((FEATURES,)), keras.layers.Dense(64), layer])
+    net.compile(keras.optimizers.SGD(1e-4), "mse")
+    return net, in_memory(150)
 
 
 class Sequences(Loader):

@@ -11,6 +11,7 @@ import contextlib
 import functools
 import importlib.util
 import io
+import os
 import statistics
 import time
 
@@ -33,6 +34,7 @@ from common import (
 )
 from steady_device import steady_model
 
+import keras_gpuwatch
 from keras_gpuwatch import GPUWatch
 
 SECONDS = option("seconds", 120)
@@ -54,7 +56,7 @@ def paired(time_fit, seconds=SECONDS):
     """Return the bare figure, and what the watcher adds to it in each pair."""
 
     def pair(*order):
-        with contextlib.redirect_stdout(io.StringIO()):
+        with contextlib.redirect_stderr(io.StringIO()):
             return {watched: time_fit([GPUWatch()] if watched else []) for watched in order}
 
     pair(False, True)  # warms up
@@ -111,11 +113,30 @@ def start_and_finish():
     print(f"Starting and finishing: {describe(paired(fit_ms, SECONDS / 10)[1], 1, 'ms')} per fit")
 
 
+def short_calls():
+    """Under the flag, once they are known to be many. A pair is two runs of 20 calls."""
+    model, x = mlp(8), batch(1)[0]
+    keras_gpuwatch.enable(verbose=0)
+
+    def call_ms(callbacks):
+        os.environ["KERAS_GPUWATCH"] = "1" if callbacks else "0"
+        began = time.perf_counter()
+        for _ in range(20):
+            model.predict(x, verbose=0)
+        return 1000 * (time.perf_counter() - began) / 20
+
+    bare_ms, added = paired(call_ms, SECONDS / 2)
+    del os.environ["KERAS_GPUWATCH"]
+    keras_gpuwatch.disable()
+    print(f"{bare_ms:.2f} ms `predict` in a loop: we add {describe(added, 100 / bare_ms, '%')}")
+
+
 PARTS = {
     "fast": fast_step,
     "planted": functools.partial(slow_step, planted=True),
     "computing": functools.partial(slow_step, planted=False),
     "fit": start_and_finish,
+    "calls": short_calls,
 }
 if BACKEND == "jax":
     PARTS["overlap"] = functools.partial(slow_step, planted=not ON_GPU, input_s=0.015)

@@ -1,4 +1,4 @@
-"""How long the tab takes to open a run of a million steps, and whether one slow step shows.
+"""How long the tab takes to open a run of a million steps, and an overview of 1,000 fits.
 
     python benchmarks/tab_load.py
 
@@ -49,6 +49,31 @@ def open_once(browser, address: str, slow_step: int) -> tuple[float, float, bool
         return shell_s, tab_s, named and spike > 40 and not problems
 
 
+def open_overview(browser, address: str) -> float:
+    with fenced_page(browser, address) as (page, _):
+        page.goto(f"{address}?gpuwatch=all#text")
+        button = page.get_by_role("tab", name="GPUWatch")
+        button.wait_for()
+        start = time.perf_counter()
+        button.click()
+        page.frame_locator('iframe[src*="name=gpuwatch"]').get_by_text("1000 of 1000").wait_for()
+        return time.perf_counter() - start
+
+
+def many_fits(report: bytes, repeats: int) -> None:
+    with tempfile.TemporaryDirectory() as log_dir:
+        for number in range(1000):
+            file = Path(log_dir, f"run-{number // 4}", f"report-{number % 4 + 1:04}.json")
+            file.parent.mkdir(exist_ok=True)
+            file.write_bytes(report)
+        with tensorboard(log_dir) as address, chromium() as browser:
+            first, *later = (open_overview(browser, address) for _ in range(repeats))
+    print(
+        f"From a click to the overview of 1,000 such fits: first {first:.2f} s, "
+        f"then a median of {statistics.median(later):.2f} s"
+    )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--steps", type=int, default=1_000_000)
@@ -61,6 +86,7 @@ def main() -> int:
         print(f"{options.steps:,} steps; the report is {report.stat().st_size / 1000:.0f} kB")
         with tensorboard(log_dir) as address, chromium() as browser:
             results = [open_once(browser, address, slow_step) for _ in range(options.repeats)]
+        many_fits(report.read_bytes(), options.repeats)
     shell_s, tab_s, shown = zip(*results, strict=True)
     print(f"TensorBoard's own page: median {statistics.median(shell_s):.2f} s")
     print(
