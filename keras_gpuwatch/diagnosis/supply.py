@@ -119,7 +119,17 @@ class Supply:
     def is_starved(self) -> bool:
         """Whether the supply is too slow throughout, and not only as an epoch starts."""
         passes = self.refill_s >= self.wait_s / 2 > 0 or self.waits_only_at_first
+        passes = passes or self.is_part_of_short_epochs
         return (self.share >= thresholds.STARVED or self.competition is not None) and not passes
+
+    @property
+    def is_part_of_short_epochs(self) -> bool:
+        """Whether the wait is no more than what any iterator needs for its first batch."""
+        detail = self.report.time_detail
+        are_short = (
+            detail.epochs >= thresholds.MANY_EPOCHS and self.batches < thresholds.LEAST_STEPS
+        )
+        return are_short and self.wait_s <= (detail.between_epochs_s or 0.0)
 
     @property
     def waits_only_at_first(self) -> bool:

@@ -130,7 +130,8 @@ class Ledger:
         recompile_s, recompiles = self.compiles.later() if is_split else (0.0, None)
         restart_s = wait_s = compute_s = 0.0
         if is_split:
-            share = self.steady.wait_share or 0.0
+            later_s = self.steady.wait_s - self._epoch_start_wait_s  # past each epoch's first step
+            share = later_s / (self.steady.total_s or 1.0)
             restart_s = self.splitter.restart_wait_s(self._restart_s, watch.loader_hooks_s, share)
             wait_s = self.all.wait_s + restart_s
             compute_s = max(self.all.compute_s - compile_s - recompile_s, 0.0)

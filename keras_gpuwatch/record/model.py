@@ -26,7 +26,7 @@ class LayerTime:
     backward_ms: float = 0.0
     host_ms: float = 0.0  # of both, on the CPU
     python_ms: float = 0.0  # of both, in a call back to Python
-    repeats: int = 0  # how often its most repeated op runs in a forward pass
+    repeats: int = 0  # how often its most repeated op runs in a step
 
     @property
     def total_ms(self) -> float:

@@ -14,6 +14,7 @@ from keras_gpuwatch.diagnosis.utilization import utilization_sentence
 from keras_gpuwatch.diagnosis.workers import merge_workers
 from keras_gpuwatch.record.devices import LayerNote, ModelTraits
 from keras_gpuwatch.record.inputs import SlowStage
+from keras_gpuwatch.record.model import LayerTime
 from keras_gpuwatch.record.timing import CallbackTime, Recompiles, StepMs, Validation, Window
 from keras_gpuwatch.views import words
 from tests.support.records import (
@@ -25,6 +26,7 @@ from tests.support.records import (
     fit,
     found,
     ids,
+    on_a_cpu,
     on_a_gpu,
     with_batches,
 )
@@ -234,6 +236,22 @@ def test_short_epochs_say_what_their_fix_does_to_callbacks():
     assert (report.verdict, ids(report)) == ("overhead_bound", ["short_epochs"])
     assert "`epochs=20`" in report.findings[0].fix
     assert "patience" in report.findings[0].fix
+
+
+@pytest.mark.parametrize(
+    ("row", "traits", "why"),
+    [
+        (LayerTime("own", "Own", 8.0, repeats=63), {"own_layers": ("own",)}, "in a loop over"),
+        (LayerTime("own", "Own", 8.0, repeats=100), {"own_layers": ("own",)}, None),
+        (LayerTime("conv", "Conv2D", 8.0), {}, None),
+        (LayerTime("spin", "RandomRotation", 8.0), {"augmenting": ("spin",)}, "augmentation"),
+        (LayerTime("metrics", "metrics", 8.0), {"own_metrics": ("f1",)}, "among them `f1`"),
+    ],
+)
+def test_a_costly_part_is_a_finding_only_where_its_work_is_wasted(row, traits, why):
+    report = replace(fit(batch_size=64), layer_times=(row, LayerTime("head", "Dense", 2.0)))
+    summaries = [f.summary for f in on_a_cpu(report, model=ModelTraits(**traits)).findings]
+    assert [why in summary for summary in summaries] == ([True] if why else [])
 
 
 def with_growing_wait(report, batch_grows=False, first_ms=0.0):

@@ -138,11 +138,7 @@ def epoch_gaps_s(report: Report) -> float:
     detail = report.time_detail
     if detail.epochs < thresholds.MANY_EPOCHS or report.environment.settings.loop != "fit":
         return 0.0
-    # The first batch of an epoch is slow to come even from arrays.
-    starts_s = (
-        (detail.epoch_start_wait_s or 0.0) if epoch_steps(report) < thresholds.LEAST_STEPS else 0.0
-    )
-    return (detail.between_epochs_s or 0.0) - (detail.iterator_stalls_s or 0.0) + starts_s
+    return (detail.between_epochs_s or 0.0) - (detail.iterator_stalls_s or 0.0)
 
 
 def short_epochs(report: Report) -> Iterator[Cause]:
@@ -152,6 +148,10 @@ def short_epochs(report: Report) -> Iterator[Cause]:
     epochs = report.environment.settings.epochs or report.time_detail.epochs
     passes = max(n for n in range(1, 51) if epochs % n == 0)
     passes = passes if passes > 1 else 10
+    hooks_s = sum(callback.in_hooks_s("on_epoch") for callback in report.time_detail.callbacks)
+    # These become rarer too. An epoch's first batch is slow to come even from arrays.
+    rarer_s = hooks_s + (report.time_s.validation or 0.0)
+    rarer_s += report.time_detail.epoch_start_wait_s or 0.0
     dataset = "dataset"
     if report.inputs.loader.kind != "tf.data":
         size = report.environment.settings.batch_size or "batch_size"
@@ -169,7 +169,7 @@ def short_epochs(report: Report) -> Iterator[Cause]:
             f"{passes} passes, so divide any patience or schedule that counts epochs by that.",
             settings={"passes": passes},
         ),
-        lost_s,
+        lost_s + rarer_s,
         evidence={"steps_per_epoch": steps, "seconds": lost_s},
     )
 

@@ -54,7 +54,10 @@ def _waste(report: Report, traits: ModelTraits, row: LayerTime) -> tuple[str, st
     size = report.environment.settings.batch_size or 0
     is_own = row.name in traits.own_layers or (row.kind == "loss" and traits.own_loss)
     in_python = row.python_ms >= row.total_ms / 2
-    loops = size >= thresholds.LOOP_TURNS and row.repeats >= size and row.repeats % size <= 1
+    turns = row.repeats / size if size >= thresholds.LOOP_TURNS else 0.0
+    loops = turns > 0.5 and abs(turns - round(turns)) <= max(
+        1 / size, 0.05
+    )  # a capture loses a few
     why = ", in Python code inside the step" if in_python else ""
     why = why or (", in a loop over the batch's items" if loops else "")
     if row.kind == "metrics" and (traits.own_metrics or why or row.total_ms >= 1):

@@ -17,7 +17,7 @@ _TAKES = {
 
 def input_bound(report: Report) -> Iterator[Cause]:
     supply = supply_of(report)
-    if supply is None:
+    if supply is None or supply.is_part_of_short_epochs:
         return
     # Starting workers in each epoch has a cost that a short fit may well put up with.
     restarts_much = supply.wait_s >= thresholds.INPUT_CRITICAL_SHARE * working_s(report)

@@ -43,6 +43,7 @@ def layer_times(
     """Return the rows, costliest first, per batch. They add up to the steps less their wait."""
     ops = [op for step in steps for op in step.ops]
     owner = functools.cache(_Owners(ops, parts).of)
+    unnumbered = functools.cache(lambda scope: re.sub(r"_\d+\b", "", scope))
     rows: dict[_Row, _Sums] = collections.defaultdict(_Sums)
     for op, ms in _shared_out(ops):
         sums = rows[owner(op.scope)]
@@ -50,7 +51,7 @@ def layer_times(
             sums.backward += ms
         else:
             sums.forward += ms
-            sums.calls[_NUMBER.sub("", op.scope)] += not op.scope.endswith("/")
+        sums.calls[unnumbered(op.scope)] += not op.scope.endswith("/")
         sums.host += 0.0 if op.on_gpu else ms
         sums.python += ms if "PyFunc" in op.type or "_callback" in op.scope else 0.0
     if not rows.keys() - {_UNASSIGNED}:
