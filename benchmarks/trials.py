@@ -108,7 +108,7 @@ def later_epochs_s(build, line):
 
 
 def main(names):
-    print(f"{STACK}\n{'job':<38}{'outcome':<9}{'try':<22}by hand  error")
+    print(f"{STACK}\n{'job':<38}{'outcome':<9}{'try':<24}by hand  error")
     for name in names:
         trial_id, build = JOBS[name]
         network, arguments = build("")
@@ -121,7 +121,7 @@ def main(names):
         by_hand = (a + d) / (b + c)
         figure = "{speedup:.2f} ({low:.2f} to {high:.2f})".format(**trial)
         error = trial["speedup"] / by_hand - 1
-        print(f"{name:<38}{trial['outcome']:<9}{figure:<22}{by_hand:<9.2f}{error:+.0%}", flush=True)
+        print(f"{name:<38}{trial['outcome']:<9}{figure:<24}{by_hand:<9.2f}{error:+.0%}", flush=True)
 
 
 if __name__ == "__main__":

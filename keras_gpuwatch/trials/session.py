@@ -158,6 +158,8 @@ class Session:
     def _step_s(self, setup: Setup, window_s: float) -> float:
         if self._left_s() <= 0:
             raise _OutOfTime
+        # Or the last run's iterator is freed inside this one, where TensorFlow may stall over it.
+        gc.collect()
         return self.job.runner.step_s(setup, window_s, self._known.epoch_steps)
 
     def _left_s(self) -> float:
