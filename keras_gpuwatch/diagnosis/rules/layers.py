@@ -55,9 +55,7 @@ def _waste(report: Report, traits: ModelTraits, row: LayerTime) -> tuple[str, st
     is_own = row.name in traits.own_layers or (row.kind == "loss" and traits.own_loss)
     in_python = row.python_ms >= row.total_ms / 2
     turns = row.repeats / size if size >= thresholds.LOOP_TURNS else 0.0
-    loops = turns > 0.5 and abs(turns - round(turns)) <= max(
-        1 / size, 0.05
-    )  # a few may be lost
+    loops = turns > 0.5 and abs(turns - round(turns)) <= max(1 / size, 0.05)  # a few may be lost
     why = ", in Python code inside the step" if in_python else ""
     why = why or (", in a loop over the batch's items" if loops else "")
     if row.kind == "metrics" and (traits.own_metrics or why or row.total_ms >= 1):
