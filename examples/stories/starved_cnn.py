@@ -1,8 +1,10 @@
 """'My small CNN keeps the GPU under 20%, though a matrix product reaches 90%. What is wrong?'
 
-A hand-written TensorFlow loop over JPEG files. The report names the stage that decodes them.
+A hand-written TensorFlow loop over JPEG files. The report names the stage that decodes them,
+and `try` measures the fixes.
 """
 
+import sys
 import tempfile
 from pathlib import Path
 
@@ -10,6 +12,7 @@ import keras
 import tensorflow as tf
 
 from keras_gpuwatch import GPUWatch
+from keras_gpuwatch.commands.cli import main
 
 layers = [keras.layers.Conv2D(16, 3, activation="relu"), keras.layers.GlobalAveragePooling2D()]
 model = keras.Sequential([keras.Input((32, 32, 3)), *layers, keras.layers.Dense(1)], name="cnn")
@@ -38,3 +41,6 @@ with tempfile.TemporaryDirectory() as folder:
         for _ in range(2):
             for images, labels in run.batches(dataset):
                 train_step(images, labels)
+
+if "--tried" not in sys.argv:  # as `keras-gpuwatch try --seconds 20 -- python starved_cnn.py`
+    main(["try", "--seconds", "20", "--", sys.executable, __file__, "--tried"])

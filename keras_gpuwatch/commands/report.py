@@ -28,13 +28,14 @@ def write_page(file: str, page: str) -> None:
 
 
 def _show_latest(arguments: Namespace) -> None:
-    fit, report = open_latest(arguments.dir)
+    fit, stored = open_latest(arguments.dir)
+    report = overview.as_shown(fit, stored)
     if arguments.html:
         from keras_gpuwatch.views.html import page_html
 
         write_page(arguments.html, page_html(report, fit.name))
     if arguments.json:
-        show(json.dumps(report.to_dict(), indent=2))
+        show(json.dumps(stored.to_dict(), indent=2))
     elif arguments.html:
         show(printable(f"Wrote {arguments.html}: {fit.name}"))
     else:

@@ -2,6 +2,8 @@
 
 import json
 
+from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.facts import reading, used_gpus
 from keras_gpuwatch.record.report import Finding, Report
 from keras_gpuwatch.views import words
 from keras_gpuwatch.views.markup import Html, folded, join, note, prose, section, table, tag
@@ -19,12 +21,13 @@ def mood(report: Report) -> str:
     ):
         return "warning"
     measured = report.verdict == "compute_bound" and report.input_wait_share is not None
-    measured &= report.complete
-    return "good" if measured else "info"
+    busy = (reading(gpu, "utilization_pct") for gpu in used_gpus(report))
+    idles = any(stat and stat.mean < thresholds.BUSY_PCT for stat in busy)
+    return "good" if measured and report.complete and not idles else "info"
 
 
 def findings_section(report: Report) -> Html:
-    inside = note(hint) if (hint := words.look_inside(report)) else None
+    inside = join(*map(note, filter(None, [words.look_inside(report), words.judged_by(report)])))
     if not report.findings:
         found = (
             "Nothing stands out, as far as we looked." if mood(report) == "good" else "No findings."
@@ -76,7 +79,7 @@ def _card(finding: Finding, first: bool) -> Html:
         tag(
             "div.what",
             tag("p.start", "Start here") if first else None,
-            tag("p.summary", prose(finding.summary)),
+            tag("p.summary", prose(words.finding_summary(finding))),
             tag("p.fix", tag("b", "Fix: "), prose(finding.fix)),
             note(
                 f"To measure it: `keras-gpuwatch try --only {finding.trial} -- python YOUR_SCRIPT`"

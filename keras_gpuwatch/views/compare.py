@@ -66,6 +66,8 @@ def _notes(old: Report, new: Report) -> list[str]:
     for name, report in (("before", old), ("after", new)):
         if not report.complete:
             notes.append(f"The fit {name} is incomplete: it is still running, or ended early.")
+        if report.input_wait_is_lower_bound:
+            notes.append(f"The input wait {name} is at least that: the input slowed compute too.")
         if report.verdict == "too_short" and report.samples_per_s is not None:
             notes.append(f"The fit {name} has too few steps for a reliable throughput.")
     if old.kind != new.kind:

@@ -3,11 +3,12 @@
 import contextlib
 import os
 import time
+from dataclasses import replace
 from datetime import datetime
 from typing import NamedTuple
 
 from keras_gpuwatch.record.report import Finding, Report
-from keras_gpuwatch.store.reports import Listed
+from keras_gpuwatch.store.reports import Listed, StoredFit
 from keras_gpuwatch.views import words
 
 HEADER = (
@@ -55,6 +56,12 @@ def first_finding(report: Report) -> Finding | None:
     """`input_bound` only repeats the verdict, so its cause goes before it."""
     ranked = sorted(report.findings, key=lambda f: (f.severity == "info", f.id == "input_bound"))
     return ranked[0] if ranked else None
+
+
+def as_shown(fit: StoredFit, report: Report) -> Report:
+    """A process that was killed could not note that its fit had ended."""
+    has_died = not report.complete and state(Listed(fit, report)) != "Running"
+    return replace(report, ended_early=True) if has_died else report
 
 
 def state(row: Listed) -> str:

@@ -136,7 +136,7 @@ def _render(entries: tuple[Entry, ...], by_spec: bool, incomplete: str, _: objec
 
     first, last = entries[0], entries[-1]
     try:
-        reports = [read_fit(entry.fit.paths) for entry in entries]
+        reports = [overview.as_shown(entry.fit, read_fit(entry.fit.paths)) for entry in entries]
         with drawing():
             if len(reports) > 1:
                 return comparison_html(reports[0], reports[1], (first.fit.name, last.fit.name))

@@ -37,6 +37,7 @@ def summary(report: Report, every_finding: bool = False) -> str:
     lines += _row("GPU", utilization_sentence(report))
     lines += _worker_rows(report)
     lines += _finding_rows(report, every_finding)
+    lines += _row("Note", words.judged_by(report) or "")
     if report.trials:
         lines += trial_lines(report.trials)
     elif any(finding.trial and finding.severity != "info" for finding in report.findings):
@@ -213,7 +214,7 @@ def _finding_rows(report: Report, every_finding: bool) -> list[str]:
 def _finding(finding: Finding) -> list[str]:
     gain = words.finding_gain(finding)
     fix = f"{finding.fix} Gain: {gain}." if gain else finding.fix
-    return _row(finding.severity.capitalize(), finding.summary) + _row("  Fix", fix)
+    return _row(finding.severity.capitalize(), words.finding_summary(finding)) + _row("  Fix", fix)
 
 
 def _log_dir(report: Report) -> str:

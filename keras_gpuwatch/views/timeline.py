@@ -77,8 +77,8 @@ def _left_out(report: Report, windows: Sequence[Window]) -> list[Band]:
     bands = []
     for first, last in gaps:
         # A capture is saved and read during the next few steps.
-        beside = any(c.first_step <= last and first <= c.last_step + 1 for c in report.captures)
-        why = "profiled, or slowed by saving the capture" if beside else "first compilation"
+        follows = any(c.first_step <= last for c in report.captures)
+        why = "profiled, or slowed by saving the capture" if follows else "first compilation"
         bands.append(Band(first, last, f"{_steps(first, last)}: {why}", shaded=True))
     for c in report.captures:  # inside a window of many steps, a capture leaves no gap
         if not any(first <= c.first_step <= last for first, last in gaps):

@@ -1,6 +1,8 @@
 """The wording and number formats that the page and the terminal share."""
 
+from keras_gpuwatch import __version__
 from keras_gpuwatch.diagnosis.diagnose import overheads
+from keras_gpuwatch.diagnosis.facts import listed
 from keras_gpuwatch.record.inputs import Stage
 from keras_gpuwatch.record.model import LayerTime
 from keras_gpuwatch.record.report import Capture, Finding, Report
@@ -223,6 +225,23 @@ def gain(speedup: float | None) -> str:
     if speedup < 1.495:
         return f"{percent(speedup - 1)} faster"
     return f"{speedup:.1f}x faster" if speedup < 9.95 else f"{speedup:,.0f}x faster"
+
+
+def finding_summary(finding: Finding) -> str:
+    """With the names of any layers that the stored sentence only counts."""
+    layers = finding.evidence.get("layers")
+    names = list(map(str, layers)) if isinstance(layers, list | dict) else []
+    if all(name in finding.summary for name in names[:2]):
+        return finding.summary
+    return f"{finding.summary} The layers are {listed(names)}."
+
+
+def judged_by(report: Report) -> str | None:
+    """A report keeps the verdict and findings that it was stored with."""
+    version = report.environment.versions.get("keras_gpuwatch", __version__)
+    if version == __version__:
+        return None
+    return f"These findings are keras-gpuwatch {version}'s. Watch the fit again for this release's."
 
 
 def finding_gain(finding: Finding) -> str | None:

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from html.parser import HTMLParser
 from pathlib import Path
 from urllib.parse import urljoin
 
@@ -22,6 +23,20 @@ from keras_gpuwatch.store.reports import report_name
 
 HOSTILE = '<img src="/planted" onerror="document.title=1">&amp;</svg>\x1b[2J'
 STEP = StepMs(40.0, 30.0, 9.0, 1.0)
+
+
+class Parsed(HTMLParser):
+    def __init__(self, html):
+        super().__init__()
+        self.tags, self.attributes, self.text = set(), set(), ""
+        self.feed(html)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.add(tag)
+        self.attributes.update(name for name, _ in attributes)
+
+    def handle_data(self, data):
+        self.text += data
 
 
 def windows(count=20, size=5, readings=lambda index: {}):

@@ -14,8 +14,10 @@ expect = pytest.importorskip("playwright.sync_api", reason="playwright is not in
 if chromium_path() is None:
     pytest.skip("no Chromium on PATH or in CHROMIUM", allow_module_level=True)
 
-from keras_gpuwatch import GPUWatch, load_report  # noqa: E402
+from keras_gpuwatch import GPUMonitor, GPUWatch, load_report  # noqa: E402
 from keras_gpuwatch.views.html import page_html  # noqa: E402
+from tests.support.nvml_standin import NAME, standin  # noqa: E402, F401
+from tests.support.records import H100  # noqa: E402
 from tests.support.stack import BACKEND, Batches, keras, small_model  # noqa: E402
 
 expect.set_options(timeout=20_000)
@@ -101,6 +103,55 @@ def test_runs_and_fits_can_be_chosen_beside_a_truncated_report(page, address):
     expect(tab.locator("img")).to_have_count(0)
 
 
+def column(tab, label):
+    return tab.locator(f'tr:visible td[data-label="{label}"]')
+
+
+def test_the_overview_sorts_and_filters_beside_a_truncated_report(page, address):
+    tab = open_tab(page, address)
+    tab.get_by_role("button", name="All fits").click()
+    expect(column(tab, "Run")).to_contain_text(["starved", "starved", "twice", "twice", "broken"])
+    expect(column(tab, "Verdict").last).to_have_text("unreadable")
+    tab.get_by_role("button", name="Fit", exact=True).click()
+    expect(column(tab, "Fit")).to_have_text(["1", "1", "1", "2", "2"])
+    tab.get_by_role("searchbox").fill("É &amp;")
+    expect(column(tab, "Verdict")).to_have_text(["input_bound", "input_bound"])
+    expect(tab.locator("#count")).to_contain_text("2 of 5 fits")
+
+
+def test_reload_back_and_a_link_land_on_the_chosen_fit(browser, page, address):
+    tab = open_tab(page, address)
+    choose(tab, "twice")
+    expect(tab.locator("header")).to_contain_text("35 steps")
+    tab.locator("#fit").select_option(label="1")
+    expect(tab.locator("header")).to_contain_text("20 steps")
+    link = page.url
+    page.reload()
+    expect(tab.locator("header")).to_contain_text("20 steps")
+    page.go_back()
+    expect(tab.locator("header")).to_contain_text("35 steps")
+    with fenced_page(browser, address) as (colleague, _):
+        colleague.goto(link)
+        theirs = colleague.frame_locator('iframe[src*="name=gpuwatch"]')
+        expect(theirs.locator("header")).to_contain_text("20 steps")
+
+
+def test_two_fits_compare_side_by_side_with_the_older_as_before(page, address):
+    tab = open_tab(page, address)
+    tab.get_by_role("button", name="All fits").click()
+    for run in ("starved", "twice"):
+        expect(tab.locator("#compare")).to_be_disabled()
+        tab.locator("tr", has_text=run).first.get_by_role("checkbox").check()
+    tab.locator("#compare").click()
+    expect(tab.locator("h1").first).to_contain_text("Throughput fell")
+    page.reload()
+    expect(tab.locator("header")).to_contain_text(["twice", "starved"])
+    before, after = (side.bounding_box() for side in tab.locator("header").all())
+    assert before["y"] == after["y"] and before["x"] < after["x"]
+    page.go_back()
+    expect(column(tab, "Run")).to_have_count(5)
+
+
 def test_the_tab_follows_tensorboards_theme(page, address):
     body = open_tab(page, address).locator("body")
     assert brightness(body, "color") < 80 < 200 < brightness(body, "backgroundColor")
@@ -147,6 +198,51 @@ def test_an_empty_tab_picks_up_a_fit_and_follows_it_to_its_end(browser, tmp_path
         expect(tab.locator(".status")).to_have_count(0)
         expect(tab.get_by_role("cell", name="backend")).to_be_visible()
         assert problems == []
+
+
+def test_gpu_charts_follow_a_running_fit(browser, standin, tmp_path):  # noqa: F811
+    standin.set({"utilization": 12})
+    standin.pretend("GPU:0")
+    with tensorboard(tmp_path) as address, fenced_page(browser, address) as (page, problems):
+        tab, model = open_tab(page, address), small_model()
+        figures = tab.get_by_role("img", name="Utilization").locator(".bands title")
+        with ThreadPoolExecutor() as pool:
+            monitor = GPUMonitor(tmp_path, interval_s=0.1)
+            training = pool.submit(fit, model, tmp_path, Batches(20, 0.02), monitor, epochs=150)
+            try:
+                expect(figures.last).to_contain_text("GPU 0: 12%")
+                standin.set({"utilization": 87})
+                expect(figures.last).to_contain_text("GPU 0: 87%")
+                expect(tab.locator("header")).to_contain_text(NAME)
+                expect(tab.locator(".status")).to_have_text("Running")
+            finally:
+                model.stop_training = True
+        training.result()
+        assert problems == []
+
+
+def test_a_gpu_line_gives_figures_wherever_one_points(browser):
+    with fenced_page(browser, "about:blank") as (page, _):
+        page.set_content(page_html(load_report(H100 / "jax-tiny-model.json"), "run"))
+        chart = page.get_by_role("img", name="Utilization")
+        chart.scroll_into_view_if_needed()
+        box = chart.bounding_box()
+        for share in (0.15, 0.3, 0.5, 0.7, 0.9):
+            point = [box["x"] + share * box["width"], box["y"] + box["height"] / 3]
+            under = "([x, y]) => document.elementFromPoint(x, y).textContent"
+            assert "GPU 0: " in page.evaluate(under, point)
+
+
+def test_a_narrow_window_shows_whole_charts_and_tables(browser):
+    cut = """() => [...document.querySelectorAll("svg, td, .scroll, .legend span")]
+        .filter((node) => node.getBoundingClientRect().right > innerWidth
+            || (node.tagName !== "svg" && node.scrollWidth > node.clientWidth + 1))
+        .map((node) => node.textContent)"""
+    with fenced_page(browser, "about:blank", viewport={"width": 400, "height": 800}) as (page, _):
+        page.set_content(page_html(load_report(H100 / "tf-transformer.json"), "run"))
+        page.evaluate("document.querySelectorAll('details').forEach((fold) => fold.open = true)")
+        assert page.evaluate(cut) == []
+        assert page.get_by_text("GPU 0, in tensors", exact=True).bounding_box()["height"] < 25
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])

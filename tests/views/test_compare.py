@@ -5,7 +5,7 @@ import pytest
 from keras_gpuwatch.commands.cli import main
 from keras_gpuwatch.record.report import Environment, Finding, Settings
 from keras_gpuwatch.record.timing import StepMs
-from tests.support.viewing import HOSTILE, made_report, store
+from tests.support.viewing import HOSTILE, Parsed, made_report, store
 
 
 def compare(max_slowdown=None, as_json=False, before=None, **after):
@@ -95,3 +95,14 @@ def test_names_cannot_act_on_the_terminal(capsys):
     output = capsys.readouterr().out
     assert "\x1b" not in output
     assert "\nPassed" not in output
+
+
+def test_the_page_has_both_fits_and_no_script(tmp_path, capsys):
+    store("before", made_report(input_wait_is_lower_bound=True, model_name=HOSTILE))
+    store("after", made_report(fit_id="after/1", **UPGRADE))
+    assert main(["compare", "before", "after", "--html", str(tmp_path / "both.html")]) == 0
+    assert rows(capsys)[-1].endswith("before, fit 1 against after, fit 1")
+    page = Parsed((tmp_path / "both.html").read_text())
+    assert "Throughput fell by 50.0%." in page.text
+    assert "The input wait before is at least that" in page.text
+    assert not page.tags & {"script", "img"}

@@ -1,6 +1,5 @@
 import re
 from dataclasses import replace
-from html.parser import HTMLParser
 
 import pytest
 
@@ -12,21 +11,7 @@ from keras_gpuwatch.record.timing import CallbackTime, FitSeconds, StepMs, TimeD
 from keras_gpuwatch.record.trials import Baseline, Trial, Trials
 from keras_gpuwatch.views import words
 from keras_gpuwatch.views.html import notebook_html, page_html, static_text, view_html
-from tests.support.viewing import HOSTILE, STEP, made_gpu_report, made_report, windows
-
-
-class Parsed(HTMLParser):
-    def __init__(self, html):
-        super().__init__()
-        self.tags, self.attributes, self.text = set(), set(), ""
-        self.feed(html)
-
-    def handle_starttag(self, tag, attributes):
-        self.tags.add(tag)
-        self.attributes.update(name for name, _ in attributes)
-
-    def handle_data(self, data):
-        self.text += data
+from tests.support.viewing import HOSTILE, STEP, Parsed, made_gpu_report, made_report, windows
 
 
 def text_of(report):

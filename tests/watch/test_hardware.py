@@ -9,7 +9,7 @@ from keras_gpuwatch.record.codec import decode, encode
 from keras_gpuwatch.record.devices import Devices, Stat
 from keras_gpuwatch.system.host import HostReader
 from keras_gpuwatch.system.monitor_options import MonitorOptions, monitor_options
-from keras_gpuwatch.system.sampler import Tally
+from keras_gpuwatch.system.sampler import Sampler, Tally
 from tests.support.nvml_standin import NAME, PretendModel, Watch, standin, uuid_of, watched  # noqa: F401
 from tests.support.waiting import within
 
@@ -177,3 +177,14 @@ def test_bad_devices_are_refused_by_name(devices):
 def test_a_bad_interval_is_refused_by_name(interval_s):
     with pytest.raises(ValueError, match=f"interval_s={interval_s!r}"):
         monitor_options(None, interval_s)
+
+
+def test_a_fits_first_seconds_are_sampled_faster_than_its_interval():
+    samples = []
+    sampler = Sampler("test", samples.append, 3600, Console())
+    sampler.thread.start()
+    sampler.settle()
+    try:
+        assert within(10, lambda: samples.count(True) >= 3)
+    finally:
+        sampler.stop()

@@ -14,7 +14,9 @@ const SHELL = `
   nav label[hidden], nav button[hidden] { display: none; }
   nav select { max-width: 70vw; margin-left: 6px; }
   select, button, input { padding: 3px 8px; font: inherit; }
-  .gpuwatch.overview { max-width: none; }
+  .gpuwatch.overview, body:has(.overview) nav.gpuwatch { max-width: none; }
+  .gpuwatch.overview .scroll :is(th, td) { padding-right: 14px; }
+  .overview :is(th, td[data-label^=Start], td:last-child) { white-space: nowrap; }
   .overview p { display: flex; flex-wrap: wrap; align-items: center; gap: 8px 16px; }
   .overview th button { padding: 0; border: 0; background: none; color: inherit; font-weight: 700;
     cursor: pointer; }
@@ -124,6 +126,7 @@ function fill(id, options, value) {
   if (select.dataset.state === state) return;
   select.dataset.state = state;
   select.replaceChildren(...options.map(([key, label]) => new Option(label, key)));
-  select.value = value;
+  if (!value) select.prepend(new Option("Choose one", "all"));
+  select.value = value || "all";
   select.parentElement.hidden = options.length === 0;
 }
