@@ -21,5 +21,5 @@ model = keras.Sequential([keras.Input((512,)), keras.layers.Dense(256), keras.la
 model.compile("adam", "mse")
 
 watch = GPUWatch(log_dir="logs/callback")
-model.fit(SlowBatches(), epochs=2, callbacks=[watch])  # the fix: SlowBatches(workers=6)
+model.fit(SlowBatches(), epochs=2, callbacks=[watch])  # the fix: SlowBatches(workers=5)
 print("From code:", watch.report.verdict, [finding.id for finding in watch.report.findings])

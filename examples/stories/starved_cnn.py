@@ -1,7 +1,7 @@
 """'My small CNN keeps the GPU under 20%, though a matrix product reaches 90%. What is wrong?'
 
 A hand-written TensorFlow loop over JPEG files. The report names the stage that decodes them,
-and `try` measures the fixes.
+and `try` measures the fix.
 """
 
 import sys
@@ -42,5 +42,6 @@ with tempfile.TemporaryDirectory() as folder:
             for images, labels in run.batches(dataset):
                 train_step(images, labels)
 
-if "--tried" not in sys.argv:  # as `keras-gpuwatch try --seconds 20 -- python starved_cnn.py`
-    main(["try", "--seconds", "20", "--", sys.executable, __file__, "--tried"])
+if "--tried" not in sys.argv:  # as `keras-gpuwatch try -- python starved_cnn.py` does
+    options = ["--only", "parallel_map", "--seconds", "25"]
+    main(["try", *options, "--", sys.executable, __file__, "--tried"])

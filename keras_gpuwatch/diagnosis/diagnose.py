@@ -60,7 +60,7 @@ RULES: tuple[Callable[[Report], Iterator[Cause]], ...] = (
 def diagnose(report: Report) -> Report:
     """Return `report` with its verdict and findings."""
     fed = supply_of(report)
-    competes = fed is not None and fed.competition is not None
+    competes = fed is not None and fed.takes is not None
     report = replace(report, input_wait_is_lower_bound=competes, memory=memory.with_peak(report))
     report = replace(report, verdict=_verdict(report))
     return replace(report, findings=findings(report, (c for rule in RULES for c in rule(report))))

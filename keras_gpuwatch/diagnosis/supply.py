@@ -5,7 +5,13 @@ from dataclasses import dataclass
 from typing import Literal
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.facts import epoch_steps, gpu_busy_pct, is_on_gpu, working_s
+from keras_gpuwatch.diagnosis.facts import (
+    epoch_steps,
+    gpu_busy_pct,
+    is_on_cpu,
+    is_on_gpu,
+    working_s,
+)
 from keras_gpuwatch.record.inputs import Load, Loader, Stage
 from keras_gpuwatch.record.report import Report
 
@@ -106,6 +112,23 @@ class Supply:
         return competition(self.loader, self.load, is_on_gpu(self.report))
 
     @property
+    def takes(self) -> Competition | None:
+        """What the loader takes from the steps. A starved model on a CPU rests so much that the
+        mean has cores to spare, and yet they may be full whenever it works."""
+        load, loader = self.load, self.loader
+        if self.competition or load is None or loader.in_memory or not loader.overlapped:
+            return self.competition
+        starting_ms = thresholds.DISPATCH_MS.get(self.report.environment.settings.backend or "")
+        if not is_on_cpu(self.report) or starting_ms is None or self.share < thresholds.STARVED:
+            return None
+        loading = load.loader_cores or 0.0
+        in_steps = loading + (self.busy_cores - loading) * self.step_ms / self.busy_ms
+        is_full = in_steps >= thresholds.CPU_SATURATED * load.cores
+        is_parallel = self.busy_ms >= thresholds.DISPATCH_EXPLAINS * starting_ms[0]
+        shares = loading >= thresholds.SHARES_CORES * load.cores
+        return "cores" if is_full and is_parallel and shares else None
+
+    @property
     def lost_s(self) -> float:
         """The wait. Where that is a lower bound, a rough share of compute is added, for ranking."""
         share = 0.0
@@ -139,7 +162,10 @@ class Supply:
             later = (slow.stage, *self.stages_after(slow.stage)) if slow else self.loader.stages
             return not self.report.complete and any(stage.kind == "Cache" for stage in later)
         first_s = detail.first_epoch_wait_s or 0.0
-        later_s = (self.wait_s - (detail.input_restart_s or 0.0) - first_s) / (detail.epochs - 1)
+        # The last epoch may have only just begun.
+        later_epochs = self.report.steps / (detail.first_epoch_steps or self.batches) - 1
+        later_s = self.wait_s - (detail.input_restart_s or 0.0) - first_s
+        later_s /= max(later_epochs, 1 / self.batches)
         if any(stage.kind == "Cache" for stage in self.loader.stages):
             return later_s < thresholds.LATER_EPOCHS_WAIT * first_s
         return later_s < thresholds.LATER_EPOCHS_WAIT * first_s and self.share >= thresholds.STARVED

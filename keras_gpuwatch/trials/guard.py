@@ -1,7 +1,9 @@
 """Stops the user's code before it writes a file. For the child process: it cannot be undone."""
 
 import contextlib
+import functools
 import os
+import re
 import sys
 import tempfile
 import threading
@@ -24,6 +26,9 @@ _NATIVE_WRITERS = {
     "h5py": ("Group.create_dataset",),
     "cv2": ("imwrite",),
 }
+# Compiling writes these.
+_TEMPORARY = re.compile(r"(.(tmp|__autograph)[^/\\]*)?")
+_CACHES = re.compile(r"__pycache__|torchinductor_|\.triton")
 _thread = threading.local()
 
 
@@ -42,7 +47,7 @@ def no_writing() -> Iterator[None]:
 
 def install() -> None:
     """Also cut off the files that are open for writing: the script never goes on to need them."""
-    sys.addaudithook(_audit)
+    sys.addaudithook(functools.partial(_audit, tempfile.gettempdir()))
     for package, paths in _NATIVE_WRITERS.items():
         for path in paths:
             *owners, name = path.split(".")
@@ -66,11 +71,12 @@ def _guarded(function: Any, name: str) -> Any:
     return guarded
 
 
-def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+def _audit(temporary: str, event: str, arguments: tuple[Any, ...]) -> None:
     writes = event in _CHANGES or (event == "open" and arguments[2] & _WRITES)
     if writes and getattr(_thread, "guarded", False) and not isinstance(arguments[0], int):
         path = os.path.abspath(os.fsdecode(arguments[0]))
-        # Compiling writes these.
-        is_scratch = os.path.dirname(path) == tempfile.gettempdir() or "__pycache__" in path
-        if not is_scratch and not path.startswith(("/dev/", "/proc/")):
+        is_temporary = path == temporary or path.startswith(os.path.join(temporary, ""))
+        # A script may work in the temporary folder too, so there it goes by the name.
+        is_scratch = is_temporary and _TEMPORARY.fullmatch(path.removeprefix(temporary))
+        if not (is_scratch or _CACHES.search(path) or path.startswith(("/dev/", "/proc/"))):
             raise WouldWrite(f"writes {path}")

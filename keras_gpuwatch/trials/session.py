@@ -17,6 +17,7 @@ from keras_gpuwatch.trials.kinds import KINDS, chosen
 from keras_gpuwatch.trials.progress import BEST, NO_TIME, Progress
 
 _WHOLE_EPOCH_S = 2.5  # up to this, epochs are timed whole, with what starting them costs
+_RUNS_FOR_A_RESULT = 15  # the baseline, the warm-ups and the fewest pairs
 _WINDOW_S = (0.2, 1.0)
 _CAPTURED_STEPS = (6, 11)
 
@@ -44,7 +45,7 @@ class Session:
             self._note(report=report, planned=tuple(ids))
         assert self.progress.report is not None
         report = self.progress.report
-        self._known = Known(self.job, report, _whole_epoch_steps(report))
+        self._known = Known(self.job, report, _whole_epoch_steps(report, self.seconds))
         for trial_id in self.progress.pending:
             self._try(trial_id)
         if self.progress.best is None:
@@ -166,9 +167,10 @@ class Session:
         return self._deadline - time.monotonic()
 
 
-def _whole_epoch_steps(report: Report) -> int | None:
+def _whole_epoch_steps(report: Report, seconds: float) -> int | None:
     steps, step_ms = report.time_detail.first_epoch_steps, report.step_ms.total or 0.0
-    return steps if steps and steps * step_ms / 1000 <= _WHOLE_EPOCH_S else None
+    most_s = min(_WHOLE_EPOCH_S, seconds / _RUNS_FOR_A_RESULT)
+    return steps if steps and steps * step_ms / 1000 <= most_s else None
 
 
 def _as_trial(trial_id: str, candidate: Candidate, result: pairs.Speedup) -> Trial:

@@ -10,8 +10,8 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 EXPECTED = {
     "callback.py": "From code: input_bound ['input_bound', 'serial_loader'",
     "profiler.py": "Steps 50 to 54",
-    "stories/starved_cnn.py": "`map(load_image)`",
-    "stories/cpu_or_gpu.py": "keras-gpuwatch: default, 100 steps",
+    "stories/starved_cnn.py": "Speed-up (95% interval) parallel_map",
+    "stories/cpu_or_gpu.py": "in place of 50. Changes This changes training",
     "stories/decay.py": "What grew is input wait",
     "stories/someone_elses_fit.py": "Read back afterwards: Training on",  # runs flag.py
     "stories/two_gpus.py": "keras-gpuwatch: Training on",
@@ -20,7 +20,8 @@ EXPECTED = {
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_example(name):
-    printed = subprocess.check_output([sys.executable, EXAMPLES / name], encoding="utf-8")
+    command = [sys.executable, EXAMPLES / name]
+    printed = subprocess.check_output(command, stderr=subprocess.STDOUT, encoding="utf-8")
     assert EXPECTED[name] in " ".join(printed.split())
 
 

@@ -79,6 +79,18 @@ def test_a_loader_that_competes_with_the_step_is_named_without_any_wait(backend,
     assert "up to" not in terminal.summary(report)
 
 
+@pytest.mark.parametrize(("cores", "is_lower_bound"), [(2, True), (16, False)])
+def test_cores_that_are_full_only_during_steps_give_at_least(cores, is_lower_bound):
+    report = on_a_cpu(fit(115, 40, load=Load(cores, 1.3, 1.3, loader_cores=1.0)))
+    assert report.input_wait_is_lower_bound == is_lower_bound
+    assert "serial_loader" in ids(report)
+
+
+def test_a_second_epoch_that_has_just_begun_is_not_taken_for_a_fed_one():
+    detail = {"epochs": 2, "first_epoch_steps": 990, "first_epoch_wait_s": 29.7}
+    assert fit(30, detail=detail).verdict == "input_bound"
+
+
 def test_a_light_loader_or_a_busy_gpu_is_no_competition():
     assert ids(on_a_cpu(fit(0.2, load=Load(2, 2.0, 2.0, loader_cores=0.2)))) == []
     assert not on_a_gpu(fit(0.2, load=GIL_BOUND), 95).input_wait_is_lower_bound

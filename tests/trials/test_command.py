@@ -67,14 +67,30 @@ finally:
 def test_a_hand_written_loop_has_its_batches_tried():
     script = """
 from keras_gpuwatch import GPUWatch
-data = Batches(100, 0.02)
+data, step = Batches(100, 0.02), model.train_on_batch
+if BACKEND == "tensorflow":  # tracing writes temporary files
+    import tensorflow as tf
+    step = tf.function(lambda x, y: model(x))
 with GPUWatch().training(model) as run:
     for x, y in run.batches(data):
-        model.train_on_batch(x, y)
+        step(x, y)
 Path("after").touch()
 """
     trials = outcomes(start(script, "--json", "--seconds=9", "--only=ready_batches,jit_compile"))
     assert [trial["outcome"] for trial in trials.values()] == ["faster", "skipped"]
+    assert names_here() == set()
+
+
+def test_a_loop_that_would_write_is_refused_before_it_does():
+    script = """
+from keras_gpuwatch import GPUWatch
+with GPUWatch().training(model) as run:
+    for x, y in run.batches(Batches(100)):
+        Path("last step").write_text("")
+"""
+    process = start(script)
+    told = process.communicate(timeout=240)[1]
+    assert (process.returncode, "last step, which a trial must not do" in told) == (2, True)
     assert names_here() == set()
 
 

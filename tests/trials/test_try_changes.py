@@ -83,6 +83,14 @@ def test_after_every_trial_of_the_model_a_seeded_fit_is_bit_identical():
     assert (trials["steps_per_execution"]["outcome"] == "skipped") == (BACKEND == "torch")
 
 
+def test_on_cpu_trains_a_copy(monkeypatch):
+    monkeypatch.setattr("keras_gpuwatch.trials.kinds.model.is_on_gpu", lambda report: True)
+    model = small_model(optimizer="adam")
+    trial = by_id(try_changes(model, *arrays(64), only="on_cpu", batch_size=BATCH))["on_cpu"]
+    assert trial["speedup"], trial["note"]
+    assert "times as fast as the CPU" in trial["note"]
+
+
 def test_a_model_that_has_not_trained_is_left_so():
     def trained(tries):
         keras.utils.set_random_seed(1)

@@ -104,7 +104,8 @@ class Variants:
             import tensorflow as tf
 
             return tf.device("/CPU:0")
-        return self._keras.device("cpu:0")
+        # To torch, a weight on "cpu" is not on "cpu:0", and its copy there gets no gradient.
+        return self._keras.device("cpu" if self._keras.backend.backend() == "torch" else "cpu:0")
 
     def _copy(self, variant: Variant) -> Any:
         model, last = self._model, _last_layers(self._model)

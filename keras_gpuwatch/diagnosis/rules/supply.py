@@ -37,10 +37,10 @@ def input_bound(report: Report) -> Iterator[Cause]:
         return
     in_step = f"{supply.wait_ms:.3g} of a step's {supply.step_ms:.3g} ms"
     summary = f"The model waits for input {of_whole(report, supply.wait_s)} ({in_step})."
-    if supply.competition:
+    if supply.takes:
         summary = (
             f"The model waits for input at least {of_whole(report, supply.wait_s)} ({in_step}). "
-            f"The input also {_TAKES[supply.competition]}, and that is counted as compute."
+            f"The input also {_TAKES[supply.takes]}, and that is counted as compute."
         )
     change = Change(_first_aid(supply), "ready_batches")
     yield Cause("input_bound", summary, change, supply.lost_s, part=Part.INPUT, evidence=evidence)
