@@ -1,6 +1,7 @@
 """What import-linter cannot hold."""
 
 import ast
+import functools
 import re
 from pathlib import Path
 
@@ -11,10 +12,11 @@ OF_NAMED_TUPLES = {"_replace", "_make", "_asdict", "_fields"}
 OF_PYTHON = {"_getframe", "_exit", "_repr_html_"}
 
 
+@functools.cache
 def nodes():
-    for path in PACKAGE.rglob("*.py"):
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            yield path.relative_to(PACKAGE), node
+    trees = {path: ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")}
+    names = {path: path.relative_to(PACKAGE) for path in trees}
+    return [(names[path], node) for path, tree in trees.items() for node in ast.walk(tree)]
 
 
 def test_private_names_are_read_only_through_the_accessor():

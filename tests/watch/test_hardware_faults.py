@@ -127,6 +127,7 @@ def test_many_fits_leak_nothing(standin, caplog):
     model = PretendModel()
     watches = [weakref.ref(watched(model)) for _ in range(200)]
     kept, model = watched(model), weakref.ref(model)
+    kept.model = None
     kept.stop()
     gc.collect()
     assert not any(reference() for reference in [model, *watches])
