@@ -44,9 +44,11 @@ def open_once(browser, address: str, slow_step: int) -> tuple[float, float, bool
         chart.wait_for()
         tab_s = time.perf_counter() - start
 
-        spike = chart.locator(".other path").bounding_box()["height"]
+        spike, whole = (
+            one.bounding_box()["height"] for one in (chart.locator(".other path"), chart)
+        )
         named = f"step {slow_step:,}:" in tab.locator(".slowest").inner_text()
-        return shell_s, tab_s, named and spike > 40 and not problems
+        return shell_s, tab_s, named and spike > whole / 4 and not problems
 
 
 def open_overview(browser, address: str) -> float:

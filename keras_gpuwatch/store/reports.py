@@ -72,7 +72,7 @@ def read_report(path: str, brief: bool = False) -> Report:
         data = files.read(path, MAX_REPORT_BYTES + 1)
         if len(data) > MAX_REPORT_BYTES:
             raise ReportError(f"it is over the limit of {MAX_REPORT_BYTES // 2**20} MiB")
-        values = json.loads(data)
+        values = json.loads(_without_timeline(data) if brief else data)
         if brief and isinstance(values, dict):
             devices = values.get("devices")
             values = {key: values[key] for key in _BRIEF & values.keys()}
@@ -83,6 +83,12 @@ def read_report(path: str, brief: bool = False) -> Report:
         raise ReportError(f"cannot read {path}: {error}") from None
     except (ValueError, RecursionError):
         raise ReportError(f"cannot read {path}: it is truncated or not JSON") from None
+
+
+def _without_timeline(data: bytes) -> bytes:
+    """Parsing it is nine tenths of the work. A quotation mark in a text is escaped."""
+    start, end = data.find(b'"timeline":'), data.rfind(b'"findings":')
+    return data[:start] + data[end:] if 0 <= start < end else data
 
 
 def read_fit(paths: Sequence[str]) -> Report:

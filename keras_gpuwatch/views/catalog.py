@@ -58,6 +58,7 @@ class Catalog:
     def __init__(self, folders: list[tuple[str, str]]) -> None:
         self._folders = folders
         self._entries: list[Entry] | None = None
+        self.has_fits = False  # known before their reports have been read
         self._fresh_until = 0.0
         self._scan: threading.Thread | None = None
         self._lock = threading.Lock()
@@ -79,6 +80,7 @@ class Catalog:
         for name, root in self._folders:
             with contextlib.suppress(OSError):  # a remote folder that is not there yet
                 places |= {fit: (root, _label(fit, name, root)) for fit in _fits_under(root)}
+        self.has_fits = bool(places)
         is_first = self._entries is None  # and so has read every report
         self._entries = [Entry(row, *places[row.fit]) for row in list_fits(list(places))]
         rest_s = 0.0 if is_first else 20 * (time.monotonic() - start)  # a fit may share the machine

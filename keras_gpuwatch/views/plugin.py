@@ -33,7 +33,7 @@ class GPUWatchPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         self._by_spec = not context.logdir
 
     def is_active(self) -> bool:
-        return bool(self._catalog.entries(wait_s=0.5))
+        return bool(self._catalog.entries(wait_s=0.5)) or self._catalog.has_fits
 
     def frontend_metadata(self) -> Any:
         return base_plugin.FrontendMetadata(es_module_path="/index.js", tab_name="GPUWatch")
