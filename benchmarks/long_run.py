@@ -1,7 +1,8 @@
-"""Memory, cost and disk over a long run: `python benchmarks/long_run.py`.
+"""Memory, cost and disk over a long run: `python benchmarks/long_run.py [steps] [fits] [disk]`.
 
 A real `fit` runs a million steps whose train function only fetches, so that what is left is
 Keras's loop and the watcher. Then a thousand short fits run in the same process, bare and watched.
+`--epochs=N` runs N times 10,000 steps instead, with N at least 20.
 """
 
 import gc
@@ -10,11 +11,22 @@ import time
 from pathlib import Path
 
 import psutil
-from common import BACKEND, STACK, batch, generator, interval, keras, mlp, scratch_folder
+from common import (
+    BACKEND,
+    NAMES,
+    STACK,
+    batch,
+    generator,
+    interval,
+    keras,
+    mlp,
+    option,
+    scratch_folder,
+)
 
 from keras_gpuwatch import GPUWatch
 
-STEPS_PER_EPOCH, EPOCHS = 10_000, 100
+STEPS_PER_EPOCH, EPOCHS = 10_000, option("epochs", 100)
 PROCESS = psutil.Process()
 
 
@@ -105,7 +117,10 @@ if __name__ == "__main__":
         raise SystemExit("This benchmark runs on the TensorFlow backend.")
     print(STACK)
     with scratch_folder():
-        million_steps()
-        thousand_fits([])
-        thousand_fits([GPUWatch("short", verbose=0)])
-        disk_per_hour()
+        if "steps" in NAMES or not NAMES:
+            million_steps()
+        if "fits" in NAMES or not NAMES:
+            thousand_fits([])
+            thousand_fits([GPUWatch("short", verbose=0)])
+        if "disk" in NAMES or not NAMES:
+            disk_per_hour()

@@ -1,4 +1,4 @@
-"""Retakes tab.png: runs the demo, and photographs its slow run in a real TensorBoard.
+"""Retakes tab.png: runs the demo, and photographs its tried run in a real TensorBoard.
 
 python docs/images/retake.py
 """
@@ -23,18 +23,18 @@ def photograph(log_dir: str) -> bytes:
         fenced_page(browser, address, **options) as (page, _),
     ):
         tab = open_tab(page, address)
-        oldest = tab.locator("#run option").count() - 1
+        labels = tab.locator("#run option").all_inner_texts()
         with page.expect_response(lambda response: "/view?" in response.url):
-            tab.locator("#run").select_option(index=oldest)
+            tab.locator("#run").select_option(label=next(one for one in labels if "tried" in one))
         page.wait_for_timeout(1500)  # TensorBoard's header slides into place
         tab.get_by_role("heading", name="starved for input").wait_for()
-        last = tab.locator(".slowest").bounding_box()
-        height = last["y"] + last["height"] + 14
+        last = tab.locator(".layers").bounding_box()
+        height = last["y"] + last["height"] + 4
         return page.screenshot(clip={"x": 0, "y": 0, "width": WIDTH, "height": height})
 
 
 with tempfile.TemporaryDirectory() as folder:
-    subprocess.run(
-        [sys.executable, "-m", "keras_gpuwatch", "demo", "--log-dir", folder], check=True
-    )
+    # From the checkout, the picture names the demo's file by its relative path.
+    demo = [sys.executable, "-m", "keras_gpuwatch", "demo", "--log-dir", folder]
+    subprocess.run(demo, check=True, cwd=HERE.parents[1])
     (HERE / "tab.png").write_bytes(photograph(folder))
