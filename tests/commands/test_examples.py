@@ -8,13 +8,13 @@ pytest.importorskip("tensorflow")
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXPECTED = {
-    "callback.py": "From code: input_bound ['input_bound', 'serial_loader'",
-    "profiler.py": "Steps 50 to 54",
-    "stories/starved_cnn.py": "Speed-up (95% interval) parallel_map",
-    "stories/cpu_or_gpu.py": "Speed-up (95% interval) on_cpu",
-    "stories/decay.py": "What grew is input wait",
-    "stories/someone_elses_fit.py": "Read back afterwards: Training on",  # runs flag.py
-    "stories/two_gpus.py": "keras-gpuwatch: Training on",
+    "callback.py": ["From code: input_bound ['input_bound', 'serial_loader'"],
+    "profiler.py": ["Steps 50 to 54"],
+    "stories/starved_cnn.py": ["`map(load_image)`", "Speed-up (95% interval) parallel_map"],
+    "stories/cpu_or_gpu.py": ["Speed-up (95% interval) on_cpu"],
+    "stories/decay.py": ["What grew is input wait"],
+    "stories/someone_elses_fit.py": ["Read back afterwards: Training on"],  # runs flag.py
+    "stories/two_gpus.py": ["keras-gpuwatch: Training on"],
 }
 
 
@@ -22,7 +22,8 @@ EXPECTED = {
 def test_example(name):
     command = [sys.executable, EXAMPLES / name]
     printed = subprocess.check_output(command, stderr=subprocess.STDOUT, encoding="utf-8")
-    assert EXPECTED[name] in " ".join(printed.split())
+    for expected in EXPECTED[name]:
+        assert expected in " ".join(printed.split())
 
 
 @pytest.mark.parametrize("command", ["demo", "callback"])
