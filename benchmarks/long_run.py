@@ -112,15 +112,17 @@ def disk_per_hour():
         print(f"Disk at {1000 * step_s:g} ms per step: {per_hour:.0f} MB per hour")
 
 
+def bare_and_watched_fits():
+    thousand_fits([])
+    thousand_fits([GPUWatch("short", verbose=0)])
+
+
+PARTS = {"steps": million_steps, "fits": bare_and_watched_fits, "disk": disk_per_hour}
+
 if __name__ == "__main__":
     if BACKEND != "tensorflow":
         raise SystemExit("This benchmark runs on the TensorFlow backend.")
     print(STACK)
     with scratch_folder():
-        if "steps" in NAMES or not NAMES:
-            million_steps()
-        if "fits" in NAMES or not NAMES:
-            thousand_fits([])
-            thousand_fits([GPUWatch("short", verbose=0)])
-        if "disk" in NAMES or not NAMES:
-            disk_per_hour()
+        for name in NAMES or PARTS:
+            PARTS[name]()

@@ -14,9 +14,11 @@ OF_PYTHON = {"_getframe", "_exit", "_repr_html_"}
 
 @functools.cache
 def nodes():
-    trees = {path: ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")}
-    names = {path: path.relative_to(PACKAGE) for path in trees}
-    return [(names[path], node) for path, tree in trees.items() for node in ast.walk(tree)]
+    return [
+        (path.relative_to(PACKAGE), node)
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_bytes()))
+    ]
 
 
 def test_private_names_are_read_only_through_the_accessor():

@@ -86,7 +86,7 @@ def read_report(path: str, brief: bool = False) -> Report:
 
 
 def _without_timeline(data: bytes) -> bytes:
-    """Parsing it is nine tenths of the work. A quotation mark in a text is escaped."""
+    """Parsing it is most of the work. A quotation mark in a text is escaped."""
     start, end = data.find(b'"timeline":'), data.rfind(b'"findings":')
     return data[:start] + data[end:] if 0 <= start < end else data
 

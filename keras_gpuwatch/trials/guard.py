@@ -27,7 +27,7 @@ _NATIVE_WRITERS = {
     "cv2": ("imwrite",),
 }
 # Compiling writes these.
-_TEMPORARY = re.compile(r"(.(tmp|__autograph)[^/\\]*)?")
+_TEMPORARY = ("tmp", "__autograph")
 _CACHES = re.compile(r"__pycache__|torchinductor_|\.triton")
 _thread = threading.local()
 
@@ -75,8 +75,8 @@ def _audit(temporary: str, event: str, arguments: tuple[Any, ...]) -> None:
     writes = event in _CHANGES or (event == "open" and arguments[2] & _WRITES)
     if writes and getattr(_thread, "guarded", False) and not isinstance(arguments[0], int):
         path = os.path.abspath(os.fsdecode(arguments[0]))
-        is_temporary = path == temporary or path.startswith(os.path.join(temporary, ""))
+        folder, name = os.path.split(path)
         # A script may work in the temporary folder too, so there it goes by the name.
-        is_scratch = is_temporary and _TEMPORARY.fullmatch(path.removeprefix(temporary))
+        is_scratch = path == temporary or (folder == temporary and name.startswith(_TEMPORARY))
         if not (is_scratch or _CACHES.search(path) or path.startswith(("/dev/", "/proc/"))):
             raise WouldWrite(f"writes {path}")

@@ -138,7 +138,8 @@ def whole_fit(report: Report) -> Html | None:
     segments, names = [], []
     for label, seconds in parts:
         colour, share = _COLOURS.get(label, "other"), words.share_of(seconds, total_s)
-        label += f" {words.at_least(report)}".rstrip() if colour == "wait" else ""
+        if colour == "wait" and report.input_wait_is_lower_bound:
+            label += " at least"
         text = f"{label} {words.duration(seconds)} ({words.percent(share)})"
         within = f"{label} {words.percent(share)}" if share >= 0.13 else None
         segments.append(tag(f"div.{colour}", within, title=text, style=f"width:{share:.3%}"))

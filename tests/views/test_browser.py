@@ -1,5 +1,6 @@
 """A real TensorBoard and a headless Chromium, over the logs of real fits."""
 
+import contextlib
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +28,18 @@ MARKUP = "<img src=planted onerror=alert(1)>"
 def fit(model, log_dir, data, *callbacks, profile_steps=None, **options):
     watch = GPUWatch(log_dir, profile_steps=profile_steps, verbose=0)
     model.fit(data, callbacks=[watch, *callbacks], verbose=0, **options)
+
+
+@contextlib.contextmanager
+def running_fit(log_dir, *callbacks):
+    model = small_model()
+    with ThreadPoolExecutor() as pool:
+        training = pool.submit(fit, model, log_dir, Batches(20, 0.02), *callbacks, epochs=150)
+        try:
+            yield
+        finally:
+            model.stop_training = True
+    training.result()
 
 
 @pytest.fixture(scope="module")
@@ -183,17 +196,12 @@ def test_an_empty_tab_picks_up_a_fit_and_follows_it_to_its_end(browser, tmp_path
     with tensorboard(tmp_path) as address, fenced_page(browser, address) as (page, problems):
         tab = open_tab(page, address)
         expect(tab.locator("main")).to_contain_text("KERAS_GPUWATCH=1")
-        model, header = small_model(), tab.locator("header")
-        with ThreadPoolExecutor() as pool:
-            training = pool.submit(fit, model, tmp_path, Batches(20, 0.02), epochs=150)
-            try:
-                expect(tab.locator(".status")).to_have_text("Running")
-                tab.get_by_text("Versions and settings").click()
-                expect(header).not_to_have_text(header.text_content())
-                expect(tab.locator(".status")).to_have_text("Running")
-            finally:
-                model.stop_training = True
-        training.result()
+        header = tab.locator("header")
+        with running_fit(tmp_path):
+            expect(tab.locator(".status")).to_have_text("Running")
+            tab.get_by_text("Versions and settings").click()
+            expect(header).not_to_have_text(header.text_content())
+            expect(tab.locator(".status")).to_have_text("Running")
         expect(header).to_contain_text(f"{load_report(tmp_path).steps:,} steps")
         expect(tab.locator(".status")).to_have_count(0)
         expect(tab.get_by_role("cell", name="backend")).to_be_visible()
@@ -204,20 +212,14 @@ def test_gpu_charts_follow_a_running_fit(browser, standin, tmp_path):  # noqa: F
     standin.set({"utilization": 12})
     standin.pretend("GPU:0")
     with tensorboard(tmp_path) as address, fenced_page(browser, address) as (page, problems):
-        tab, model = open_tab(page, address), small_model()
+        tab = open_tab(page, address)
         figures = tab.get_by_role("img", name="Utilization").locator(".bands title")
-        with ThreadPoolExecutor() as pool:
-            monitor = GPUMonitor(tmp_path, interval_s=0.1)
-            training = pool.submit(fit, model, tmp_path, Batches(20, 0.02), monitor, epochs=150)
-            try:
-                expect(figures.last).to_contain_text("GPU 0: 12%")
-                standin.set({"utilization": 87})
-                expect(figures.last).to_contain_text("GPU 0: 87%")
-                expect(tab.locator("header")).to_contain_text(NAME)
-                expect(tab.locator(".status")).to_have_text("Running")
-            finally:
-                model.stop_training = True
-        training.result()
+        with running_fit(tmp_path, GPUMonitor(tmp_path, interval_s=0.1)):
+            expect(figures.last).to_contain_text("GPU 0: 12%")
+            standin.set({"utilization": 87})
+            expect(figures.last).to_contain_text("GPU 0: 87%")
+            expect(tab.locator("header")).to_contain_text(NAME)
+            expect(tab.locator(".status")).to_have_text("Running")
         assert problems == []
 
 
