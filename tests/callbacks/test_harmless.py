@@ -1,6 +1,7 @@
 """What a watch must not hold, swallow, miscount or write to."""
 
 import gc
+import inspect
 import os
 import signal
 import subprocess
@@ -10,6 +11,7 @@ import weakref
 import numpy as np
 import pytest
 
+import keras_gpuwatch
 from keras_gpuwatch import GPUWatch
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.watch.run import running
@@ -18,20 +20,63 @@ from tests.support.stack import BACKEND, KERAS2, Batches, keras, script_env, sma
 from tests.support.waiting import within
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="uses a POSIX signal")
-def test_an_error_from_a_signal_handler_passes_through_our_guards(caplog):
+@pytest.fixture
+def time_is_up():
+    """A function that sets off a signal whose handler raises `TimeoutError`."""
+    if sys.platform == "win32":
+        pytest.skip("uses a POSIX signal")
+
     def expire(number, frame):
         raise TimeoutError
 
     earlier = signal.signal(signal.SIGUSR1, expire)
-    try:
-        with pytest.raises(TimeoutError), Console().guard("A part"):
-            signal.raise_signal(signal.SIGUSR1)
-    finally:
-        signal.signal(signal.SIGUSR1, earlier)
+    yield lambda: signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, earlier)
+
+
+def test_an_error_from_a_signal_handler_passes_through_our_guards(time_is_up, caplog):
+    with pytest.raises(TimeoutError), Console().guard("A part"):
+        time_is_up()
     with Console().guard("A part"):
         raise TimeoutError
     assert len(caplog.messages) == 1
+
+
+@pytest.mark.fit
+@pytest.mark.skipif(BACKEND == "jax", reason="Keras loses the weights if a first step raises")
+def test_a_time_limit_reaches_the_user_from_each_of_our_functions(time_is_up):
+    model, package = small_model(), os.path.dirname(keras_gpuwatch.__file__) + os.sep
+    data = Batches(2)
+    if BACKEND == "tensorflow":  # much quicker to start
+        data = sys.modules["tensorflow"].data.Dataset.from_tensors(data[0]).repeat(2)
+
+    def fit(limit_in=None):
+        """Return the functions of ours that ran. Closing a generator handles no signals."""
+        entered, callbacks = set(), [GPUWatch(verbose=0)]
+
+        def on_event(frame, event, _):
+            code = frame.f_code
+            is_ours = event == "call" and code.co_filename.startswith(package)
+            if is_ours and not code.co_flags & inspect.CO_GENERATOR:
+                entered.add(code)
+                if code is limit_in:
+                    time_is_up()
+
+        sys.setprofile(on_event)
+        try:
+            model.fit(data, shuffle=False, callbacks=callbacks, verbose=0)
+        finally:
+            sys.setprofile(None)
+        return entered
+
+    model.fit(data, shuffle=False, verbose=0)
+    reached = 0
+    for function in sorted(fit(), key=lambda code: (code.co_filename, code.co_firstlineno)):
+        try:
+            assert function not in fit(limit_in=function)
+        except TimeoutError:
+            reached += 1
+    assert reached > 100
 
 
 def test_a_closed_pipe_does_not_change_the_exit_status():

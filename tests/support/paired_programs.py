@@ -134,8 +134,9 @@ def a_time_limit():
         raise TimeoutError("planted")
 
     signal.signal(signal.SIGALRM, expire)
-    alarm = at_step(5, lambda: signal.setitimer(signal.ITIMER_REAL, 0.05))
-    fit(build(), *arrays(20_000), batch_size=BATCH, callbacks=[alarm])
+    # Not from a timer: at some moments Keras drops the exception, and at others TensorFlow crashes.
+    alarm = at_step(5, lambda: signal.raise_signal(signal.SIGALRM))
+    fit(build(), *arrays(9), batch_size=BATCH, callbacks=[alarm])
 
 
 @program
