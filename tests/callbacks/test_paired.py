@@ -20,7 +20,7 @@ def runs(tmp_path_factory):
         way: subprocess.Popen(
             [sys.executable, "-m", paired_programs.__name__, way],
             cwd=folders[way],
-            env=script_env(**variables),
+            env=script_env(OMP_NUM_THREADS="1", **variables),  # or torch's idle threads spin
             stdout=subprocess.PIPE,
             text=True,
         )
