@@ -243,10 +243,17 @@ def supply_of(report: Report) -> Supply | None:
     return Supply(report, inputs.loader, inputs.load, *times_ms, wait_s, epoch_steps(report))
 
 
+def validating_s(report: Report) -> float:
+    """Validation's own time. It compiles no less for being shorter, and stalls at random."""
+    validation = report.time_detail.validation
+    apart_s = (validation.recompile_s or 0.0) + (validation.stalls_s or 0.0) if validation else 0.0
+    return max((report.time_s.validation or 0.0) - apart_s, 0.0)
+
+
 def validation_supply(report: Report) -> Supply | None:
-    """The same for validation's own input. The host's load is not sampled there."""
+    """The supply of validation's own input. The host's load is not sampled there."""
     validation, loader = report.time_detail.validation, report.inputs.validation_loader
-    spent_s = report.time_s.validation
+    spent_s = validating_s(report)
     if not (validation and validation.steps and validation.input_wait_s and loader and spent_s):
         return None
     wait_s = min(validation.input_wait_s, spent_s)

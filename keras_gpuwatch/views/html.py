@@ -166,4 +166,7 @@ def _remarks(report: Report) -> list[str]:
     if detail.validation is not None and detail.validation.input_wait_s is not None:
         waited = words.duration(detail.validation.input_wait_s)
         remarks.append(f"Validation includes {waited} of its own input wait.")
+    if detail.validation is not None and detail.validation.stalls_s:
+        stalled = words.duration(detail.validation.stalls_s)
+        remarks.append(f"TensorFlow's random stalls add {stalled} to validation, watched or not.")
     return remarks

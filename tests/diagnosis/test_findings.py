@@ -138,6 +138,27 @@ def test_validation_that_waits_for_its_input_is_told_why():
     assert "validation_freq" not in finding.fix
 
 
+def test_a_random_stall_does_not_hide_why_validation_is_slow():
+    stalled = replace(VALIDATION, runs=1, input_wait_s=10.0, stalls_s=14.0)
+    report = fit(time={"validation": 25.0}, detail={"validation": stalled})
+    report = changed(report, inputs=replace(report.inputs, validation_loader=PYTHON))
+    (finding,) = report.findings
+    assert "random stalls, 40% of the fit. Of its own time, 91% is waiting" in finding.summary
+    assert finding.speedup == pytest.approx(35 / 11)
+    assert "workers=" in finding.fix
+
+
+def test_light_validation_is_not_cut_down_for_its_stalls():
+    def stalling(runs):
+        stalled = replace(VALIDATION, runs=runs, stalls_s=9.5)
+        return fit(time={"validation": 10.0}, detail={"validation": stalled})
+
+    (finding,) = stalling(10).findings
+    assert (finding.id, finding.severity) == ("iterator_stall", "info")
+    assert "`validation_data`" in finding.fix
+    assert ids(stalling(1)) == []
+
+
 def test_recompiling_needs_to_keep_happening():
     def recompiled(count):
         return fit(time={"recompile": 30.0}, detail={"recompiles": Recompiles(count, ("axis 1",))})

@@ -10,7 +10,7 @@ from keras_gpuwatch.diagnosis.changes.workers import more_workers
 from keras_gpuwatch.diagnosis.facts import epoch_steps, is_worth, listed, of_whole, working_s
 from keras_gpuwatch.diagnosis.rules.loaders import describe
 from keras_gpuwatch.diagnosis.rules.pipeline import costly_stage
-from keras_gpuwatch.diagnosis.supply import Supply, validation_supply
+from keras_gpuwatch.diagnosis.supply import Supply, validating_s, validation_supply
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.timing import CallbackTime, Validation
 
@@ -79,8 +79,8 @@ def validation_heavy(report: Report) -> Iterator[Cause]:
     validation, whole_s = report.time_detail.validation, working_s(report)
     if validation is None:
         return
-    all_s = report.time_s.validation or 0.0
-    spent_s = all_s - (validation.recompile_s or 0.0)  # validating less compiles no less
+    all_s, stalls_s = report.time_s.validation or 0.0, validation.stalls_s or 0.0
+    spent_s = validating_s(report)
     supply = validation_supply(report)
     waits = supply is not None and supply.wait_s >= max(
         spent_s / 2, thresholds.WARNING_SHARE * whole_s
@@ -88,17 +88,20 @@ def validation_heavy(report: Report) -> Iterator[Cause]:
     if spent_s < thresholds.VALIDATION_HEAVY * whole_s and not waits:
         return
     summary, evidence = f"Validation takes {of_whole(report, all_s)}.", {"seconds": all_s}
+    if is_worth(report, stalls_s):
+        summary += f" That includes TensorFlow's random stalls, {of_whole(report, stalls_s)}."
     if supply is not None and waits:
         summary += f" Of its own time, {supply.share:.0%} is waiting for its input."
         if faster := _faster_validation(supply):
             why, change = faster
-            yield Cause(
-                "validation_heavy", f"{summary} {why}", change, supply.wait_s, evidence=evidence
-            )
+            lost_s = supply.wait_s + stalls_s  # a shorter pass may stall less
+            yield Cause("validation_heavy", f"{summary} {why}", change, lost_s, evidence=evidence)
             return
     hooks_s = sum(callback.in_hooks_s("on_test_") for callback in report.time_detail.callbacks)
     change = _less_validation(report, validation, spent_s)
-    yield Cause("validation_heavy", summary, change, spent_s + hooks_s, evidence=evidence)
+    yield Cause(
+        "validation_heavy", summary, change, spent_s + stalls_s + hooks_s, evidence=evidence
+    )
 
 
 def _faster_validation(supply: Supply) -> tuple[str, Change] | None:
@@ -127,7 +130,8 @@ def _less_validation(report: Report, validation: Validation, spent_s: float) -> 
         )
         return Change(text, None, {"validation_freq": every})
     steps = max(validation.steps // validation.runs // factor, 1)
-    text = f"{first}Validate on a fixed, random subset of {steps} batches. Its figures are noisier"
+    subset = f"{steps} batch{'es' if steps != 1 else ''}"
+    text = f"{first}Validate on a fixed, random subset of {subset}. Its figures are noisier"
     if readers:
         text += f", so {listed(readers)} may act in another epoch"
     return Change(f"{text}.", None, {"validation_steps": steps})

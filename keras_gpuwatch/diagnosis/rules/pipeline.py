@@ -152,22 +152,32 @@ def shuffle_refill(report: Report) -> Iterator[Cause]:
 def iterator_stall(report: Report) -> Iterator[Cause]:
     """tf.data's autotuner can miss the signal to stop, and freeing the iterator then waits out
     its sleep. It comes and goes between identical fits."""
-    detail = report.time_detail
-    stalls, lost_s = detail.iterator_stalls or 0, detail.iterator_stalls_s or 0.0
-    if stalls < thresholds.LEAST_STALLS or not is_worth(report, lost_s):
-        return
+    detail, validation = report.time_detail, report.time_detail.validation
     fix = (
         "That is usually tf.data's autotuner: `options = tf.data.Options(); options.autotune."
         "enabled = False; dataset = dataset.prefetch(2).with_options(options)`."
     )
-    if report.inputs.loader.kind != "tf.data":
-        fix += " For that, `fit` needs a `tf.data.Dataset`, which you must `shuffle` yourself."
-    yield Cause(
-        "iterator_stall",
-        f"After {stalls} of {detail.epochs} epochs, TensorFlow stalled while freeing the input's "
-        f"iterator, for {of_whole(report, lost_s)}.",
-        Change(fix),
-        lost_s,
-        Cost.REMARK,
-        evidence={"stalls": stalls, "seconds": lost_s},
-    )
+    stalls, lost_s = detail.iterator_stalls or 0, detail.iterator_stalls_s or 0.0
+    if stalls >= thresholds.LEAST_STALLS and is_worth(report, lost_s):
+        needs = " For that, `fit` needs a `tf.data.Dataset`, which you must `shuffle` yourself."
+        yield Cause(
+            "iterator_stall",
+            f"After {stalls} of {detail.epochs} epochs, TensorFlow stalled while freeing the "
+            f"input's iterator, for {of_whole(report, lost_s)}.",
+            Change(fix if report.inputs.loader.kind == "tf.data" else fix + needs),
+            lost_s,
+            Cost.REMARK,
+            evidence={"stalls": stalls, "seconds": lost_s},
+        )
+    if validation is None or validation.runs < thresholds.LEAST_STALLS:
+        return
+    if is_worth(report, lost_s := validation.stalls_s or 0.0):
+        yield Cause(
+            "iterator_stall",
+            "TensorFlow stalled while freeing validation's iterator, for "
+            f"{of_whole(report, lost_s)}.",
+            Change(f"{fix} Pass such a `tf.data.Dataset` as `validation_data`."),
+            lost_s,
+            Cost.REMARK,
+            evidence={"seconds": lost_s},
+        )
