@@ -68,7 +68,8 @@ def pass_on_interruption(error: BaseException | None) -> None:
     Python calls a handler with the frame that it interrupts, and no other function gets that.
     """
     outside = None if error is None else error.__traceback__
-    for frame, _ in traceback.walk_tb(outside and outside.tb_next):
+    frames = [frame for frame, _ in traceback.walk_tb(outside and outside.tb_next)]
+    for frame in frames:
         values = list(frame.f_locals.values())
         values += [item for value in values if type(value) is tuple for item in value[:3]]
         is_ours = str(frame.f_globals.get("__name__")).startswith("keras_gpuwatch.")
@@ -76,6 +77,12 @@ def pass_on_interruption(error: BaseException | None) -> None:
             raise error  # type: ignore[misc]
     if error is not None and error.__cause__ is not error:
         pass_on_interruption(error.__cause__)
+    # Interrupted code can fail as it cleans up. An error that our caller is handling is no news.
+    earlier = None if error is None else error.__context__
+    caught = None if earlier is None else earlier.__traceback__
+    callers = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    if caught and caught.tb_frame in frames and caught.tb_frame not in callers:
+        pass_on_interruption(earlier)
 
 
 @contextlib.contextmanager

@@ -3,13 +3,13 @@
 import collections
 import queue
 import sys
-import threading
 import time
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from keras_gpuwatch.console import Console, pass_on_interruption
 from keras_gpuwatch.measure.step import Step
+from keras_gpuwatch.system.background import Background
 
 _GROUP_S = 0.008
 _LONG_FETCH_S = 0.002
@@ -48,7 +48,7 @@ class Completions:
         self._news: queue.SimpleQueue[bool] = queue.SimpleQueue()  # False ends the thread
         self._waiting = True
         self._latest: Step | None = None
-        self._thread = threading.Thread(target=self._run, name="gpuwatch-device", daemon=True)
+        self._thread = Background(self._run, "gpuwatch-device")
         self._thread.start()
 
     def follow(self, step: Step, logs: Any) -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.record.devices import Stat
+from keras_gpuwatch.system.background import Background
 
 # A short fit needs samples too. NVML averages over a sixth of a second at the least.
 _EARLY_INTERVAL_S, _EARLY_SAMPLES = 0.2, 15
@@ -52,11 +53,8 @@ class Sampler:
         self._settled = False
         self._stopping = False
         self._busy_since: float | None = None
-        self.thread = threading.Thread(
-            target=self._run,
-            args=(part, sample, interval_s, console, close),
-            name=f"gpuwatch {part}",
-            daemon=True,  # a call that hangs must not keep the process alive
+        self.thread = Background(
+            lambda: self._run(part, sample, interval_s, console, close), f"gpuwatch {part}"
         )
 
     def settle(self) -> None:
@@ -74,11 +72,7 @@ class Sampler:
 
     def join(self, deadline: float) -> bool:
         """Wait for the thread until `deadline`, and return whether it is done."""
-        if self.thread is threading.current_thread():
-            return True
-        if self.thread.is_alive():
-            self.thread.join(max(deadline - time.monotonic(), 0.0))
-        return not self.thread.is_alive()
+        return self.thread.join(max(deadline - time.monotonic(), 0.0))
 
     def _run(
         self,

@@ -14,6 +14,7 @@ from keras_gpuwatch.console import Console
 from keras_gpuwatch.measure.per_model import weakly
 from keras_gpuwatch.record.devices import Devices, ModelTraits, Placement
 from keras_gpuwatch.record.report import Kind
+from keras_gpuwatch.system.background import Background
 from keras_gpuwatch.system.host import HostReader
 from keras_gpuwatch.system.monitor_options import MonitorOptions
 from keras_gpuwatch.system.sampler import Sampler, Tally
@@ -24,7 +25,7 @@ _STOP_WAIT_S = 0.4
 _DOING = {"fit": "Training", "evaluate": "Evaluating", "predict": "Predicting"}
 _HUNG = "NVML is not answering"
 
-_stuck: list[threading.Thread] = []  # GPU threads that outlived their fit
+_stuck: list[Background] = []  # GPU threads that outlived their fit
 
 
 class HardwareWatch:

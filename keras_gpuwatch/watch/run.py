@@ -18,6 +18,7 @@ from keras_gpuwatch.measure.completion import Completions
 from keras_gpuwatch.measure.stopwatch import Stopwatch
 from keras_gpuwatch.measure.ticks import ticks
 from keras_gpuwatch.record.report import Report
+from keras_gpuwatch.system.background import Background
 from keras_gpuwatch.watch.capturing import Capturing
 from keras_gpuwatch.watch.hardware import HardwareWatch
 from keras_gpuwatch.watch.header import report_header, weight_tensors
@@ -126,7 +127,7 @@ class Run:
         self._complete = False
         self._ended: float | None = None
         self._ending = threading.Event()
-        self._supervisor = threading.Thread(target=self._supervise, name="gpuwatch", daemon=True)
+        self._supervisor = Background(self._supervise, "gpuwatch")
 
     def start(self, driver: Driver | None = None) -> None:
         self._driver = weakref.ref(driver) if driver else None

@@ -12,6 +12,7 @@ from keras_gpuwatch.console import Console
 from keras_gpuwatch.record.report import Capture, Report
 from keras_gpuwatch.store import events, files
 from keras_gpuwatch.store.folder import ReportFile, RunFolder
+from keras_gpuwatch.system.background import Background
 from keras_gpuwatch.views import terminal
 from keras_gpuwatch.views.placement import placement_markdown
 from keras_gpuwatch.watch.plan import Plan
@@ -48,7 +49,7 @@ class Writer:
         self._points: collections.deque[tuple[int, float, dict[str, float]]]
         self._points = collections.deque(maxlen=_MAX_POINTS)
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._run, name=_THREAD_NAME, daemon=True)
+        self._thread = Background(self._run, _THREAD_NAME)
         self._placement_text = ""
         self._announced: set[str] = set()
         self._limit_s = _QUICK_S
@@ -73,8 +74,7 @@ class Writer:
         return self._thread.is_alive()
 
     def start(self) -> None:
-        if self._thread.ident is None:
-            self._thread.start()
+        self._thread.start()
 
     def add_scalars(self, step: int, when: float, values: dict[str, float]) -> None:
         self._points.append((step, when, values))

@@ -6,6 +6,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 import weakref
 
 import numpy as np
@@ -40,6 +41,37 @@ def test_an_error_from_a_signal_handler_passes_through_our_guards(time_is_up, ca
     with Console().guard("A part"):
         raise TimeoutError
     assert len(caplog.messages) == 1
+
+
+def test_a_time_limit_is_not_hidden_by_a_clean_up_that_fails(time_is_up):
+    def clean_up_fails(work):
+        try:
+            work()
+        finally:
+            raise RuntimeError("release unlocked lock")  # as from an interrupted `Thread.start`
+
+    with pytest.raises(TimeoutError), Console().guard("A part"):
+        clean_up_fails(time_is_up)
+    try:
+        time_is_up()
+    except TimeoutError:  # the user has had this one
+        with Console().guard("A part"):
+            clean_up_fails(lambda: None)
+
+
+@pytest.mark.fit
+def test_our_threads_are_freed_without_the_garbage_collector():
+    """It would run Python code for each, in which a time limit is lost."""
+    threads = []
+    gc.disable()
+    try:
+        watched(Batches(4), callbacks=[at_step(3, lambda: threads.extend(threading.enumerate()))])
+        ours = [weakref.ref(thread) for thread in threads if thread.name.startswith("gpuwatch")]
+        threads.clear()
+        assert len(ours) >= 2
+        assert within(5, lambda: not any(thread() for thread in ours))
+    finally:
+        gc.enable()
 
 
 @pytest.mark.fit
