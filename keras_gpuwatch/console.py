@@ -67,20 +67,22 @@ def pass_on_interruption(error: BaseException | None) -> None:
 
     Python calls a handler with the frame that it interrupts, and no other function gets that.
     """
-    outside = None if error is None else error.__traceback__
+    if error is None:
+        return
+    outside = error.__traceback__
     frames = [frame for frame, _ in traceback.walk_tb(outside and outside.tb_next)]
     for frame in frames:
         values = list(frame.f_locals.values())
         values += [item for value in values if type(value) is tuple for item in value[:3]]
         is_ours = str(frame.f_globals.get("__name__")).startswith("keras_gpuwatch.")
         if frame.f_back and not is_ours and any(value is frame.f_back for value in values):
-            raise error  # type: ignore[misc]
-    if error is not None and error.__cause__ is not error:
+            raise error
+    if error.__cause__ is not error:
         pass_on_interruption(error.__cause__)
     # Interrupted code can fail as it cleans up. An error that our caller is handling is no news.
-    earlier = None if error is None else error.__context__
+    earlier = error.__context__
     caught = None if earlier is None else earlier.__traceback__
-    callers = [frame for frame, _ in traceback.walk_stack(sys._getframe(1))]
+    callers = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
     if caught and caught.tb_frame in frames and caught.tb_frame not in callers:
         pass_on_interruption(earlier)
 
