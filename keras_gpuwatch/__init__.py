@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from keras_gpuwatch.record.codec import ReportError
     from keras_gpuwatch.record.report import Report
     from keras_gpuwatch.store.reports import load_report
-    from keras_gpuwatch.trials.in_process import try_changes
+    from keras_gpuwatch.tune.in_process import try_changes
 
 __version__ = "0.3.0"
 __all__ = [
@@ -42,7 +42,7 @@ _HOMES = {
     "disable": "autoload",
     "enable": "autoload",
     "load_report": "store.reports",
-    "try_changes": "trials.in_process",
+    "try_changes": "tune.in_process",
 }
 
 

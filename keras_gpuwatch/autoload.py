@@ -49,7 +49,7 @@ def disable() -> None:
 def from_environment() -> None:
     with Console().guard("KERAS_GPUWATCH"):
         if os.environ.get("KERAS_GPUWATCH_TRY"):
-            from keras_gpuwatch.trials.child import take_over
+            from keras_gpuwatch.tune.child import take_over
 
             take_over()
         elif options.flag():

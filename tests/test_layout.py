@@ -34,9 +34,9 @@ def test_private_names_are_read_only_through_the_accessor():
     assert [f"{path}:{node.lineno}" for path, node in nodes() if read_directly(node)] == []
 
 
-def test_the_accessor_is_used_only_by_the_backends():
+def test_the_accessor_is_used_only_where_frameworks_are_known():
     users = {path.parts[0] for path, node in nodes() if getattr(node, "id", None) == "private"}
-    assert users == {"backends"}
+    assert users == {"backends", "tune"}
 
 
 def test_nothing_changes_the_interpreter_or_reads_other_threads_stacks():

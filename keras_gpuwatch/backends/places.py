@@ -10,7 +10,7 @@ from keras_gpuwatch.console import ignoring
 
 _PACKAGES = ("keras", "tf_keras", "tensorflow", "jax", "torch", "keras_gpuwatch")
 _HOME = os.path.dirname(os.path.dirname(__file__))
-_HOOKS = os.path.join(_HOME, "containment"), os.path.join(_HOME, "backends", "writers.py")
+_HOOKS = os.path.join(_HOME, "tune", "contain")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 

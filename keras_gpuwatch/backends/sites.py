@@ -11,7 +11,7 @@ from typing import Any
 
 from keras_gpuwatch.backends.keras.layers import is_keras
 from keras_gpuwatch.backends.keras.loaders import is_a
-from keras_gpuwatch.backends.keras.variants import last_layers
+from keras_gpuwatch.backends.keras.model import last_layers
 from keras_gpuwatch.backends.places import in_framework, place, users_frame
 from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.record.source import Site, Sites, Source

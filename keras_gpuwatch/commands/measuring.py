@@ -8,8 +8,8 @@ from collections.abc import Iterator
 
 from keras_gpuwatch.commands.cli import Refusal
 from keras_gpuwatch.console import printable
-from keras_gpuwatch.containment.keeper import CannotContain
-from keras_gpuwatch.trials.command import Command, CommandFailed, contained
+from keras_gpuwatch.tune.command import Command, CommandFailed, contained
+from keras_gpuwatch.tune.contain.keeper import CannotContain
 
 INTERRUPTED = 130
 

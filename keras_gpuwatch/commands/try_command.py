@@ -8,11 +8,11 @@ from argparse import Namespace
 from keras_gpuwatch.commands.cli import Refusal
 from keras_gpuwatch.commands.measuring import INTERRUPTED, users_command, words_of
 from keras_gpuwatch.console import show, tell
-from keras_gpuwatch.patches.patch import has_more_fits, reader
-from keras_gpuwatch.trials.offer import Offer
-from keras_gpuwatch.trials.parent import Parent
-from keras_gpuwatch.trials.progress import SECONDS, parse_only
-from keras_gpuwatch.trials.results import results_of
+from keras_gpuwatch.tune.offer import Offer
+from keras_gpuwatch.tune.parent import Parent
+from keras_gpuwatch.tune.patch.patch import has_more_fits, reader
+from keras_gpuwatch.tune.progress import SECONDS, parse_only
+from keras_gpuwatch.tune.results import results_of
 
 
 def run(arguments: Namespace) -> int:

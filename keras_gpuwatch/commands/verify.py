@@ -10,10 +10,10 @@ from keras_gpuwatch.commands.cli import Refusal
 from keras_gpuwatch.commands.measuring import INTERRUPTED, users_command, words_of
 from keras_gpuwatch.console import show, tell
 from keras_gpuwatch.diagnosis.facts import listed
-from keras_gpuwatch.patches import git
 from keras_gpuwatch.record.codec import encode
-from keras_gpuwatch.trials.progress import SECONDS
-from keras_gpuwatch.trials.verify import verify
+from keras_gpuwatch.tune.patch import git
+from keras_gpuwatch.tune.progress import SECONDS
+from keras_gpuwatch.tune.verify import verify
 from keras_gpuwatch.views.trials import verification_summary
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from keras_gpuwatch.backends.adapter import Adapter
 from keras_gpuwatch.backends.keras import call as keras_call
 from keras_gpuwatch.backends.keras.call import KerasCall
-from keras_gpuwatch.backends.keras.variants import is_jit_compiled
+from keras_gpuwatch.backends.keras.model import is_jit_compiled
 from keras_gpuwatch.backends.randomness import global_seed
 from keras_gpuwatch.backends.sites import source_of
 from keras_gpuwatch.options import format_profile_steps

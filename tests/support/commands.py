@@ -13,7 +13,7 @@ MODES = ["kernel", "hooks"] if sys.platform == "linux" else ["hooks"]
 _WITHOUT_KERNEL = """
 import sys
 from keras_gpuwatch.commands.cli import main
-from keras_gpuwatch.containment import kernel
+from keras_gpuwatch.tune.contain import kernel
 kernel._install_filter = lambda: None
 sys.exit(main())
 """

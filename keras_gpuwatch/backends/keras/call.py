@@ -63,7 +63,7 @@ def find_call(kind: CallKind, callback: Any, callback_list: Any = None) -> Keras
     is_stock = frame is not None and in_framework(frame.f_code.co_filename)
     if is_stock and known.get("callbacks") is not callback_list:  # a loop inside a callback
         known, is_stock = {}, False
-    arguments = {name: known[name] for name in _ARGUMENTS & known.keys()}
+    arguments = {name: known[name] for name in _ARGUMENTS if name in known}
     return KerasCall(kind, callback_list, frame, arguments, is_stock)
 
 

@@ -1,0 +1,1 @@
+"""A fit inside the script's process: running it briefly, with or without changes."""

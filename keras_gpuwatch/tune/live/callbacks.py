@@ -1,0 +1,87 @@
+"""The user's callbacks as a trial runs them, and callbacks of our own for either Keras."""
+
+import copy
+import functools
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from keras_gpuwatch.backends.adapter import is_keras_own
+from keras_gpuwatch.backends.keras.call import has_hook
+from keras_gpuwatch.backends.keras.layers import is_keras
+from keras_gpuwatch.backends.keras.model import keras_of
+from keras_gpuwatch.console import pass_on_interruption
+from keras_gpuwatch.tune.contain.hooks import repeated_code
+
+BATCH_HOOKS = ("on_train_batch_begin", "on_train_batch_end")
+HOOKS = [
+    f"on_{what}_{side}"
+    for what in ("train", "epoch", "train_batch", "test", "test_batch")
+    for side in ("begin", "end")
+]
+# Where Keras's own callbacks write. A real run beside a trial then never meets a trial's files.
+_PATHS = {
+    "ModelCheckpoint": "filepath",
+    "CSVLogger": "filename",
+    "TensorBoard": "log_dir",
+    "BackupAndRestore": "backup_dir",
+}
+
+
+def callback_for(model: Any, **hooks: Callable[[], None]) -> Any:
+    """The hooks take no arguments."""
+    callback = keras_of(model).callbacks.Callback()
+    for name, hook in hooks.items():
+        vars(callback)[name] = functools.partial(lambda hook, *_, **__: hook(), hook)
+    vars(callback)["_supports_tf_logs"] = True
+    return callback
+
+
+def is_stock(callback: Any) -> bool:
+    """Whether it runs none of the user's code."""
+    return is_keras_own(type(callback)) and not is_keras(callback, "LambdaCallback")
+
+
+def only_writes(callback: Any) -> bool:
+    return is_stock(callback) and is_keras(callback, *_PATHS)
+
+
+class Callbacks:
+    """Makes a fresh copy of each for every run. One that fails is left out from then on.
+
+    Attributes:
+        failed: By the name of each of those, its error.
+    """
+
+    def __init__(self, scratch: str, epochs: int | None) -> None:
+        self._scratch, self._epochs = scratch, epochs
+        self.failed: dict[str, str] = {}
+
+    def copies(self, callbacks: Iterable[Any]) -> list[Any]:
+        return [self._copy(one) for one in callbacks if type(one).__name__ not in self.failed]
+
+    def _copy(self, callback: Any) -> Any:
+        twin = copy.copy(callback)
+        for attribute in (name for kind, name in _PATHS.items() if is_keras(callback, kind)):
+            folder = os.path.join(self._scratch, os.urandom(4).hex())
+            os.mkdir(folder)
+            if is_keras(callback, "BackupAndRestore"):  # it works out its paths as it is made
+                return type(callback)(folder, save_freq=callback.save_freq)
+            name = os.path.basename(os.path.normpath(getattr(twin, attribute)))
+            setattr(twin, attribute, os.path.join(folder, name))
+        for name in HOOKS:
+            if has_hook(twin, name):
+                setattr(twin, name, functools.partial(self._run, twin, name, getattr(twin, name)))
+        return twin
+
+    def _run(self, twin: Any, name: str, hook: Any, *args: Any, **kwargs: Any) -> None:
+        if type(twin).__name__ in self.failed:
+            return
+        if name.startswith("on_epoch") and self._epochs:  # trials may run more than were planned
+            args = (args[0] % self._epochs, *args[1:])
+        try:
+            with repeated_code():
+                hook(*args, **kwargs)
+        except (Exception, SystemExit) as error:  # noqa: BLE001
+            pass_on_interruption(error)
+            self.failed[type(twin).__name__] = f"{type(error).__name__}: {error}"

@@ -1,0 +1,268 @@
+"""The user's fit, ready to be run in other ways, and what one full epoch of it would take."""
+
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from keras_gpuwatch.backends.keras.call import members_of
+from keras_gpuwatch.backends.keras.layers import every_layer
+from keras_gpuwatch.backends.keras.loaders import describe_loader, is_a
+from keras_gpuwatch.backends.keras.model import is_keras2, keras_of
+from keras_gpuwatch.backends.registry import adapter_for
+from keras_gpuwatch.console import ignoring
+from keras_gpuwatch.diagnosis.changes.advice import Refused
+from keras_gpuwatch.diagnosis.facts import listed
+from keras_gpuwatch.measure.step import leaves, samples_in, shapes_of
+from keras_gpuwatch.record.changes import Change, Data, ReadyBatches, Workers
+from keras_gpuwatch.record.inputs import Loader
+from keras_gpuwatch.record.source import Sites, Source
+from keras_gpuwatch.tune.live import fit_setup
+from keras_gpuwatch.tune.live.callbacks import Callbacks, is_stock
+from keras_gpuwatch.tune.live.changed import changed
+from keras_gpuwatch.tune.live.clock import Epoch
+from keras_gpuwatch.tune.live.fit_runner import FitRunner
+from keras_gpuwatch.tune.live.fit_setup import FitSetup, Remembered
+from keras_gpuwatch.tune.live.loop_runner import LoopRunner
+from keras_gpuwatch.tune.live.object_state import ObjectState
+from keras_gpuwatch.tune.live.variants import CannotApply, Variant
+from keras_gpuwatch.tune.live.weights import StartingWeights, has_read_to_build
+from keras_gpuwatch.tune.observe.sketch import on_host
+from keras_gpuwatch.watch.attach import Member
+
+_KEPT_BATCHES = 4  # that stand for all, in a full cache or in `ready_batches`
+_NOMINAL_STEPS = 1000  # for an epoch whose length cannot be known
+
+
+class Failed(Exception):
+    """A trial ran, and its result cannot be used. The message is a clause that says why."""
+
+
+class Distributed(ValueError):
+    pass
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What is known of the call from outside it."""
+
+    source: Source
+    sites: Sites
+    start_s: float = 0.0  # from the command's start
+    can_spawn: bool = False  # whether a spawned worker would stop short of the fit
+
+
+class Job:
+    """Args:
+    arguments: Those of `fit`, by name. For a hand-written loop, only `x`.
+    make_runner: Takes what copies the callbacks.
+    runs: Says which of the user's callbacks may run.
+    must_copy: Whether to refuse a pipeline that has state, if it cannot be copied.
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        arguments: dict[str, Any],
+        origin: Origin,
+        scratch: str,
+        make_runner: Callable[[Callbacks], FitRunner | LoopRunner],
+        runs: Callable[[Any], bool],
+        must_copy: bool = False,
+    ) -> None:
+        refuse_distributed(model)
+        given: dict[str, Any] = {
+            k: Remembered(v) if isinstance(v, Iterator) else v for k, v in arguments.items()
+        }
+        epochs, first = given.pop("epochs", None), given.pop("initial_epoch", 0)
+        frequency, every = given.pop("validation_freq", 1), given.pop("callbacks", None) or []
+        every = list(members_of(every) if hasattr(every, "callbacks") else leaves(every))
+        ours = [one for one in every if isinstance(one, Member)]
+        self._must_copy, self.stands_in_for_cache = must_copy, False
+        self.model, self.origin, self.scratch = model, origin, scratch
+        self.epochs: int | None = epochs and epochs - first
+        self.validation_freq = frequency
+        self.log_dir = ours[0].plan().log_dirs[0] if ours else None
+        self.all_callbacks = [one for one in every if one not in ours]
+        self.users = FitSetup(given, tuple(filter(runs, self.all_callbacks)))
+        self.callbacks = Callbacks(scratch, epochs)
+        self.runner = make_runner(self.callbacks)
+        self.adapter = adapter_for(model, float)
+        self.reads_to_build = not self.runner.is_loop and not has_read_to_build(model)
+        self._steps: dict[Data, int] = {}  # the user's, for a setup that cannot tell its own
+        self._first_batches: dict[Data, list[Any]] = {}
+        self.weights = None if self.runner.is_loop else self._starting_weights()
+        loaded = [self.users.data(which) for which in self.users.parts]
+        roots = [one for one in loaded if not fit_setup.is_arrays(one)]
+        self._steps = {one: n for one in self.users.parts if (n := self.steps(self.users, one))}
+        self.objects = ObjectState([*roots, *self.users.callbacks], skip=[model])
+
+    def setup(self, changes: Sequence[Change] = ()) -> FitSetup:
+        try:
+            setup = changed(self.users, changes, self.scratch)
+        except CannotApply:
+            stages = self.loader(self.users, "training").stages
+            has_state = any(one.kind in ("Shuffle", "Cache") or one.is_random for one in stages)
+            if changes or (self._must_copy and has_state):
+                raise
+            return self.users  # a pipeline that cannot be copied can still be run
+        return self.with_ready_batches(setup) if ReadyBatches() in changes else setup
+
+    def with_ready_batches(self, setup: FitSetup, steps: int | None = None) -> FitSetup:
+        batches, steps = self.first_batches("training"), steps or self.steps(setup, "training")
+        if not batches:
+            raise CannotApply("the data has run out")
+        if self.runner.is_loop:
+            ready = batches * math.ceil((steps or _NOMINAL_STEPS) / len(batches))
+            return setup.with_data("training", ready).with_step_limit("training", steps)
+        on_tensorflow = self.adapter.name == "tensorflow"
+        ready = fit_setup.replayed(
+            self.model, batches, steps or fit_setup.MANY_STEPS, on_tensorflow
+        )
+        others = dict.fromkeys(("y", "sample_weight", "class_weight", "batch_size"))
+        return setup.with_data("training", ready, shuffle=False, **others).with_step_limit(
+            "training", None
+        )
+
+    def variant(self, changes: Sequence[Change]) -> Variant:
+        return changed(FitSetup({}), changes, self.scratch).variant
+
+    def without_workers(self) -> FitSetup:
+        busy = [which for which in self.users.parts if self.users.workers(which)[1]]
+        on_torch = any(is_a(self.users.data(which), "torch", "DataLoader") for which in busy)
+        return self.setup([Workers(which, 0 if on_torch else 1) for which in busy])
+
+    @property
+    def has_own_callbacks(self) -> bool:
+        return not all(map(is_stock, self.users.callbacks))
+
+    @property
+    def has_cache(self) -> bool:
+        loaders = (self.loader(self.users, which) for which in self.users.parts)
+        return any(stage.kind == "Cache" for loader in loaders for stage in loader.stages)
+
+    def notes(self) -> tuple[str, ...]:
+        """Which callbacks are missing from the timings, and why."""
+        unrun = [
+            type(one).__name__ for one in self.all_callbacks if one not in self.users.callbacks
+        ]
+        notes = (
+            [f"{listed(unrun)} did not run here, so the timings leave that out."] if unrun else []
+        )
+        for name, error in self.callbacks.failed.items():
+            notes.append(
+                f"The callback `{name}` failed, so the timings go on without it ({error:.200})."
+            )
+        return tuple(notes)
+
+    def loader(self, setup: FitSetup, which: Data) -> Loader:
+        data = setup.data(which)
+        data = data.source if isinstance(data, Remembered) else data
+        return describe_loader(data, {} if self.runner.is_loop else {"x": None}, self.adapter.name)
+
+    def first_batches(self, which: Data) -> list[Any]:
+        if which not in self._first_batches:
+            found: dict[Data, list[Any]] = {"training": [], "validation": []}
+
+            def keep(part: Data, batch: Any) -> bool:
+                found[part].append(batch if self.runner.is_loop else on_host(batch))
+                return len(found[part]) >= _KEPT_BATCHES
+
+            self.runner.read(self.setup(), 1, keep, lambda: None)
+            self._first_batches = found
+        return self._first_batches[which]
+
+    def steps(self, setup: FitSetup, which: Data) -> int | None:
+        """In a full epoch. Keras 3 runs an epoch's last execution in full, if the data lasts."""
+        limit, length = setup.step_limit(which), setup.batches(which)
+        if limit and limit > 0:
+            each = setup.variant.steps_per_execution or self.adapter.spe
+            limit = limit if is_keras2(self.model) else math.ceil(limit / each) * each
+            return int(min(limit, length or limit))
+        known = self._steps.get(which)
+        return length or (
+            known and math.ceil(known / (setup.batch_factor if which == "training" else 1))
+        )
+
+    def full_s(self, setup: FitSetup, epoch: Epoch) -> float:
+        """What that epoch would have taken uncut, with its share of validation."""
+        training_s, validation_s = self.parts_s(setup, epoch)
+        return training_s + validation_s
+
+    def parts_s(self, setup: FitSetup, epoch: Epoch) -> tuple[float, float]:
+        rests = []
+        for which, part in zip(setup.parts, (epoch.training, epoch.validation), strict=False):
+            if part.step_s is None and not self.steps(setup, which) and part.steps:
+                self._steps[which] = max(part.steps - 1, 1) * setup.batch_factor
+            nominal = _NOMINAL_STEPS // setup.batch_factor if which == "training" else 0
+            rests.append(part.rest_s(self.steps(setup, which) or nominal))
+        frequency, validated = self.validation_freq, epoch.validation.seconds
+        share = 1 / frequency if isinstance(frequency, int) else len(frequency) / (self.epochs or 1)
+        return epoch.seconds - validated + rests[0], share * (validated + sum(rests[1:]))
+
+    def with_full_caches(self, setup: FitSetup, is_long: dict[Data, bool]) -> FitSetup:
+        """Where there is no time to fill a cache, a few batches stand for all that it holds."""
+        for which in setup.parts:
+            data, steps = setup.data(which), self.steps(setup, which)
+            if fit_setup.is_pipeline(data) and (is_long[which] or setup.step_limit(which)):
+                if any(stage.kind == "Cache" for stage in self.loader(setup, which).stages):
+                    size = self.batch_size(which) * setup.batch_factor
+                    short = fit_setup.shortened(
+                        setup, which, self.model, 2 * _KEPT_BATCHES * size, size
+                    )
+                    data = (short or setup).data(which)
+                    for _ in data.take(4 * _KEPT_BATCHES):
+                        pass
+                    setup, self.stands_in_for_cache = setup.with_data(which, data.repeat()), True
+                    setup = setup.with_step_limit(which, steps or _NOMINAL_STEPS)
+            elif (
+                fit_setup.is_indexed(data) and is_long[which] and steps and _remembers(setup, which)
+            ):
+                view = fit_setup.view_of(self.model, data, steps, _KEPT_BATCHES)
+                setup, self.stands_in_for_cache = setup.with_data(which, view), True
+        return setup
+
+    def batch_size(self, which: Data) -> int:
+        batches = self.first_batches(which)
+        return (samples_in(shapes_of(batches[0])) if batches else None) or 1
+
+    def _starting_weights(self) -> StartingWeights:
+        # A model can call itself built while layers inside it still wait for their first batch.
+        is_built = all(layer.built for layer in every_layer(self.model))
+        if not is_built and (batches := self.first_batches("training")):
+            inputs = batches[0][0] if isinstance(batches[0], (tuple, list)) else batches[0]
+            with ignoring(Exception):  # a model with only a `train_step` has parts that are built
+                self.model(inputs, training=False)
+        return StartingWeights(self.model)
+
+
+def clause_of(error: Exception) -> str:
+    text = " ".join(str(error).split()).rstrip(".")
+    is_ours = isinstance(error, (Refused, CannotApply, Failed))
+    return text if is_ours else f"{type(error).__name__}: {text:.300}"
+
+
+def refuse_distributed(model: Any) -> None:
+    adapter, spread = adapter_for(model, float), getattr(keras_of(model), "distribution", None)
+    if adapter.worker().size > 1 or adapter.replicas() > 1 or (spread and spread.distribution()):
+        raise Distributed("this training is distributed, and trials run on one device only.")
+
+
+def fit_runner(
+    model: Any, fit: Any, on_step: Callable[[], None]
+) -> Callable[[Callbacks], FitRunner]:
+    return lambda callbacks: FitRunner(model, fit, callbacks, on_step)
+
+
+def _remembers(setup: FitSetup, which: Data) -> bool:
+    """Whether a loader is much quicker to make a batch for the second time."""
+    data, times = setup.data(which), []
+    if setup.workers(which)[1]:  # what a worker process keeps ends with its epoch
+        return False
+    last = (fit_setup.length_of(data) or 1) - 1
+    for index in (last // 3, last // 2, last // 3, last // 2, *range(min(_KEPT_BATCHES, last))):
+        began = time.perf_counter()
+        data[index]
+        times.append(time.perf_counter() - began)
+    return bool(max(times[2:4]) < 0.75 * max(times[:2]))

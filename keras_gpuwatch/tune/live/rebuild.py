@@ -1,0 +1,192 @@
+"""Builds a tf.data pipeline anew, with changes. The copy has its own shuffle state and cache."""
+
+import functools
+import inspect
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.backends.tensorflow.pipeline import (
+    as_copy_of,
+    describe_stage,
+    function_of,
+    inputs_of,
+    kind_of,
+    nodes,
+    stage_nodes,
+)
+from keras_gpuwatch.record import changes as kinds
+from keras_gpuwatch.record.changes import Change
+from keras_gpuwatch.tune.live.variants import CannotApply
+
+# Given a node and its copy, it returns what takes that node's place.
+Edit = Callable[[Any, Any], Any]
+
+_HAND_ON = ("Shuffle", "Repeat", "Take", "Skip", "Shard", "Cache", "Prefetch", "Options")
+_WORK_ON_EACH = ("Map", "Batch", "PaddedBatch", "Zip")
+
+
+def with_changes(dataset: Any, changes: Sequence[Change], scratch: str) -> Any:
+    stages = stage_nodes(dataset)
+
+    def edit(node: Any, copy: Any) -> Any:
+        position = next((n for n, stage in enumerate(stages) if stage is node), -1)
+        for change in sorted(changes, key=lambda one: isinstance(one, kinds.Cache)):
+            if isinstance(change, kinds.Move) and change.before == position:
+                moved = _on(stages[change.position], inputs_of(copy)[0], count=change.count)
+                copy = _on(copy, moved)
+            elif getattr(change, "position", None) == position:
+                copy = _changed_stage(copy, change)
+        return copy
+
+    dataset = _rebuilt(dataset, edit, scratch)
+    for change in changes:
+        if isinstance(change, kinds.Prefetch):
+            dataset = dataset.prefetch(tf.data.AUTOTUNE)
+        elif isinstance(change, kinds.NoAutotune):
+            dataset = _untuned(dataset)
+        elif isinstance(change, kinds.ParallelMap) and change.threads:
+            options = tf.data.Options()
+            options.threading.private_threadpool_size = change.threads
+            dataset = dataset.with_options(options)
+    return dataset
+
+
+def with_short_sources(dataset: Any, samples: int, batch_size: int) -> Any:
+    """A source whose elements are never batched gives whole batches itself."""
+    stages = [describe_stage(node) for node in stage_nodes(dataset)]
+    regrouping = next((one.kind for one in stages if "batch" in one.kind.lower()), "Unbatch")
+    count = math.ceil(samples / batch_size) if regrouping == "Unbatch" else samples
+    each = 1
+    for stage in stages:  # what a later `skip` or `shard` drops must be there too
+        each *= stage.fixed_size or 1 if "Batch" in stage.kind else 1
+        count += stage.fixed_size * each if stage.kind == "Skip" else 0
+        count *= stage.fixed_size or 1 if stage.kind == "Shard" else 1
+    return _rebuilt(dataset, lambda node, copy: copy.take(count) if _is_source(node) else copy)
+
+
+def on_one_element(dataset: Any) -> tuple[Any, list[Any]]:
+    """The last stages that work on elements, fed with endless copies of the first that they get.
+
+    Also returns that element, for each branch.
+    """
+    elements = []
+
+    def copy(node: Any) -> Any:
+        if kind_of(node) in _HAND_ON:
+            return copy(inputs_of(node)[0])
+        if kind_of(node) in _WORK_ON_EACH:
+            return _remade(node, {id(one): copy(one) for one in inputs_of(node)})
+        elements.append(next(iter(node)))
+        return tf.data.Dataset.from_tensors(elements[-1]).repeat()
+
+    return copy(dataset), elements
+
+
+def is_endless(dataset: Any) -> bool:
+    """A `repeat` of data whose length is unknown has an unknown length too."""
+    repeats = (private(node, "_count") for node in nodes(dataset) if kind_of(node) == "Repeat")
+    return int(dataset.cardinality()) == tf.data.INFINITE_CARDINALITY or any(
+        int(count) < 0 for count in repeats
+    )
+
+
+def replayed(batches: list[Any], steps: int) -> Any:
+    def as_tuples(value: Any) -> Any:
+        return tuple(map(as_tuples, value)) if isinstance(value, (list, tuple)) else value
+
+    first, *rest = (tf.data.Dataset.from_tensors(as_tuples(batch)) for batch in batches)
+    for other in rest:
+        first = first.concatenate(other)
+    return _untuned(first.cache().repeat().take(steps))
+
+
+def _untuned(dataset: Any) -> Any:
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return dataset.prefetch(2).with_options(options)
+
+
+def _changed_stage(copy: Any, change: Change) -> Any:
+    match change:
+        case kinds.Move():
+            return inputs_of(copy)[0]
+        case kinds.ParallelMap(calls=calls):
+            return as_copy_of(copy, _in_parallel(copy, calls))
+        case kinds.BatchSize(size):
+            return _remade(copy, batch_size=size)
+        case kinds.Cache(shuffle=shuffle, batch=batch):
+            cached = (copy.unbatch() if batch else copy).cache()
+            cached = cached.shuffle(shuffle) if shuffle else cached
+            return cached.batch(batch) if batch else cached
+    return copy
+
+
+def _in_parallel(node: Any, calls: int) -> Any:
+    """The same `map` or `interleave`, in the same order."""
+    source, function = inputs_of(node)[0], function_of(node)
+    if kind_of(node) == "Map":
+        return source.map(function, num_parallel_calls=calls, name=private(node, "_name") or None)
+    cycle, block = (int(private(node, name)) for name in ("_cycle_length", "_block_length"))
+    if 0 < cycle < calls:
+        raise CannotApply(f"its `cycle_length` of {cycle} allows no more calls than that")
+    return source.interleave(function, cycle, block, calls)
+
+
+def _is_source(node: Any) -> bool:
+    return not inputs_of(node) or kind_of(node) == "Generator"
+
+
+def _rebuilt(dataset: Any, edit: Edit, scratch: str | None = None) -> Any:
+    """A file cache that is not complete gets a new name: in `scratch`, or else beside the old."""
+
+    @functools.cache  # branches that share a stage share its copy, and so its state
+    def copy(node: Any) -> Any:
+        if _is_source(node):
+            return edit(node, node)
+        changes = {}
+        name = kind_of(node) == "Cache" and os.fsdecode(
+            tf.get_static_value(private(node, "_filename"))
+        )
+        if name and not (scratch and os.path.exists(f"{name}.index")):
+            folder = scratch or os.path.dirname(name)
+            changes["filename"] = os.path.join(folder, f"cache-{os.urandom(4).hex()}")
+        return edit(node, _remade(node, {id(one): copy(one) for one in inputs_of(node)}, **changes))
+
+    return copy(dataset)
+
+
+def _on(node: Any, source: Any, **changes: Any) -> Any:
+    """That stage again, on another input."""
+    return _remade(node, {id(inputs_of(node)[0]): source}, **changes)
+
+
+def _remade(node: Any, inputs: dict[int, Any] | None = None, **changes: Any) -> Any:
+    """Call a dataset's constructor again. TensorFlow keeps each argument `x` as `_x`."""
+
+    def swapped(value: Any) -> Any:
+        return (inputs or {}).get(id(value), value)
+
+    arguments = {}
+    for name, parameter in list(inspect.signature(type(node).__init__).parameters.items())[1:]:
+        value = changes.get(name)
+        value = private(node, f"_{name}._func", f"_{name}") if value is None else value
+        if name in ("input_dataset", "dataset") and value is None:
+            value = inputs_of(node)[0]
+        if name == "deterministic" and isinstance(value, str):
+            value = {"true": True, "false": False}.get(value)
+        if name == "seed" and (own := private(node, "_seed2")) is not None:
+            # `_seed` is the global one. A stage without a seed gets one that all its copies have.
+            value = int(own) if int(own) or int(private(node, "_seed")) else hash(node) % 2**31
+        if name == "options":
+            value = node.options()
+        if value is None and parameter.default is parameter.empty and name != "deterministic":
+            raise CannotApply(f"the pipeline's `{kind_of(node)}` stage cannot be built again")
+        if value is not None or parameter.default is parameter.empty:
+            is_nest = name in ("datasets", "data_inputs")
+            arguments[name] = tf.nest.map_structure(swapped, value) if is_nest else swapped(value)
+    return as_copy_of(node, type(node)(**arguments))

@@ -1,0 +1,152 @@
+"""Runs a model as if it had been compiled or built another way, and puts it back."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from keras_gpuwatch.backends.keras.layers import every_layer
+from keras_gpuwatch.backends.keras.model import is_keras2, keras_of, last_layers
+from keras_gpuwatch.backends.overrides import Overrides
+from keras_gpuwatch.backends.private import private, private_module
+
+_FUNCTIONS = ("train_function", "test_function")
+
+
+class Variant(NamedTuple):
+    """None and False leave the model as it is."""
+
+    compiled: bool = False  # not eagerly, and with XLA or `torch.compile` if `jit_compile`
+    jit_compile: bool = False
+    steps_per_execution: int | None = None
+    policy: str | None = None
+
+
+class CannotApply(Exception):
+    """A change cannot be made to these objects. The message is a clause that says why."""
+
+
+def stop_validating(model: Any, stops: bool) -> None:
+    """Have validation end after this step. Keras 2 must be told again once it has."""
+    if handler := private(model, "_eval_data_handler"):
+        vars(handler)["_insufficient_data"] = stops
+    vars(model)["stop_evaluating"] = stops
+
+
+class Variants:
+    """Each has train and test functions of its own, so the model's are neither traced nor run."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._keras2 = model, is_keras2(model)
+        self._functions: dict[Variant, dict[str, Any]] = {}
+        self._scaler: Any = None
+
+    def keep_functions(self) -> None:
+        """Let the unchanged model use what earlier calls compiled, as its real fit would."""
+        self._functions[Variant()] = {name: getattr(self._model, name) for name in _FUNCTIONS}
+
+    @contextlib.contextmanager
+    def use(self, variant: Variant) -> Iterator[None]:
+        with contextlib.ExitStack() as undo:
+            overrides = Overrides()
+            undo.callback(overrides.remove)
+            if variant.policy:
+                self._set_policy(variant.policy, overrides)
+            self._compile_as(variant, overrides, undo)
+            with self._own_functions(self._functions.setdefault(variant, {})):
+                yield
+
+    @contextlib.contextmanager
+    def only_reading(self, variant: Variant, read: Callable[[Any, bool], None]) -> Iterator[None]:
+        """Have `fit` compute nothing, and give `read` each batch and whether it is training's."""
+        model, overrides = self._model, Overrides()
+        backend = keras_of(model).backend
+        logs = {"read": (backend.constant if self._keras2 else keras_of(model).ops.array)(0.0)}
+
+        def step(is_training: bool) -> Callable[..., Any]:
+            def reading(*arguments: Any) -> Any:
+                read(arguments[-1], is_training)
+                return (logs, arguments[0]) if len(arguments) > 1 else logs  # JAX passes its state
+
+            return reading
+
+        with contextlib.ExitStack() as undo:
+            undo.callback(overrides.remove)
+            self._compile_as(
+                Variant(steps_per_execution=variant.steps_per_execution), overrides, undo
+            )
+            values = {"_run_eagerly": True, "_jit_compile": False}
+            for name, value in {
+                **values,
+                "train_step": step(True),
+                "test_step": step(False),
+            }.items():
+                overrides.set(model, name, value)
+            with self._own_functions({}):
+                yield
+
+    def forget(self, keep: set[Variant]) -> None:
+        """Free what the other variants hold."""
+        self._functions = {key: value for key, value in self._functions.items() if key in keep}
+        self._scaler = None
+
+    @contextlib.contextmanager
+    def _own_functions(self, functions: dict[str, Any]) -> Iterator[None]:
+        fields = vars(self._model)
+        users = {name: fields.get(name) for name in _FUNCTIONS}
+        fields.update({name: functions.get(name) for name in _FUNCTIONS})
+        try:
+            yield
+        finally:
+            functions.update({name: fields.get(name) for name in _FUNCTIONS})
+            fields.update(users)
+            for name in ("_eval_data_handler", "_eval_epoch_iterator"):  # left if the fit raised
+                fields.pop(name, None)
+
+    def _compile_as(self, variant: Variant, overrides: Overrides, undo: Any) -> None:
+        model = self._model
+        if variant.compiled:
+            overrides.set(model, "_run_eagerly", False)
+            if model.run_eagerly:
+                raise CannotApply("the model still runs eagerly")
+        if variant.jit_compile:
+            trainer = None if self._keras2 else private_module("keras.src.trainers.trainer")
+            if trainer is not None and not trainer.model_supports_jit(model):
+                raise CannotApply("Keras would ignore `jit_compile=True` for this model")
+            overrides.set(model, "_jit_compile", True)
+        if variant.steps_per_execution and self._keras2:
+            count = private(model, "_steps_per_execution")
+            undo.callback(count.assign, int(count.numpy()))
+            count.assign(variant.steps_per_execution)
+        elif variant.steps_per_execution:
+            overrides.set(model, "steps_per_execution", variant.steps_per_execution)
+
+    def _set_policy(self, name: str, overrides: Overrides) -> None:
+        model, keras = self._model, keras_of(self._model)
+        if self._keras2:
+            raise CannotApply("Keras 2 needs the model built anew for that")
+        policy = keras.DTypePolicy(name)
+        kept = [model, *(inner for last in last_layers(model) for inner in every_layer(last))]
+        changed = [
+            layer
+            for layer in every_layer(model)
+            if layer.dtype_policy.name == "float32" and not any(layer is one for one in kept)
+        ]
+        for layer in changed:
+            overrides.set(layer, "_dtype_policy", policy)
+        if not any(one.weights and one.compute_dtype == policy.compute_dtype for one in changed):
+            raise CannotApply("no layer with weights, apart from the last, is in float32")
+        # To JAX these are new functions, so it traces them anew and keeps that from the model's.
+        for step in ("train_step", "test_step"):
+            overrides.wrap(model, step, lambda own, *args, **kwargs: own(*args, **kwargs))
+        if name == "mixed_float16":  # as `compile` would
+            scaler = keras.optimizers.LossScaleOptimizer
+            self._scaler = self._scaler or scaler(_new_optimizer(model.optimizer))
+            overrides.set(model, "optimizer", self._scaler)
+
+
+def _new_optimizer(optimizer: Any) -> Any:
+    """One like it, with no state."""
+    config, rate = optimizer.get_config(), private(optimizer, "_learning_rate")
+    if callable(rate) and "learning_rate" in config:  # a schedule may be of the user's own class
+        config["learning_rate"] = rate
+    return type(optimizer).from_config(config)

@@ -1,0 +1,154 @@
+"""A plan's edits as new versions of the user's files, their diff, and writing them."""
+
+import contextlib
+import difflib
+import itertools
+import linecache
+import os
+import shutil
+import tempfile
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from keras_gpuwatch.record.changes import Change
+from keras_gpuwatch.record.report import Report
+from keras_gpuwatch.record.source import Sites
+from keras_gpuwatch.tune.patch.edits import Editor, other_fits
+from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile
+
+Read = Callable[[str], bytes]  # a file's source, or `ByHand`
+
+
+@dataclass(frozen=True)
+class Patch:
+    files: dict[str, tuple[bytes, bytes]]  # by path, as it is and as it would be
+    made: tuple[str, ...]  # the words of the edits that are in it
+    by_hand: tuple[str, ...]  # those of the others, each with the reason
+
+    @property
+    def diff(self) -> bytes:
+        """With paths from the working folder, for `git apply` or `patch -p1`."""
+        lines = []
+        for path, versions in self.files.items():
+            name = os.fsencode(shown(path).replace(os.sep, "/"))
+            name += b"\t" if b" " in name else b""
+            old, new = (_lines(version) for version in versions)
+            for line in difflib.diff_bytes(
+                difflib.unified_diff, old, new, b"a/" + name, b"b/" + name
+            ):
+                lines.append(
+                    line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
+                )
+        return b"".join(lines)
+
+    @property
+    def text(self) -> str | None:
+        return self.diff.decode("utf-8", "replace") or None
+
+
+def make_patch(
+    edits: Sequence[tuple[str, tuple[Change, ...]]], sites: Sites, report: Report, read: Read
+) -> Patch:
+    """Each edit is its words and its changes, and is made whole or not at all."""
+    files: dict[str, SourceFile] = {}
+
+    def source(path: str) -> SourceFile:
+        real = os.path.realpath(path) if os.path.exists(path) else path
+        return files.get(real) or files.setdefault(real, _parsed(read(real)))
+
+    made, by_hand = [], []
+    for words, changes in edits:
+        before = {file: (list(file.splices), dict(file.keywords)) for file in files.values()}
+        try:
+            for change in changes:
+                Editor(sites, report, source).make(change)
+            for file in files.values():
+                _parsed(file.edited())
+            made.append(words)
+        except ByHand as why:
+            for file in files.values():
+                file.splices, file.keywords = before.get(file, ([], {}))
+            by_hand.append(f"{words} This was not written for you, since {why}.")
+    versions = {path: (file.data, file.edited()) for path, file in files.items()}
+    return Patch(
+        {path: pair for path, pair in versions.items() if pair[0] != pair[1]},
+        tuple(made),
+        tuple(by_hand),
+    )
+
+
+def has_more_fits(sites: Sites, read: Read) -> bool:
+    with contextlib.suppress(ByHand):
+        return sites.fit is not None and other_fits(_parsed(read(sites.fit.file)), sites.fit)
+    return False
+
+
+def reader(since_ns: int) -> Read:
+    """For the user's own files, as long as nobody has changed them since that time, if given."""
+
+    def read(path: str) -> bytes:
+        if not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts):
+            raise ByHand(f"{os.path.basename(path)} is part of an installed package")
+        try:
+            if 0 < since_ns <= os.stat(path).st_mtime_ns <= time.time_ns():
+                raise ByHand(f"{shown(path)} was changed while the trials ran")
+            return Path(path).read_bytes()
+        except OSError as error:
+            raise ByHand(f"{shown(path)} cannot be read ({error.strerror})") from None
+
+    return read
+
+
+def read_cell(path: str) -> bytes:
+    """For a notebook, whose cells are in no file."""
+    return "".join(linecache.getlines(path)).encode()
+
+
+def write(patch: Patch, has_copy: Callable[[str], bool]) -> list[str]:
+    """Write all files or none, and return the backups of those that had no copy elsewhere."""
+    for path, (old, _) in patch.files.items():
+        if Path(path).read_bytes() != old:
+            raise ByHand(f"{shown(path)} was changed while the patch was being verified")
+        if not os.access(path, os.W_OK):
+            raise ByHand(f"{shown(path)} is read-only")
+    backups, ready = [], {}
+    with contextlib.ExitStack() as stack:
+        for path, (_, new) in patch.files.items():
+            folder = stack.enter_context(tempfile.TemporaryDirectory(dir=os.path.dirname(path)))
+            ready[path] = Path(folder, "new")
+            ready[path].write_bytes(new)
+            shutil.copymode(path, ready[path])
+            if not has_copy(path):
+                names = (f"{path}.orig{number or ''}" for number in itertools.count())
+                backups.append(
+                    shutil.copy2(path, next(one for one in names if not os.path.lexists(one)))
+                )
+        for path, file in ready.items():
+            os.replace(file, path)
+    return backups
+
+
+def shown(path: str) -> str:
+    with contextlib.suppress(ValueError):  # it is on another drive
+        return (
+            os.path.relpath(path, os.path.realpath(os.getcwd())) if os.path.exists(path) else "cell"
+        )
+    return path
+
+
+def _parsed(data: bytes) -> SourceFile:
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            return SourceFile(data)
+    except (SyntaxError, UnicodeError):
+        raise ByHand("the edit would not be valid Python there") from None
+
+
+def _lines(data: bytes) -> list[bytes]:
+    """As git cuts them."""
+    *whole, last = data.split(b"\n")
+    return [*(line + b"\n" for line in whole), *([last] if last else [])]
