@@ -7,6 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from keras_gpuwatch.after_import import after_import
 from keras_gpuwatch.backends.overrides import Overrides
 from keras_gpuwatch.backends.private import private
 
@@ -76,8 +77,6 @@ def seed_from_the_start() -> Callable[[], None]:
 
     Returns what gives new NumPy generators real entropy again, as a loader's workers need.
     """
-    from wrapt import register_post_import_hook
-
     overrides, entropy = Overrides(), random.Random(_SEED)
 
     def seed_numpy(module: Any) -> None:
@@ -85,9 +84,9 @@ def seed_from_the_start() -> Callable[[], None]:
         overrides.set(sys.modules[_NUMPY_ENTROPY], "randbits", entropy.getrandbits)
 
     random.seed(_SEED)
-    register_post_import_hook(seed_numpy, "numpy.random")
-    register_post_import_hook(lambda tf: tf.random.set_seed(_SEED), "tensorflow")
-    register_post_import_hook(lambda torch: torch.manual_seed(_SEED), "torch")
+    after_import("numpy.random", seed_numpy)
+    after_import("tensorflow", lambda tf: tf.random.set_seed(_SEED))
+    after_import("torch", lambda torch: torch.manual_seed(_SEED))
     return overrides.remove
 
 

@@ -9,6 +9,7 @@ from dataclasses import replace
 from types import FrameType, FunctionType
 from typing import Any
 
+from keras_gpuwatch.after_import import after_import
 from keras_gpuwatch.backends.keras.layers import is_keras
 from keras_gpuwatch.backends.keras.loaders import is_a
 from keras_gpuwatch.backends.keras.model import last_layers
@@ -73,17 +74,16 @@ def is_under_main_guard(frame: FrameType) -> bool:
 
 def note_sites() -> None:
     """From now on, have datasets, loaders and models remember the call that made them."""
-    from wrapt import register_post_import_hook
 
     def datasets(module: Any) -> None:
         for name, method in list(vars(module.DatasetV2).items()):
             if isinstance(method, FunctionType) and not name.startswith("_"):
                 _noting(module.DatasetV2, name, on_result=True)
 
-    register_post_import_hook(datasets, "tensorflow.python.data.ops.dataset_ops")
-    register_post_import_hook(lambda data: _noting(data.DataLoader, "__init__"), "torch.utils.data")
+    after_import("tensorflow.python.data.ops.dataset_ops", datasets)
+    after_import("torch.utils.data", lambda data: _noting(data.DataLoader, "__init__"))
     for name in ("keras", "tf_keras"):
-        register_post_import_hook(lambda keras: _noting(keras.Model, "compile"), name)
+        after_import(name, lambda keras: _noting(keras.Model, "compile"))
 
 
 def sites_of(fit: FrameType, model: Any, data: dict[str, Any]) -> Sites:

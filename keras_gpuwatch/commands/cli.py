@@ -56,7 +56,8 @@ def _parser() -> argparse.ArgumentParser:
         option("--seconds", metavar="N", type=_above_zero(float), help=how_long)
         option("--fit", metavar="N", type=_above_zero(int), default=1, help="which fit; default: 1")
         option("--allow-network", action="store_true", help="let the loader read from a server")
-        option("command", metavar="-- COMMAND", nargs=argparse.REMAINDER, help="as python train.py")
+        what = "your script and its arguments, as train.py --epochs 9, or any command after --"
+        option("command", metavar="COMMAND", nargs=argparse.REMAINDER, help=what)
 
     option = add(
         "try", "run your script up to its fit, and find what makes it faster", "try_command"

@@ -1,6 +1,8 @@
 """What `try` and `verify` share: the user's command, contained, and its failures as refusals."""
 
 import contextlib
+import os
+import shutil
 import signal
 import sys
 from argparse import Namespace
@@ -15,14 +17,20 @@ INTERRUPTED = 130
 
 
 def words_of(arguments: Namespace, name: str) -> list[str]:
-    words: list[str] = (
-        arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
-    )
+    """Return the user's command. One that starts with a `.py` file runs under our own Python."""
+    words: list[str] = arguments.command
+    if words[:1] == ["--"]:
+        words = words[1:]
     if not words:
-        raise Refusal(
-            f"give the command that trains, as in: keras-gpuwatch {name} -- python train.py"
-        )
-    return words
+        raise Refusal(f"give the command that trains, as in: keras-gpuwatch {name} train.py")
+    script = words[0]
+    if not script.lower().endswith(".py"):
+        return words
+    if not os.path.isfile(script):
+        script = shutil.which(script) or script
+    if not os.path.isfile(script):
+        raise Refusal(f"there is no file {script}")
+    return [sys.executable, script, *words[1:]]
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
+from keras_gpuwatch.after_import import after_import
 from keras_gpuwatch.tune.contain import channel
 from keras_gpuwatch.tune.orders import VARIABLE, Message, Order
 
@@ -36,8 +37,6 @@ class _Child:
         self._restore_entropy: Callable[[], None] = lambda: None
 
     def install(self) -> None:
-        from wrapt import register_post_import_hook
-
         from keras_gpuwatch.backends import randomness, sites
         from keras_gpuwatch.backends.keras.imports import patch_keras
         from keras_gpuwatch.tune.contain.hooks import Hooks
@@ -47,7 +46,7 @@ class _Child:
         hooks.ask = self._ask
         threading.Thread(target=self._end_with_the_command, daemon=True).start()
         patch_keras(self._around_call, lambda kind, callbacks: None)
-        register_post_import_hook(self._patch_loops, "keras_gpuwatch.callbacks.gpu_watch")
+        after_import("keras_gpuwatch.callbacks.gpu_watch", self._patch_loops)
         stand_ins.install(
             order.sources, hooks.handlers, lambda path: self._ask(Message("used", path))
         )
@@ -56,9 +55,7 @@ class _Child:
         elif not order.is_worker:
             self._restore_entropy = randomness.seed_from_the_start()
         for name in ("keras", "tf_keras") if order.policy else ():
-            register_post_import_hook(
-                lambda k: k.mixed_precision.set_global_policy(order.policy), name
-            )
+            after_import(name, lambda k: k.mixed_precision.set_global_policy(order.policy))
 
     def _ask(self, question: Any) -> Any:
         from keras_gpuwatch.tune.contain.hooks import unannounced
@@ -68,10 +65,12 @@ class _Child:
 
     def _end_with_the_command(self) -> None:
         """If the command is killed, nothing of the script may go on without it."""
-        from keras_gpuwatch.tune.contain import hooks, processes
+        from keras_gpuwatch.tune.contain import hooks
 
         with hooks.unannounced():
             channel.wait_for_server_to_end(self._address)
+        from keras_gpuwatch.tune.contain import processes  # psutil is on the path by now
+
         processes.end(
             [*processes.family(self._order.root), *processes.marked(VARIABLE, self._address)]
         )

@@ -6,11 +6,13 @@ import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from keras_gpuwatch.backends.keras.call import MODES
+from keras_gpuwatch.after_import import after_import
 from keras_gpuwatch.console import Console
-from keras_gpuwatch.record.report import CallKind
+
+if TYPE_CHECKING:
+    from keras_gpuwatch.record.report import CallKind
 
 MISSING_FRAMEWORK = (
     "keras-gpuwatch needs Keras and a framework. Install one with an extra: "
@@ -30,7 +32,9 @@ def import_keras() -> ModuleType:
         raise ImportError(f"{MISSING_FRAMEWORK} ({error})") from error
 
 
-def patch_keras(around_call: Callable[..., Any], on_begin: Callable[[CallKind, Any], None]) -> None:
+def patch_keras(
+    around_call: Callable[..., Any], on_begin: Callable[["CallKind", Any], None]
+) -> None:
     """Once Keras is imported, send every `fit`, `evaluate` and `predict` through `around_call`.
 
     Args:
@@ -38,10 +42,9 @@ def patch_keras(around_call: Callable[..., Any], on_begin: Callable[[CallKind, A
         on_begin: Takes the kind and the `CallbackList`, before its first hook. A subclass's own
             `fit` gets only this far.
     """
-    from wrapt import register_post_import_hook
 
-    def patch_kind(keras: ModuleType, kind: CallKind) -> None:
-        lists, name = keras.callbacks.CallbackList, f"on_{MODES[kind]}_begin"
+    def patch_kind(keras: ModuleType, kind: "CallKind", mode: str) -> None:
+        lists, name = keras.callbacks.CallbackList, f"on_{mode}_begin"
         method, hook = getattr(keras.Model, kind), getattr(lists, name)
 
         @functools.wraps(method)
@@ -58,8 +61,10 @@ def patch_keras(around_call: Callable[..., Any], on_begin: Callable[[CallKind, A
 
     def patch(keras: ModuleType) -> None:
         with Console().guard("Watching every fit"):
-            for kind in MODES:
-                patch_kind(keras, kind)
+            from keras_gpuwatch.backends.keras.call import MODES
+
+            for kind, mode in MODES.items():
+                patch_kind(keras, kind, mode)
 
     for name in ("keras", "tf_keras"):
-        register_post_import_hook(patch, name)
+        after_import(name, patch)

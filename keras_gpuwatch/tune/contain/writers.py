@@ -10,7 +10,7 @@ import pathlib
 from collections.abc import Callable
 from typing import Any
 
-from wrapt import register_post_import_hook, wrap_function_wrapper
+from keras_gpuwatch.after_import import after_import
 
 Announce = Callable[..., None]  # takes an action, a path, a destination and `os.open`'s flags
 
@@ -94,8 +94,10 @@ def announce_native_writes(announce: Announce) -> None:
         return call(*args, **kwargs)
 
     def wrap_all(name: str, module: Any) -> None:
+        from wrapt import wrap_function_wrapper  # not on the path yet as Python starts
+
         for attribute, how in _CALLS[name].items():
             wrap_function_wrapper(module, attribute, functools.partial(wrapper, *how))
 
     for name in _CALLS:
-        register_post_import_hook(functools.partial(wrap_all, name), name)
+        after_import(name, functools.partial(wrap_all, name))
