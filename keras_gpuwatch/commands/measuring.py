@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from keras_gpuwatch.commands.cli import Refusal
 from keras_gpuwatch.console import printable
 from keras_gpuwatch.tune.command import Command, CommandFailed, contained
-from keras_gpuwatch.tune.contain.keeper import CannotContain
+from keras_gpuwatch.tune.contain.guard import CannotContain
 
 INTERRUPTED = 130
 

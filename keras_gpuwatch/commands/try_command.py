@@ -41,7 +41,7 @@ def run(arguments: Namespace) -> int:
         raise Refusal("interrupted before the fit was measured. Your files are as they were.")
     if arguments.fix:
         offer.write()
-    notes = [*offer.notes, *progress.notes, *command.keeper.notes()]
+    notes = [*offer.notes, *progress.notes, *command.guard.notes()]
     if has_more_fits(progress.sites, reader(0)):
         this, following = arguments.fit, f"`--fit {arguments.fit + 1}`"
         notes.append(

@@ -13,10 +13,9 @@ from types import FrameType, ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
 from keras_gpuwatch.after_import import after_import
-from keras_gpuwatch.tune.contain import channel
-from keras_gpuwatch.tune.orders import VARIABLE, Message, Order
+from keras_gpuwatch.tune.contain.inside import Inside, enter
+from keras_gpuwatch.tune.orders import Message, Order
 
-LOG = "log"
 _BEAT_S = 0.5
 
 
@@ -24,31 +23,31 @@ _BEAT_S = 0.5
 def take_over() -> None:
     """Called as Python starts, so it imports nothing heavy until the script does."""
     try:
-        _Child(os.environ[VARIABLE]).install()
+        _Child(enter()).install()
     except Exception:  # noqa: BLE001
         traceback.print_exc()  # a script that cannot be contained must not run
         os._exit(1)
 
 
 class _Child:
-    def __init__(self, address: str) -> None:
-        self._address, self._beaten, self._is_in_trials = address, 0.0, False
+    def __init__(self, inside: Inside) -> None:
+        self._inside, self._ask = inside, inside.ask
+        self._beaten, self._is_in_trials = 0.0, False
         self._order: Order = self._ask(Message("hello"))
         self._restore_entropy: Callable[[], None] = lambda: None
 
     def install(self) -> None:
         from keras_gpuwatch.backends import randomness, sites
         from keras_gpuwatch.backends.keras.imports import patch_keras
-        from keras_gpuwatch.tune.contain.hooks import Hooks
         from keras_gpuwatch.tune.observe import stand_ins
 
-        order, hooks = self._order, Hooks(self._order.watch_files)
-        hooks.ask = self._ask
-        threading.Thread(target=self._end_with_the_command, daemon=True).start()
+        order = self._order
         patch_keras(self._around_call, lambda kind, callbacks: None)
         after_import("keras_gpuwatch.callbacks.gpu_watch", self._patch_loops)
         stand_ins.install(
-            order.sources, hooks.handlers, lambda path: self._ask(Message("used", path))
+            order.sources,
+            self._inside.audit_handlers,
+            lambda path: self._ask(Message("used", path)),
         )
         if order.task == "try":
             sites.note_sites()
@@ -56,25 +55,6 @@ class _Child:
             self._restore_entropy = randomness.seed_from_the_start()
         for name in ("keras", "tf_keras") if order.policy else ():
             after_import(name, lambda k: k.mixed_precision.set_global_policy(order.policy))
-
-    def _ask(self, question: Any) -> Any:
-        from keras_gpuwatch.tune.contain.hooks import unannounced
-
-        with unannounced():
-            return channel.ask(self._address, question)
-
-    def _end_with_the_command(self) -> None:
-        """If the command is killed, nothing of the script may go on without it."""
-        from keras_gpuwatch.tune.contain import hooks
-
-        with hooks.unannounced():
-            channel.wait_for_server_to_end(self._address)
-        from keras_gpuwatch.tune.contain import processes  # psutil is on the path by now
-
-        processes.end(
-            [*processes.family(self._order.root), *processes.marked(VARIABLE, self._address)]
-        )
-        os._exit(1)
 
     def _is_the_fit(self) -> bool:
         """A fit that a callback makes runs as usual. Any other process that reaches one waits."""
@@ -156,19 +136,9 @@ class _Child:
         return Job(model, arguments, origin, order.scratch, runner, runs)
 
     def _begin(self) -> None:
-        from keras_gpuwatch.tune.contain.hooks import cut_connections
-
         self._is_in_trials = True
         self._restore_entropy()
-        if not self._order.allow_network:
-            cut_connections()
-        log = open(os.path.join(self._order.scratch, LOG), "a", 1, "utf-8", "replace")  # noqa: SIM115
-        for descriptor, stream in enumerate((sys.stdout, sys.stderr), start=1):
-            with contextlib.suppress(AttributeError, OSError, ValueError):
-                stream.flush()
-            if not (os.name == "nt" and os.isatty(descriptor)):  # its streams take only a console
-                os.dup2(log.fileno(), descriptor)
-        sys.stdout = sys.stderr = log
+        self._inside.hide_output()
         gc.freeze()  # each timing begins with a collection, which need not go through the framework
 
     def _run(self, make_job: Callable[[], Any]) -> NoReturn:

@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-VARIABLE = "KERAS_GPUWATCH_TRY"  # holds the address at which the command answers
 Observes = Literal["before", "again", "after"]
 
 
@@ -20,9 +19,7 @@ class Order:
     policy: str | None = None  # a dtype policy, to set before the model is built
     # The command fills in the rest.
     scratch: str = ""
-    root: int = 0  # its child process
     launched_at: float = 0.0
-    watch_files: bool = True
     allow_network: bool = False
     is_worker: bool = False  # whether this process was started during the trials
 

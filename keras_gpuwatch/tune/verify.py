@@ -66,7 +66,7 @@ def _store(command: Command, sources: Sources) -> dict[str, str]:
     """Put each in the scratch folder under its own name, and return the paths."""
     paths = {}
     for path, data in sources.items():
-        folder = tempfile.mkdtemp(dir=command.keeper.scratch)
+        folder = tempfile.mkdtemp(dir=command.guard.scratch)
         paths[path] = os.path.join(folder, os.path.basename(path))
         Path(paths[path]).write_bytes(data)
     return paths
@@ -116,7 +116,7 @@ def _verification(
         assumed = ["An epoch's length is not known, so the speed-up is that of the steps alone."]
     if len(news) == 1:
         assumed.append("The machine's speed is steady: there was time to run each version once.")
-    notes = [*olds[0].notes, *news[0].notes, *command.keeper.notes()]
+    notes = [*olds[0].notes, *news[0].notes, *command.guard.notes()]
     return Verification(
         sameness.training,
         sameness.why,

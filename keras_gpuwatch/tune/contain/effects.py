@@ -3,6 +3,8 @@
 import enum
 from typing import Literal, NamedTuple
 
+VARIABLE = "KERAS_GPUWATCH_TRY"  # holds the address at which the command answers
+
 Action = Literal["write", "create", "remove", "rename", "touch", "claim", "network", "program"]
 
 
@@ -22,3 +24,19 @@ class Answer(enum.Enum):
     ALLOW = "let it happen"
     REFUSE = "make it fail with a permission error"
     DISCARD = "let it seem to happen where that is possible, and otherwise refuse it"
+
+
+class Hello(NamedTuple):
+    """What each Python of the script says first."""
+
+    pid: int
+
+
+class Terms(NamedTuple):
+    """The answer to `Hello`."""
+
+    scratch: str
+    log: str
+    root: int  # the process that was launched
+    watch_files: bool  # whether Python must announce changes of files, as the kernel does not
+    allow_network: bool

@@ -142,6 +142,15 @@ def supervised(start: Callable[[Supervisor | None], T], decide: Decide) -> T:
         return inside.submit(confined).result()
 
 
+def is_available() -> bool:
+    """Return whether this system lets us install the filter."""
+    with ThreadPoolExecutor(1) as inside:
+        listener = inside.submit(_install_filter).result()
+    if listener is not None:
+        os.close(listener)
+    return listener is not None
+
+
 def _install_filter() -> int | None:
     """Return the descriptor on which calls are announced."""
     release = [int(part) for part in re.findall(r"\d+", platform.release())[:2]]
