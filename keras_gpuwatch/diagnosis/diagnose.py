@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.causes import Cause, findings
 from keras_gpuwatch.diagnosis.facts import working_s
+from keras_gpuwatch.diagnosis.forecast import forecast
 from keras_gpuwatch.diagnosis.input_stats import input_comes_first, input_loss_s, input_stats
 from keras_gpuwatch.diagnosis.rules import (
     between,
@@ -22,8 +24,10 @@ from keras_gpuwatch.diagnosis.rules import (
     repeats,
     slowdown,
 )
+from keras_gpuwatch.diagnosis.time_parts import part_s
 from keras_gpuwatch.record.model import scaled_to
 from keras_gpuwatch.record.report import Report, Verdict
+from keras_gpuwatch.record.timing import PartId
 
 # Causes of the same wait cost the same. Then the earlier one here comes first: work that need not
 # be done at all, then the cause that is most particular.
@@ -75,24 +79,45 @@ def diagnose(report: Report) -> Report:
     report = replace(report, input_wait_is_lower_bound=competes, memory=memory.with_peak(report))
     step_ms = report.step_ms.compute or report.step_ms.total
     report = replace(report, layer_times=scaled_to(report.layer_times, step_ms))
-    report = replace(report, verdict=_verdict(report))
+    report = replace(report, verdict=_verdict(report), forecast=forecast(report))
     return replace(report, findings=findings(report, (c for rule in RULES for c in rule(report))))
+
+
+class Overhead(NamedTuple):
+    """Time that is lost around the model's work."""
+
+    finding: str  # the id of the finding that explains it
+    part: PartId
+    seconds: float
+
+
+def largest_overhead(report: Report) -> Overhead:
+    """Return the loss that the headline of an `overhead_bound` call names."""
+    return max(_overheads(report), key=lambda overhead: overhead.seconds)
+
+
+def _overheads(report: Report) -> list[Overhead]:
+    callbacks_s = part_s(report, "callbacks")
+    recompile_s, dispatch_s = part_s(report, "recompile"), dispatch.dispatch_s(report)
+    if input_comes_first(report):  # what is saved in the steps would only become waiting
+        callbacks = report.time_detail.callbacks
+        callbacks_s -= sum(callback.in_hooks_s("on_train_batch") for callback in callbacks)
+        recompile_s = dispatch_s = 0.0
+    dispatching = "eager_step" if report.environment.settings.eager else "small_steps"
+    return [
+        Overhead("slow_callback", "callbacks", callbacks_s),
+        Overhead("validation_heavy", "validation", part_s(report, "validation")),
+        Overhead("short_epochs", "between_epochs", between.epoch_gaps_s(report)),
+        Overhead("iterator_stall", "stalls", part_s(report, "stalls")),
+        Overhead("recompiling", "recompile", recompile_s),
+        Overhead(dispatching, "compute", dispatch_s),
+    ]
 
 
 def overheads(report: Report) -> dict[str, float]:
     """The seconds lost around the model's work, by the id of the finding that explains them."""
-    time, detail = report.time_s, report.time_detail
-    callbacks_s, in_steps = time.callbacks or 0.0, not input_comes_first(report)
-    if not in_steps:  # what is saved there would only become waiting
-        callbacks_s -= sum(callback.in_hooks_s("on_train_batch") for callback in detail.callbacks)
-    dispatching = "eager_step" if report.environment.settings.eager else "small_steps"
-    return {
-        "slow_callback": callbacks_s,
-        "validation_heavy": time.validation or 0.0,
-        "short_epochs": between.epoch_gaps_s(report),
-        "recompiling": (time.recompile or 0.0) if in_steps else 0.0,
-        dispatching: dispatch.dispatch_s(report) if in_steps else 0.0,
-    }
+    lost = _overheads(report)
+    return {loss.finding: loss.seconds for loss in lost if loss.part != "stalls"}
 
 
 def _verdict(report: Report) -> Verdict:

@@ -8,8 +8,18 @@ from keras_gpuwatch.record.codec import ReportError, decode, encode
 from keras_gpuwatch.record.devices import Devices
 from keras_gpuwatch.record.inputs import Inputs
 from keras_gpuwatch.record.model import FrozenPart, LayerTime, Memory, OutOfMemory
+from keras_gpuwatch.record.places import CostlyOp, SlowLine, Standstill
 from keras_gpuwatch.record.source import Source
-from keras_gpuwatch.record.timing import Calls, FitSeconds, StepMs, StepSpan, TimeDetail
+from keras_gpuwatch.record.timing import (
+    Calls,
+    FitSeconds,
+    Forecast,
+    PartId,
+    Progress,
+    StepMs,
+    StepSpan,
+    TimeDetail,
+)
 from keras_gpuwatch.record.trials import Trials
 
 FORMAT_VERSION = 1
@@ -17,6 +27,7 @@ FORMAT_VERSION = 1
 Verdict = Literal["input_bound", "overhead_bound", "compute_bound", "too_short"]
 CallKind = Literal["fit", "evaluate", "predict"]
 Severity = Literal["info", "warning", "critical"]
+CostIs = Literal["about", "at least", "up to"]
 
 
 @dataclass(frozen=True)
@@ -32,6 +43,9 @@ class Finding:
     time_lost_s: float | None = None  # what ranks it; rough where `speedup` is None
     speedup_basis: Literal["bound", "measured"] | None = None
     trial: str | None = None  # the id under which `keras-gpuwatch try` measures the fix
+    part: PartId | None = None  # the part of the call's time in which its cost lies
+    cost_s: float | None = None  # in the time of `Report.forecast`, or else in the time so far
+    cost_is: CostIs | None = None
 
 
 @dataclass(frozen=True)
@@ -167,6 +181,11 @@ class Report:
     last_step_at: str | None = None  # when a step, of training or of validation, last finished
     trials: Trials | None = None
     source: Source = field(default_factory=Source)
+    progress: Progress | None = None  # None for a hand-written loop
+    forecast: Forecast | None = None
+    slow_lines: tuple[SlowLine, ...] = ()  # costliest first
+    standstill: Standstill | None = None
+    costly_ops: tuple[CostlyOp, ...] = ()  # costliest first
 
     def to_dict(self) -> dict[str, Any]:
         """Return the report as JSON values."""

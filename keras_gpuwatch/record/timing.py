@@ -1,6 +1,24 @@
 """Where the time of a step and of a whole fit went. None means "not measured"."""
 
 from dataclasses import dataclass, field
+from typing import Literal
+
+# The owners of a call's seconds. `diagnosis/time_parts.py` gives each its time.
+PartId = Literal[
+    "input_wait",
+    "compute",
+    "callbacks",
+    "validation",
+    "compile",
+    "recompile",
+    "between_epochs",
+    "stalls",
+    "unfinished_step",
+    "setup",
+    "watcher",
+    "other",
+]
+NotYetKnown = Literal["validation", "epoch_end", "cache"]
 
 
 @dataclass(frozen=True)
@@ -69,6 +87,7 @@ class Validation:
     # Up to 0.2.0, that wait was part of `input_wait_s`.
     starting_s: float | None = None
     compute_s: float | None = None  # the steps, less their wait and their compiling
+    later_run_s: float | None = None  # the mean of the finished runs after the first
 
 
 @dataclass(frozen=True)
@@ -89,6 +108,7 @@ class TimeDetail:
     copy_ms: float | None = None
     capture_drag_s: float | None = None  # part of `watcher`: what captures added to their steps
     setup_s: float | None = None  # part of `other`: the call up to its first epoch, if seen
+    unfinished_step_s: float | None = None  # part of `other`: a step that is open, or that failed
     # Parts of `input_wait`:
     input_restart_s: float | None = None  # starting and stopping each epoch's loader
     loader_hooks_s: float | None = None  # of that, in the loader's own epoch hooks
@@ -107,6 +127,30 @@ class TimeDetail:
     latest_fetches_ms: tuple[float, ...] = ()
     fetch_with_profiled_ms: float | None = None
     first_step_stall_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far a call of Keras's has got, of what it plans."""
+
+    planned_epochs: int  # without those that `initial_epoch` skips
+    planned_epoch_steps: int | None = None  # None where Keras does not know
+    validates: bool = False
+    ended_epochs: int = 0
+    ended_steps: int = 0  # in those epochs
+    ended_validations: int = 0
+    epoch_steps: tuple[int, ...] = ()  # of the first few epochs that ended
+
+
+@dataclass(frozen=True)
+class Forecast:
+    """The whole call if it runs its planned epochs: its time so far, and the rest at its pace."""
+
+    total_s: float
+    avoidable_s: float  # in which the model stands still for input, callbacks or overhead
+    epochs: int = 1
+    parts_s: dict[str, float] = field(default_factory=dict)  # by `PartId`; they add up to `total_s`
+    left_out: tuple[NotYetKnown, ...] = ()
 
 
 @dataclass(frozen=True)

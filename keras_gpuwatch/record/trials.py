@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from keras_gpuwatch.record.places import SlowLine as SlowLine
+
 Outcome = Literal["faster", "no_gain", "slower", "failed", "skipped"]
 Training = Literal["identical", "equivalent", "different", "unknown"]
 
@@ -65,14 +67,6 @@ class Trial:
     why: str | None = None
     covered: str | None = None
     left_out: str | None = None  # why a trial that is faster is not part of `best`
-
-
-@dataclass(frozen=True)
-class SlowLine:
-    file: str
-    line: int
-    text: str
-    share: float  # of the time in the user's loaders and callbacks
 
 
 @dataclass(frozen=True)
