@@ -91,7 +91,7 @@ def test_every_finding_has_a_section_and_every_section_a_finding():
 
 
 def test_every_trial_is_described():
-    assert TRIALS.keys() - words_in_code("docs/try.md") == set()
+    assert TRIALS.keys() - words_in_code("docs/fixes.md") == set()
 
 
 def test_the_reference_has_every_public_name_argument_and_variable():

@@ -16,7 +16,7 @@ from keras_gpuwatch.tune.live.fit_setup import is_arrays
 from keras_gpuwatch.tune.live.job import Job, Origin, fit_runner
 from keras_gpuwatch.tune.live.object_state import ObjectState
 from keras_gpuwatch.tune.live.variants import CannotApply
-from keras_gpuwatch.tune.patch.patch import make_patch, read_cell
+from keras_gpuwatch.tune.patch.patch import FitEdits, make_patch, read_cell
 from keras_gpuwatch.tune.progress import NO_TIME, SECONDS, Progress, parse_only
 from keras_gpuwatch.tune.results import Results, edits_of, results_of
 from keras_gpuwatch.tune.session import Session
@@ -108,7 +108,9 @@ def try_changes(
     if progress.finished:
         why_not_run = f"It needs the script run again, so use {_COMMAND}."
     patch = make_patch(
-        edits_of(progress, best_ids(progress)), progress.sites, progress.report, read_cell
+        [FitEdits(progress.sites, progress.report, edits_of(progress, best_ids(progress)))],
+        (),
+        read_cell,
     )
     results = results_of(progress, ids, why_not_run).with_trials(notes=notes, patch=patch.text)
     return results.saved(progress.log_dir)

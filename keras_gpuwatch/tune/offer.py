@@ -9,7 +9,7 @@ from keras_gpuwatch.tune.best import best_ids, plan_of
 from keras_gpuwatch.tune.command import Command, CommandFailed
 from keras_gpuwatch.tune.pairs import WORTHWHILE
 from keras_gpuwatch.tune.patch import git
-from keras_gpuwatch.tune.patch.patch import Patch, Read, make_patch, shown, write
+from keras_gpuwatch.tune.patch.patch import FitEdits, Patch, Read, make_patch, shown, write
 from keras_gpuwatch.tune.patch.source_file import ByHand
 from keras_gpuwatch.tune.progress import Progress
 from keras_gpuwatch.tune.results import edits_of
@@ -38,7 +38,9 @@ class Offer:
         altering = [one for one in progress.trials if one.id in every and one.changes_training]
         ids = every if unsafe else best_ids(progress)
         whole, first = (
-            make_patch(edits_of(progress, chosen), progress.sites, progress.report, read)
+            make_patch(
+                [FitEdits(progress.sites, progress.report, edits_of(progress, chosen))], (), read
+            )
             for chosen in (ids, ids[:1])
         )
         self.by_hand = whole.by_hand

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Literal, NamedTuple
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.changes import model, stages
+from keras_gpuwatch.diagnosis.changes import bounds, model, stages
 from keras_gpuwatch.diagnosis.changes.advice import Advice, Refused, unless_refused
 from keras_gpuwatch.diagnosis.changes.cache import cache
 from keras_gpuwatch.diagnosis.changes.workers import loader_workers, more_workers
@@ -24,6 +24,7 @@ _SMALL_STEP_MS = 20
 class TrialKind(NamedTuple):
     title: str  # shown where it is not tried
     propose: Proposal
+    bound: Callable[[Report, float], float]  # see `most_saved`
     role: Role = "fix"
     loss: str | None = None  # of the fixes for one loss, only the best is kept
 
@@ -68,32 +69,55 @@ def _no_autotune(report: Report) -> Advice:
     return Advice(text, "no_autotune", changes=changes)
 
 
+def _other_compilation(report: Report) -> list[Advice]:
+    """Of a model that is compiled already, all that is left to measure is turning that off."""
+    if without := unless_refused(model.no_jit_compile, report):
+        return [without]
+    return model.jit_compile(report)
+
+
+def _of_input(title: str, propose: Callable[[InputStats], Advice | list[Advice]]) -> TrialKind:
+    return TrialKind(title, _for_training(propose), bounds.input_wait, loss="input")
+
+
 TRIALS = {
-    "loader_workers": TrialKind(
-        "Workers for the loader", _for_training(loader_workers), loss="input"
+    "loader_workers": _of_input("Workers for the loader", loader_workers),
+    "cache": _of_input("A cache after the slow stage", cache),
+    "parallel_map": _of_input("Parallel calls for the slow stage", stages.parallel_map),
+    "batch_before_map": _of_input("`batch` before the slow stage", stages.batch_before_map),
+    "move_stage": _of_input("A later stage before the slow one", stages.move_stage),
+    "prefetch": _of_input("A last `prefetch`", stages.prefetch),
+    "validation_input": TrialKind(
+        "Faster input for validation", validation_input, bounds.validation
     ),
-    "cache": TrialKind("A cache after the slow stage", _for_training(cache), loss="input"),
-    "parallel_map": TrialKind(
-        "Parallel calls for the slow stage", _for_training(stages.parallel_map), loss="input"
+    "validation_batch_size": TrialKind(
+        "Larger validation batches", model.validation_batch_size, bounds.validation
     ),
-    "batch_before_map": TrialKind(
-        "`batch` before the slow stage", _for_training(stages.batch_before_map), loss="input"
+    "no_autotune": TrialKind("tf.data without its autotuner", _no_autotune, bounds.everything),
+    "steps_per_execution": TrialKind(
+        "Several steps per execution", model.steps_per_execution, bounds.steps
     ),
-    "move_stage": TrialKind(
-        "A later stage before the slow one", _for_training(stages.move_stage), loss="input"
+    "jit_compile": TrialKind("A compiled step", _other_compilation, bounds.steps),
+    "no_jit_compile": TrialKind("A step without XLA", model.no_jit_compile, bounds.steps),
+    "mixed_precision": TrialKind("Mixed precision", model.mixed_precision, bounds.steps, "unsafe"),
+    "batch_size": TrialKind("A larger batch", model.batch_size, bounds.everything, "unsafe"),
+    "without_callback": TrialKind(
+        "No costly callback", model.without_callback, bounds.callbacks, "question"
     ),
-    "prefetch": TrialKind("A last `prefetch`", _for_training(stages.prefetch), loss="input"),
-    "validation_input": TrialKind("Faster input for validation", validation_input),
-    "validation_batch_size": TrialKind("Larger validation batches", model.validation_batch_size),
-    "no_autotune": TrialKind("tf.data without its autotuner", _no_autotune),
-    "steps_per_execution": TrialKind("Several steps per execution", model.steps_per_execution),
-    "jit_compile": TrialKind("A compiled step", model.jit_compile),
-    "mixed_precision": TrialKind("Mixed precision", model.mixed_precision, "unsafe"),
-    "batch_size": TrialKind("A larger batch", model.batch_size, "unsafe"),
-    "without_callback": TrialKind("No costly callback", model.without_callback, "question"),
-    "ready_batches": TrialKind("Batches from memory", model.ready_batches, "question"),
-    "on_cpu": TrialKind("The same job on the CPU", model.on_cpu, "question"),
+    "ready_batches": TrialKind(
+        "Batches from memory", model.ready_batches, bounds.everything, "question"
+    ),
+    "on_cpu": TrialKind("The same job on the CPU", model.on_cpu, bounds.everything, "question"),
 }
+
+
+def most_saved(trial_id: str, report: Report, validation_share: float) -> float:
+    """The largest share of the fit, without its first compilation, that the trial could save.
+
+    Args:
+        validation_share: Validation's share of a full epoch, which a report of a cut one lacks.
+    """
+    return min(TRIALS[trial_id].bound(report, validation_share), 1.0)
 
 
 def propose(trial_id: str, report: Report) -> list[Advice]:
@@ -120,7 +144,8 @@ def worth_trying(report: Report, validation_share: float) -> list[str]:
         is_small = (report.step_ms.compute or 0.0) < _SMALL_STEP_MS
         likely = ["steps_per_execution"] if is_small else []
         if report.verdict != "input_bound":
-            likely += ["jit_compile", "batch_size"]
+            is_jitted = unless_refused(model.no_jit_compile, report) is not None
+            likely += ["no_jit_compile" if is_jitted else "jit_compile", "batch_size"]
             likely += ["mixed_precision", "on_cpu"] if is_on_gpu(report) else []
         ids += [one for one in likely if unless_refused(TRIALS[one].propose, report)]
     return in_running_order(list(dict.fromkeys(ids)))

@@ -43,6 +43,18 @@ def jit_compile(report: Report) -> list[Advice]:
     return ways
 
 
+def no_jit_compile(report: Report) -> Advice:
+    """XLA has slow kernels for some ops, and compiles anew for each shape."""
+    settings = report.environment.settings
+    _require_fit(report)
+    if not settings.jit_compile or settings.eager:
+        raise Refused("the model is not compiled that way")
+    if settings.backend == "jax":
+        raise Refused("without XLA, JAX runs op by op")
+    text = f"Pass `jit_compile=False` to {_compile(report)}."
+    return Advice(text, "no_jit_compile", {"jit_compile": False}, (changes.Compile(False),))
+
+
 def steps_per_execution(report: Report) -> Advice:
     """Keras 3 never cuts an epoch's last execution, so the count must divide what was asked for."""
     settings, traits = report.environment.settings, report.devices.model
@@ -146,6 +158,9 @@ def validation_batch_size(report: Report) -> Advice:
         raise Refused("with `validation_steps`, larger batches would validate on other samples")
     if settings.validation_batch_size or not settings.batch_size:
         raise Refused("the fit has a `validation_batch_size` already")
+    validation = report.time_detail.validation
+    if validation and validation.runs and validation.steps <= validation.runs:
+        raise Refused("one batch holds all of the validation data already")
     fits = _LARGEST_VALIDATION_MIB / (report.inputs.batch_mib or _LARGEST_VALIDATION_MIB)
     size = settings.batch_size * (16 if fits >= 1000 else 4 if fits >= 4 else 2)
     text = f"Pass `validation_batch_size={size}` to `fit`{at(report.source.place)}."

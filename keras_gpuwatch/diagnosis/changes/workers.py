@@ -87,6 +87,7 @@ def _advice(stats: InputStats, count: int, processes: bool) -> Advice:
         queue if queue > thresholds.QUEUE_BATCHES and loader.kind != "DataLoader" else None,
         _torch_threads(stats, count),
         builds_first=in_keras3 and is_training and reads_ahead and not loader.workers,
+        of_fit=settings.keras2 and loader.kind != "DataLoader",
     )
     parts, can_be_tried = [], loader.kind != "generator"
     if loader.kind == "DataLoader":

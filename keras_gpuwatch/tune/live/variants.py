@@ -106,13 +106,13 @@ class Variants:
         model = self._model
         if variant.compiled:
             overrides.set(model, "_run_eagerly", False)
+            overrides.set(model, "_jit_compile", variant.jit_compile)
             if model.run_eagerly:
                 raise CannotApply("the model still runs eagerly")
         if variant.jit_compile:
             trainer = None if self._keras2 else private_module("keras.src.trainers.trainer")
             if trainer is not None and not trainer.model_supports_jit(model):
                 raise CannotApply("Keras would ignore `jit_compile=True` for this model")
-            overrides.set(model, "_jit_compile", True)
         if variant.steps_per_execution and self._keras2:
             count = private(model, "_steps_per_execution")
             undo.callback(count.assign, int(count.numpy()))
@@ -139,14 +139,16 @@ class Variants:
         for step in ("train_step", "test_step"):
             overrides.wrap(model, step, lambda own, *args, **kwargs: own(*args, **kwargs))
         if name == "mixed_float16":  # as `compile` would
-            scaler = keras.optimizers.LossScaleOptimizer
-            self._scaler = self._scaler or scaler(_new_optimizer(model.optimizer))
-            overrides.set(model, "optimizer", self._scaler)
+            self._scale_loss(overrides)
 
-
-def _new_optimizer(optimizer: Any) -> Any:
-    """One like it, with no state."""
-    config, rate = optimizer.get_config(), private(optimizer, "_learning_rate")
-    if callable(rate) and "learning_rate" in config:  # a schedule may be of the user's own class
-        config["learning_rate"] = rate
-    return type(optimizer).from_config(config)
+    def _scale_loss(self, overrides: Overrides) -> None:
+        """Wrap the model's own optimizer, since a second one's slots might not fit beside its."""
+        model, optimizer = self._model, self._model.optimizer
+        scaler = keras_of(model).optimizers.LossScaleOptimizer
+        if isinstance(optimizer, scaler):
+            return
+        overrides.set(optimizer, "loss_scale_factor", None)
+        if optimizer.built:
+            overrides.set(optimizer, "build", lambda variables: None)
+        self._scaler = self._scaler or scaler(optimizer)
+        overrides.set(model, "optimizer", self._scaler)

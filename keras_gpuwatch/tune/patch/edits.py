@@ -212,8 +212,10 @@ class Editor:
             file.remove_keyword(
                 call, "run_eagerly", "jit_compile=True" if change.jit and not has_jit else ""
             )
-        elif not change.jit:
+        elif change.was_eager and not change.jit:
             raise ByHand("something other than `compile` makes it run eagerly")
+        elif not change.jit:
+            file.set_argument(call, "jit_compile", "False")
         if change.jit and (has_jit or not runs_eagerly):
             file.set_argument(call, "jit_compile", "True")
 

@@ -12,6 +12,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from keras_gpuwatch.record.changes import Change
 from keras_gpuwatch.record.report import Report
@@ -20,6 +21,12 @@ from keras_gpuwatch.tune.patch.edits import Editor, other_fits
 from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile
 
 Read = Callable[[str], bytes]  # a file's source, or `ByHand`
+
+
+class FitEdits(NamedTuple):
+    sites: Sites
+    report: Report
+    edits: Sequence[tuple[str, tuple[Change, ...]]]  # each with its words and its changes
 
 
 @dataclass(frozen=True)
@@ -49,10 +56,13 @@ class Patch:
         return self.diff.decode("utf-8", "replace") or None
 
 
-def make_patch(
-    edits: Sequence[tuple[str, tuple[Change, ...]]], sites: Sites, report: Report, read: Read
-) -> Patch:
-    """Each edit is its words and its changes, and is made whole or not at all."""
+def make_patch(fits: Sequence[FitEdits], others: Sequence[Sites], read: Read) -> Patch:
+    """Make the edits of all fits. Each is made whole or not at all, and those that coincide once.
+
+    Args:
+        others: The sites of the script's other calls of `fit`, `evaluate` and `predict`.
+        read: Returns a source by its name, be that a file or a notebook's cell.
+    """
     files: dict[str, SourceFile] = {}
 
     def source(path: str) -> SourceFile:
@@ -60,7 +70,8 @@ def make_patch(
         return files.get(real) or files.setdefault(real, _parsed(read(real)))
 
     made, by_hand = [], []
-    for words, changes in edits:
+    edits = [(fit, *edit) for fit in fits for edit in fit.edits]
+    for (sites, report, _), words, changes in edits:
         before = {file: (list(file.splices), dict(file.keywords)) for file in files.values()}
         try:
             for change in changes:
@@ -75,8 +86,8 @@ def make_patch(
     versions = {path: (file.data, file.edited()) for path, file in files.items()}
     return Patch(
         {path: pair for path, pair in versions.items() if pair[0] != pair[1]},
-        tuple(made),
-        tuple(by_hand),
+        tuple(dict.fromkeys(made)),
+        tuple(dict.fromkeys(by_hand)),
     )
 
 

@@ -12,7 +12,7 @@ import pytest
 from keras_gpuwatch.record import changes as kinds
 from keras_gpuwatch.record.inputs import Loader, Stage
 from keras_gpuwatch.record.source import Site, Sites, Source
-from keras_gpuwatch.tune.patch.patch import has_more_fits, make_patch, reader, write
+from keras_gpuwatch.tune.patch.patch import FitEdits, has_more_fits, make_patch, reader, write
 from keras_gpuwatch.tune.patch.source_file import ByHand, name_of
 from tests.support.records import fit
 
@@ -42,7 +42,9 @@ def patched(source, *changes, loader=None, keras2=False, **how):
     data = source if isinstance(source, bytes) else source.encode()
     Path("train.py").write_bytes(data)
     report = replace(fit(loader=loader or Loader(), keras2=keras2), source=Source(model="model"))
-    return make_patch([("Do it.", changes)], sites_in(data, **how), report, reader(0))
+    return make_patch(
+        [FitEdits(sites_in(data, **how), report, [("Do it.", changes)])], (), reader(0)
+    )
 
 
 def edited(source, *changes, **how):
@@ -161,7 +163,11 @@ def test_a_shared_helper_is_edited_only_where_that_suits_every_caller():
     [
         ("m.compile(**options)", kinds.Compile(True), "`**`"),
         ("m.compile(run_eagerly=args.debug)", kinds.Compile(True), "`args.debug`"),
-        ("m.compile(\n  run_eagerly=True,  # for print\n)", kinds.Compile(False), "a comment"),
+        (
+            "m.compile(\n  run_eagerly=True,  # for print\n)",
+            kinds.Compile(False, True),
+            "a comment",
+        ),
         (
             "m.compile()\nm.fit(a)\nm.fit(b, steps_per_epoch=5)",
             kinds.StepsPerExecution(8),
