@@ -99,6 +99,10 @@ def ignoring(*kinds: type[Exception]) -> Iterator[None]:
         pass_on_interruption(error)
 
 
+class AlreadySaid(Exception):
+    """A part is off, and the user has been told why."""
+
+
 class Console:
     """The voice of one watched fit. Safe to use from any thread, and it takes no lock.
 
@@ -143,6 +147,9 @@ class Console:
     def failed(self, part: str, error: BaseException) -> None:
         """Warn that `part` has failed. Every `except` for our own faults must call this."""
         pass_on_interruption(error)
+        if isinstance(error, AlreadySaid):
+            self._is_new(part)
+            return
         self.log_through(functools.partial(logger.debug, "%s failed", part, exc_info=error))
         cause = f"{type(error).__name__}: {error}"
         if self._is_new(cause):  # one fault may take several parts down

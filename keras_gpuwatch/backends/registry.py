@@ -7,18 +7,31 @@ from typing import Any, cast
 
 from keras_gpuwatch.backends.adapter import Adapter
 from keras_gpuwatch.backends.devices import DeviceView
+from keras_gpuwatch.backends.private import check, why_off
+from keras_gpuwatch.backends.private_names import Feature
 
 BACKENDS = ("tensorflow", "jax", "torch")
 
 
+def check_private_names(model: Any = None) -> None:
+    """Turn off what needs a private name that the model's framework, or else Keras's, has lost."""
+    check(_framework_of(model))
+
+
 def adapter_for(model: Any, clock: Callable[[], float]) -> Adapter:
+    """Return the adapter for the model's framework, or the plain one if we have none."""
+    check_private_names(model)
     name = _framework_of(model)
-    kind = _module(name, "adapter").ADAPTER if name in BACKENDS else Adapter
-    return cast(Adapter, kind(model, clock))
+    if name not in BACKENDS or why_off(Feature.BACKEND):
+        return Adapter(model, clock)
+    return cast(Adapter, _module(name, "adapter").ADAPTER(model, clock))
 
 
 def devices_for(backend: str | None) -> DeviceView | None:
-    return cast(DeviceView, _module(backend, "devices")) if backend in BACKENDS else None
+    """Return what tells where a backend's tensors are, or None where that cannot be told."""
+    if backend not in BACKENDS or why_off(Feature.BACKEND) or why_off(Feature.PLACEMENT):
+        return None
+    return cast(DeviceView, _module(backend, "devices"))
 
 
 def _module(backend: str | None, name: str) -> Any:

@@ -10,6 +10,9 @@ from keras_gpuwatch.backends.keras import call as keras_call
 from keras_gpuwatch.backends.keras.call import FrameEnd, KerasCall
 from keras_gpuwatch.backends.keras.feed import Feed
 from keras_gpuwatch.backends.keras.hooks import ListHooks, is_hooked
+from keras_gpuwatch.backends.private import require
+from keras_gpuwatch.backends.private_names import Feature
+from keras_gpuwatch.backends.registry import check_private_names
 from keras_gpuwatch.record.report import CallKind
 from keras_gpuwatch.watch.call_sites import CallSite
 from keras_gpuwatch.watch.origin import Origin
@@ -70,6 +73,10 @@ def attach(
     """
     if options.flag() is False:
         return None
+    check_private_names()
+    require(Feature.WATCHING)
+    if member is None:
+        require(Feature.FLAG)
     call = keras_call.find_call(kind, member, callback_list)
     own_run = member.outcome.run if member else None
     for run in running():

@@ -10,6 +10,8 @@ from typing import Any
 from keras_gpuwatch.backends.adapter import Adapter
 from keras_gpuwatch.backends.keras import layers
 from keras_gpuwatch.backends.keras.frozen import frozen_part
+from keras_gpuwatch.backends.private import require
+from keras_gpuwatch.backends.private_names import Feature
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.diagnosis.rules.layers import FUSED_IN_TORCH
 from keras_gpuwatch.measure.captures import Captures, Profiler
@@ -113,6 +115,7 @@ class Capturing:
             from keras_gpuwatch.backends.torch.layer_clock import LayerClock
 
             return LayerClock(self._adapter.model)
+        require(Feature.PROFILING)
         if reason in ("requested", "layers"):
             return self._adapter.profiler()
         from keras_gpuwatch.backends.tensorflow.profiler import TensorFlowProfiler

@@ -177,7 +177,7 @@ def a_loader_with_workers():
 
 @program
 def no_private_name_has_moved_in_any_of_these():
-    print([message for message in WARNINGS if "NameMoved" in message])
+    print([message for message in WARNINGS if "newer keras-gpuwatch" in message])
 
 
 @program

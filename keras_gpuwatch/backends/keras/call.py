@@ -9,7 +9,8 @@ from typing import Any
 
 from keras_gpuwatch.backends.adapter import is_keras_own
 from keras_gpuwatch.backends.places import in_framework
-from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.backends.private import private, require
+from keras_gpuwatch.backends.private_names import Feature
 from keras_gpuwatch.record.report import CallKind
 
 MODES: dict[CallKind, str] = {"fit": "train", "evaluate": "test", "predict": "predict"}
@@ -132,7 +133,12 @@ def has_hook(callback: Any, hook: str) -> bool:
     """Whether a callback overrides the hook, or the older name that Keras calls from it."""
     names = (hook, hook.replace("train_batch", "batch"))
     methods = (getattr(callback, name, None) for name in names)
-    return any(method and not private(method, "_is_default") for method in methods)
+    return any(method and not _is_empty_hook(method) for method in methods)
+
+
+def _is_empty_hook(method: Any) -> bool:
+    """Whether a method is that of Keras's base class, which does nothing."""
+    return is_keras_own(method) and getattr(method, "__qualname__", "").startswith("Callback.")
 
 
 def with_batch_hooks(callbacks: Iterable[Any], *hooks: str) -> list[Any]:
@@ -160,6 +166,7 @@ def plans_to_profile(callback: Any) -> bool:
 
 def optimizer_steps(model: Any) -> int:
     """Batches that the optimizer has seen. `iterations` is divided under gradient accumulation."""
+    require(Feature.STEP_AXIS)
     optimizer = getattr(model, "optimizer", None)
     optimizer = getattr(optimizer, "inner_optimizer", optimizer)
     count = private(optimizer, "_iterations")

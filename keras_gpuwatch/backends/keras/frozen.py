@@ -9,6 +9,8 @@ from keras_gpuwatch.backends.keras.layers import (
     is_keras,
     is_users_code,
 )
+from keras_gpuwatch.backends.private import why_off
+from keras_gpuwatch.backends.private_names import Feature
 from keras_gpuwatch.measure.step import dtype_name, leaves, size_mib
 from keras_gpuwatch.record.model import FrozenPart
 
@@ -18,6 +20,8 @@ _DRAWS = ("rand", "dropout", "noise", "seed")
 
 def frozen_part(model: Any) -> FrozenPart | None:
     """None where it has no weights, or where the model is a class whose order cannot be read."""
+    if why_off(Feature.MODEL):
+        return None
     if not is_keras(model, "Model") or not model.built or not model.non_trainable_weights:
         return None
     walk = _Walk()

@@ -18,7 +18,9 @@ from keras_gpuwatch.backends.keras.call import MODES, FrameEnd, KerasCall, has_h
 from keras_gpuwatch.backends.keras.callback_times import CallbackTimes
 from keras_gpuwatch.backends.keras.feed import Feed
 from keras_gpuwatch.backends.overrides import NameMoved, Overrides
-from keras_gpuwatch.console import Console
+from keras_gpuwatch.backends.private import require
+from keras_gpuwatch.backends.private_names import Feature
+from keras_gpuwatch.console import AlreadySaid, Console
 from keras_gpuwatch.measure.listener import Listener
 
 _Slot = tuple[dict[str, Any], str]  # where Keras looks up the function that it is about to call
@@ -90,8 +92,9 @@ class ListHooks:
                 self._overrides.set(owner, name, hook)
         self._choose_batch_hooks()
         try:
+            require(Feature.INPUT_WAIT)
             self._feed.install(self._overrides)
-        except NameMoved as error:
+        except (AlreadySaid, NameMoved) as error:
             self._lose_sight_of_fetch(error)
 
     def has_ended(self) -> bool:

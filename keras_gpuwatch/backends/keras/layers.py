@@ -10,7 +10,8 @@ from typing import Any
 
 from keras_gpuwatch.backends.adapter import is_keras_own
 from keras_gpuwatch.backends.keras.xla import refuses_xla_for_any_model
-from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.backends.private import private, why_off
+from keras_gpuwatch.backends.private_names import Feature
 from keras_gpuwatch.measure.step import leaves
 from keras_gpuwatch.record.devices import LayerNote, ModelTraits
 from keras_gpuwatch.record.model import ModelParts, Sequences
@@ -92,7 +93,7 @@ def optimizer_variables(model: Any) -> list[Any]:
 
 
 def traits(model: Any, backend: str | None) -> ModelTraits | None:
-    if not is_keras(model, "Layer"):
+    if why_off(Feature.MODEL) or not is_keras(model, "Layer"):
         return None
     every = every_layer(model)
     # On JAX and torch, any mask rules cuDNN out, whatever the arguments are.
@@ -128,7 +129,7 @@ def is_under_strategy(model: Any) -> bool:
 
 
 def parts(model: Any, frozen: tuple[str, ...] = ()) -> ModelParts | None:
-    if not is_keras(model, "Model"):
+    if why_off(Feature.MODEL) or not is_keras(model, "Model"):
         return None
     losses = private(model, "compiled_loss._losses") or ()  # Keras 2 scopes each by its name
     return ModelParts(
@@ -143,6 +144,8 @@ def parts(model: Any, frozen: tuple[str, ...] = ()) -> ModelParts | None:
 
 def sequences(model: Any) -> Sequences | None:
     """None where no layer works along a sequence."""
+    if why_off(Feature.MODEL):
+        return None
     every = every_layer(model) if is_keras(model, "Model") else []
     tokens = [layer for layer in every if is_keras(layer, "Embedding")]
     flattened = any(is_keras(layer, "Flatten") for layer in every)

@@ -6,7 +6,8 @@ from types import GeneratorType
 from typing import Any
 
 from keras_gpuwatch.backends.places import place
-from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.backends.private import private, why_off
+from keras_gpuwatch.backends.private_names import Feature
 from keras_gpuwatch.measure.step import leaves
 from keras_gpuwatch.record.inputs import Loader
 
@@ -14,6 +15,8 @@ from keras_gpuwatch.record.inputs import Loader
 def describe_loader(data: Any, arguments: dict[str, Any], backend: str | None) -> Loader:
     """`arguments` are those of `fit`, where Keras 2 takes its workers; none for a loop."""
     name = data.__name__ if isinstance(data, GeneratorType) else type(data).__name__
+    if why_off(Feature.INPUT):
+        return Loader("other", name)
     # In a fit on TensorFlow, Keras runs any Python loader behind a prefetch.
     prefetched = backend == "tensorflow" and bool(arguments)
     if is_a(data, "tensorflow", "OwnedIterator"):

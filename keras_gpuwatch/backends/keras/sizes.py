@@ -13,7 +13,8 @@ from keras_gpuwatch.backends.keras.layers import (
     optimizer_variables,
     weights_by_layer,
 )
-from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.backends.private import private, why_off
+from keras_gpuwatch.backends.private_names import Feature
 from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.measure.step import Shape, dtype_name, leaves, size_mib
 from keras_gpuwatch.record.model import Activation, Memory
@@ -40,7 +41,7 @@ def activations(model: Any, batch: Shape, error: BaseException) -> tuple[Activat
 
     One whose size cannot be worked out is left out.
     """
-    if not is_keras(model, "Layer"):
+    if why_off(Feature.MODEL) or not is_keras(model, "Layer"):
         return ()
     tensors = _Tensors(batch[0])
     tensors.follow(model, [batch], _built_for(model)[:1] or [(None,)])

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from keras_gpuwatch.backends.private import MissingName
 from keras_gpuwatch.diagnosis.no_gpu import NAMES
 from keras_gpuwatch.record.codec import decode
 from keras_gpuwatch.record.devices import Framework, Machine
@@ -42,6 +43,9 @@ class Facts:
     machine_failure: str | None = None
     framework_failure: str | None = None
     timed_out: bool = False
+    keras_version: str | None = None
+    keras_failure: str | None = None  # why Keras does not load, though its backend does
+    missing_names: tuple[MissingName, ...] | None = None  # None where they were not looked up
 
 
 def examine() -> Facts:

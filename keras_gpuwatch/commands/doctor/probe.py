@@ -2,10 +2,13 @@
 
 import contextlib
 import dataclasses
+import importlib
 import json
 import sys
 from pathlib import Path
 
+from keras_gpuwatch.backends.keras.imports import import_keras
+from keras_gpuwatch.backends.private import missing_names
 from keras_gpuwatch.backends.registry import devices_for
 from keras_gpuwatch.commands.doctor.facts import MARK, ListedGpu
 from keras_gpuwatch.console import Console
@@ -47,6 +50,20 @@ def _machine() -> None:
     _tell(machine=dataclasses.replace(machine, cuda_error=cuda.start()))
 
 
+def _keras(backend: str) -> None:
+    """Load Keras, and look up the private names that we need of it and of the backend."""
+    importlib.import_module(backend)
+    try:
+        _tell(keras_version=import_keras().__version__)
+    except Exception as error:  # noqa: BLE001
+        _tell(keras_failure=_in_one_line(error.__cause__ or error))
+    _tell(missing_names=missing_names(backend))
+
+
+def _in_one_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: {' '.join(str(error).split())}"
+
+
 def _framework(backend: str) -> None:
     devices = devices_for(backend)
     assert devices is not None
@@ -71,9 +88,10 @@ def main(subject: str) -> None:
         if subject == "machine":
             _machine()
         else:
+            _keras(subject)
             _framework(subject)
     except Exception as error:
-        _tell(error=f"{type(error).__name__}: {' '.join(str(error).split())}")
+        _tell(error=_in_one_line(error))
         raise
 
 

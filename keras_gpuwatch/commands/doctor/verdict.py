@@ -32,6 +32,9 @@ def conclude(facts: Facts) -> Answer:
     if framework is None or facts.timed_out:
         cause = _no_answer(facts)
         return Answer(None, f"Cannot tell, because {cause.reason}.", (cause,), notes, facts)
+    if facts.keras_failure:
+        cause = _no_keras(facts)
+        return Answer(None, f"Cannot tell, because {cause.reason}.", (cause,), notes, facts)
     if facts.product_on and not facts.product_on.startswith("CPU"):
         where = facts.product_on
         for gpu in facts.listed:
@@ -69,6 +72,15 @@ def _no_answer(facts: Facts) -> Obstacle:
         "no_framework",
         f"Keras's backend, {NAMES[backend]}, is not installed",
         f'Run `pip install "keras-gpuwatch[{backend}]"`{switch}.',
+    )
+
+
+def _no_keras(facts: Facts) -> Obstacle:
+    return Obstacle(
+        "import_failed",
+        f"Keras does not load ({facts.keras_failure})",
+        'Run `python -c "import keras"` for the details. If it is not installed, run '
+        "`pip install keras`.",
     )
 
 
@@ -135,6 +147,9 @@ def _rows(facts: Facts) -> Iterator[tuple[str, str]]:
         build = f"built for CUDA {framework.cuda_major or ''}".strip()
         build = build if framework.built_for_cuda else "built without CUDA"
         yield "Backend", f"{NAMES[facts.backend]} {framework.version}, {build}"
+    if facts.keras_version:
+        yield "Keras", facts.keras_version
+    yield from _watching_rows(facts)
     if facts.machine_failure:
         yield "Driver", f"unavailable ({facts.machine_failure})"
     elif machine.driver_version:
@@ -148,6 +163,15 @@ def _rows(facts: Facts) -> Iterator[tuple[str, str]]:
         yield "Setting", f'CUDA_VISIBLE_DEVICES="{machine.cuda_visible_devices}"'
     if facts.product_on:
         yield "Proof", f"a small convolution and matrix product ran on {facts.product_on}"
+
+
+def _watching_rows(facts: Facts) -> Iterator[tuple[str, str]]:
+    """Say which features these versions turn off, with one row for each."""
+    by_feature = {missing.feature: missing for missing in facts.missing_names or ()}
+    for missing in by_feature.values():
+        yield "Off", missing.sentence
+    if facts.keras_version and facts.missing_names == ():
+        yield "Features", "all are on: these versions have every private name that we need"
 
 
 def _card(card: Gpu, facts: Facts) -> str:
