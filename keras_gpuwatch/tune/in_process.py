@@ -3,7 +3,6 @@
 import contextlib
 import math
 import sys
-import tempfile
 from collections.abc import Sequence
 from typing import Any
 
@@ -78,17 +77,14 @@ def try_changes(
 
     why_not_run = NO_TIME
     with contextlib.ExitStack() as stack:
-        scratch = stack.enter_context(
-            tempfile.TemporaryDirectory(prefix="keras-gpuwatch-", ignore_cleanup_errors=True)
-        )
-        keeper = stack.enter_context(contained_here(scratch, allow_network))
+        keeper = stack.enter_context(contained_here(allow_network))
         stack.callback(state.restore)
         stack.enter_context(state.large_arrays_locked())
         stack.enter_context(set_aside(model))
         session = None
         try:
             runner = fit_runner(model, type(model).fit, lambda: None)
-            job = Job(model, arguments, origin, scratch, runner, is_stock, must_copy=True)
+            job = Job(model, arguments, origin, keeper.scratch, runner, is_stock, must_copy=True)
             session = Session(job, ids, seconds, show, Progress())
             session.run()
         except KeyboardInterrupt:

@@ -1,4 +1,4 @@
-"""Questions and answers between a script's processes and the command that runs it."""
+"""Questions and answers between the command, the keeper and the script's processes."""
 
 import contextlib
 import os
@@ -7,15 +7,27 @@ from collections.abc import Callable
 from multiprocessing.connection import Client, Listener
 from typing import Any
 
+_LONGEST_TEMPORARY_FOLDER = 60  # characters. A socket's whole path may have about 100
 _thread = threading.local()
 
 
 def ask(address: str, question: Any) -> Any:
-    """Each thread of each process has its own connection, so that none of them needs a lock."""
-    if getattr(_thread, "key", None) != (os.getpid(), address):
-        _thread.connection, _thread.key = Client(address), (os.getpid(), address)
-    _thread.connection.send(question)
-    return _thread.connection.recv()
+    """Return the answer. Each thread of each process has its own connections, so none locks."""
+    if getattr(_thread, "pid", None) != os.getpid():
+        _thread.pid, _thread.connections = os.getpid(), {}
+    # It is taken out while in use: an interrupted question leaves its answer in the connection.
+    connection = _thread.connections.pop(address, None) or Client(address)
+    connection.send(question)
+    answer = connection.recv()
+    _thread.connections[address] = connection
+    return answer
+
+
+def ask_once(address: str, question: Any) -> Any:
+    """Return the answer, and keep no connection."""
+    with Client(address) as connection:
+        connection.send(question)
+        return connection.recv()
 
 
 def wait_for_server_to_end(address: str) -> None:
@@ -23,20 +35,37 @@ def wait_for_server_to_end(address: str) -> None:
         connection.recv()
 
 
-class Server:
-    """Calls `answer` with each question, on a thread of that connection's."""
+def folder_for_sockets() -> str:
+    """Make a private folder whose path is short enough for a socket."""
+    import tempfile
 
-    def __init__(self, answer: Callable[[Any], Any]) -> None:
-        self._answer, self._listener, self._closed = answer, Listener(backlog=64), False
+    if os.name == "posix" and len(os.fsencode(tempfile.gettempdir())) > _LONGEST_TEMPORARY_FOLDER:
+        return tempfile.mkdtemp(prefix="keras-gpuwatch-", dir="/tmp")
+    return tempfile.mkdtemp(prefix="keras-gpuwatch-")
+
+
+class Server:
+    """Calls `answer` with each question, on a thread of that connection's.
+
+    Args:
+        folder: One from `folder_for_sockets`.
+    """
+
+    def __init__(self, folder: str, answer: Callable[[Any], Any]) -> None:
+        address = None if os.name == "nt" else os.path.join(folder, os.urandom(4).hex())
+        self._answer, self._closed = answer, False
+        self._listener = Listener(address, backlog=64)
         self.address = str(self._listener.address)
         self._thread = threading.Thread(target=self._accept, daemon=True)
         self._thread.start()
 
     def close(self) -> None:
         self._closed = True
-        Client(self.address).close()
-        self._thread.join()
-        self._listener.close()
+        with contextlib.suppress(OSError):  # the folder may be gone
+            Client(self.address).close()
+            self._thread.join()
+        with contextlib.suppress(OSError):
+            self._listener.close()
 
     def _accept(self) -> None:
         while not self._closed:

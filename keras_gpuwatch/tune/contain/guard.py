@@ -1,12 +1,8 @@
 """The command's side of containment: launches a user's script, and undoes what it did."""
 
 import contextlib
-import functools
 import os
-import shutil
-import subprocess
-import tempfile
-import threading
+import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -14,15 +10,20 @@ from typing import Any
 
 import psutil
 
-from keras_gpuwatch.tune.contain import kernel, processes
+from keras_gpuwatch.console import tell
+from keras_gpuwatch.tune.contain import kernel, network, processes
 from keras_gpuwatch.tune.contain.channel import Server
-from keras_gpuwatch.tune.contain.effects import VARIABLE, Answer, Effect, Hello, Terms
-from keras_gpuwatch.tune.contain.keeper import CannotContain, Keeper, keeping
+from keras_gpuwatch.tune.contain.effects import CannotContain
+from keras_gpuwatch.tune.contain.keeper_link import KeeperLink, keeping
+from keras_gpuwatch.tune.contain.launch import Launch
+from keras_gpuwatch.tune.contain.python_command import up_to_python
 
 __all__ = ["CannotContain", "Guard", "Script", "guarding"]
 
-_ENDING_S = 15.0
 _TAIL = 6000  # characters
+_PROOF_S = 60.0  # for a launcher to start Python
+_AFTER_A_REFUSAL_S = 5.0  # for one that keeps trying to reach its service
+_IN_FRONT = "in front of `keras-gpuwatch`, as in `{} keras-gpuwatch try -- python train.py`"
 
 
 @contextlib.contextmanager
@@ -32,12 +33,15 @@ def guarding(allow_network: bool) -> Iterator["Guard"]:
     Raises:
         CannotContain: No script may run here, or a file could not be put back.
     """
-    with (
-        tempfile.TemporaryDirectory(
-            prefix="keras-gpuwatch-", ignore_cleanup_errors=True
-        ) as scratch,
-        keeping(scratch, allow_network) as keeper,
-    ):
+    has_filter = kernel.is_available()
+    if has_filter:
+        kernel.load_gpu_driver()
+    else:
+        tell(
+            "keras-gpuwatch: on this system only Python's own hooks guard your files, so other "
+            "programs are refused, and writes by little-known native libraries are not seen."
+        )
+    with keeping(has_filter, allow_network) as keeper:
         yield Guard(keeper)
 
 
@@ -46,16 +50,15 @@ class Guard:
 
     Attributes:
         scratch: A folder whose files are not undone between launches. It is removed at the end.
+        stops_native_connections: Whether connections are stopped even where no Python code makes
+            them.
     """
 
-    def __init__(self, keeper: Keeper) -> None:
-        self._keeper = keeper
+    def __init__(self, keeper: KeeperLink) -> None:
         self.scratch, self.allow_network = keeper.scratch, keeper.allow_network
-
-    @functools.cached_property
-    def stops_native_connections(self) -> bool:
-        """Whether connections are stopped even where no Python code makes them."""
-        return kernel.is_available() and not self.allow_network
+        self.stops_native_connections = keeper.has_filter and not keeper.allow_network
+        self._keeper = keeper
+        self._proven: list[list[str]] = []
 
     @property
     def stopped(self) -> list[str]:
@@ -87,17 +90,81 @@ class Guard:
                 `Inside.hide_output`.
 
         Raises:
-            CannotContain: The command cannot be started, or cannot be guarded.
+            CannotContain: The command cannot be started or guarded, a real run has begun in this
+                folder, or a file could not be put back.
         """
-        script = Script(self._keeper, answer)
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._keeper.put_back)
-            server = Server(script._answer)
-            stack.callback(server.close)
-            stack.callback(script._end)
-            variables = {"KERAS_GPUWATCH": "1", VARIABLE: server.address}
-            script._start(words, {**os.environ, **(environment or {}), **variables}, shows_output)
+        variables = {
+            **os.environ,
+            **network.switches(os.environ, self.scratch, self.allow_network),
+            "MPLBACKEND": "Agg",  # a plot's window would wait to be closed
+            **(environment or {}),
+            "KERAS_GPUWATCH": "1",
+        }
+        self._prove(words, variables)
+        server = Server(self._keeper.sockets, answer)
+        with (
+            contextlib.closing(server),
+            self._started(words, variables, shows_output, server.address) as script,
+        ):
             yield script
+
+    @contextlib.contextmanager
+    def _started(
+        self, words: Sequence[str], variables: dict[str, str], shows_output: bool, address: str
+    ) -> Iterator["Script"]:
+        log = Path(self.scratch, "log")
+        log.write_bytes(b"")
+        script = Script(self._keeper, log)
+        try:
+            launch = Launch(list(words), variables, str(log), shows_output, address)
+            script.pid = self._keeper.call("launch", launch)
+            yield script
+        finally:
+            script.finish()
+
+    def _prove(self, words: Sequence[str], variables: dict[str, str]) -> None:
+        """Start the command's Python with nothing to run, and see that it is guarded.
+
+        A command that names no Python, such as a shell script, may run only under the kernel's
+        filter. That guards all its programs, and keeps them from asking a service to start more.
+        """
+        launcher, python = up_to_python(words) or (list(words[:1]), [])
+        if launcher and not self._keeper.has_filter:
+            raise CannotContain(
+                f"on this system nothing would guard your files from `{launcher[0]}`, so the "
+                "command must begin with a Python. Put a launcher "
+                f"{_IN_FRONT.format('uv run')}."
+            )
+        probe = [*launcher, *python, "-c", "pass"]
+        if not python or probe in self._proven:
+            return
+        with self._started(probe, variables, shows_output=False, address="") as script:
+            self._wait_for(script)
+        if script.was_guarded:
+            self._proven.append(probe)
+            return
+        said = "".join(
+            f" It said: {line:.200}" for line in script.output().strip().splitlines()[-1:]
+        )
+        remedy = "Install keras-gpuwatch in that Python, and run `keras-gpuwatch` from there."
+        if launcher:
+            remedy = (
+                "That Python needs keras-gpuwatch installed. If the launcher starts it in a "
+                "container or on another machine, put the launcher "
+                f"{_IN_FRONT.format(shlex.join(launcher))}."
+            )
+        raise CannotContain(
+            f"your script was not run, since `{shlex.join(probe[:-2])}` did not show that it is "
+            f"guarded. {remedy}{said}"
+        )
+
+    def _wait_for(self, probe: "Script") -> None:
+        started, earlier = time.monotonic(), len(self.stopped)
+        while probe.poll() is None and not self._keeper.call("is_guarded"):
+            limit_s = _AFTER_A_REFUSAL_S if len(self.stopped) > earlier else _PROOF_S
+            if time.monotonic() > started + limit_s:
+                return
+            time.sleep(0.02)
 
 
 class Script:
@@ -105,27 +172,28 @@ class Script:
 
     Attributes:
         pid: The process that was started, which may be a launcher of the one that trains.
+        was_guarded: After the launch, whether any Python of it had entered.
     """
 
-    def __init__(self, keeper: Keeper, answer: Callable[[Any], Any]) -> None:
-        self.pid = 0
-        self._keeper, self._answer_engine = keeper, answer
-        self._log = Path(keeper.scratch, "log")
-        self._process: subprocess.Popen[bytes] | None = None
-        self._supervisor: kernel.Supervisor | None = None
-        self._started = threading.Event()
-        self._address, self._is_over, self._output = "", False, ""
+    def __init__(self, keeper: KeeperLink, log: Path) -> None:
+        self.pid, self.was_guarded = 0, False
+        self._keeper, self._log = keeper, log
+        self._status: int | None = None
+        self._last_output: str | None = None
 
     def poll(self) -> int | None:
         """Return the exit status, or None while the command runs."""
-        assert self._process is not None
-        return self._process.poll()
+        if self._last_output is None:
+            self._status = self._keeper.call("poll")
+        return self._status
 
     def output(self) -> str:
         """Return the end of the output that was not shown. It stays available after the launch."""
-        if self._is_over:
-            return self._output
-        return self._log.read_text("utf-8", "replace")[-_TAIL:]
+        if self._last_output is not None:
+            return self._last_output
+        with self._log.open("rb") as log:
+            log.seek(max(self._log.stat().st_size - 4 * _TAIL, 0))
+            return log.read().decode("utf-8", "replace").replace("\r\n", "\n")[-_TAIL:]
 
     def processes(self) -> list[psutil.Process]:
         """Return the command's process and its descendants."""
@@ -137,66 +205,13 @@ class Script:
         What the script has downloaded so far is kept. From here on its results are not real, so a
         shell must not go on to its next command. Call this once, before `pid` goes on.
         """
-        self._started.wait()
-        self._keeper.keep_downloads()
-        processes.hold_launchers(self.pid, pid)
-        self._keeper.begin_trials()
+        with contextlib.suppress(CannotContain):  # the end of the launch says why
+            self._keeper.call("reached_keras", pid)
 
-    def _start(self, words: Sequence[str], environment: dict[str, str], shows_output: bool) -> None:
-        # Windows would look beside the base interpreter first, and so miss a virtual environment.
-        program = shutil.which(words[0]) or words[0]
-        self._address = environment[VARIABLE]
-        self._log.write_bytes(b"")
-
-        def launch(supervisor: kernel.Supervisor | None) -> None:
-            self._supervisor, self._keeper.sees_programs = supervisor, supervisor is not None
-            # Standard output is ours. In a session of its own, Ctrl-C reaches only us.
-            self._process = subprocess.Popen(
-                [program, *words[1:]],
-                env=environment,
-                stdout=2 if shows_output else log,
-                stderr=None if shows_output else log,
-                start_new_session=True,
-                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-            )
-            self.pid = self._process.pid
-            self._keeper.script = self.processes
-            self._started.set()
-
+    def finish(self) -> None:
+        """End the processes and put the files back, as `Guard.launch` does at its end."""
         try:
-            with self._log.open("ab") as log:
-                kernel.supervised(launch, functools.partial(self._decide, can_discard=True))
-        except OSError as error:
-            raise CannotContain(f"cannot run {words[0]!r}: {error.strerror}.") from None
-
-    def _answer(self, question: Any) -> Any:
-        self._started.wait()
-        if isinstance(question, Effect):
-            return self._decide(question)
-        if isinstance(question, Hello):
-            keeper = self._keeper
-            return Terms(
-                keeper.scratch,
-                str(self._log),
-                self.pid,
-                not keeper.sees_programs,
-                keeper.allow_network,
-            )
-        return self._answer_engine(question)
-
-    def _decide(self, effect: Effect, can_discard: bool = False) -> Answer:
-        return Answer.REFUSE if self._is_over else self._keeper.decide(effect, can_discard)
-
-    def _end(self) -> None:
-        self._is_over = True
-        if self._process is not None:
-            every = [*self.processes(), *processes.marked(VARIABLE, self._address)]
-            processes.end(every)
-            self._process.wait()
-            deadline = time.monotonic() + _ENDING_S
-            while any(map(processes.is_running, every)) and time.monotonic() < deadline:
-                time.sleep(0.01)
-        if self._supervisor is not None:
-            self._supervisor.stop()
-        self._keeper.script = list
-        self._output = self._log.read_text("utf-8", "replace")[-_TAIL:]
+            outcome = self._keeper.finish()
+            self._status, self.was_guarded = outcome.status, outcome.was_guarded
+        finally:
+            self._last_output = self.output()

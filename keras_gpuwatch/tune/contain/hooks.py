@@ -1,25 +1,25 @@
 """Has Python announce what the script is about to do. This runs in the script's own processes.
 
 Where the kernel announces changes of files, this only adds connections and programs, with the
-user's line. Elsewhere it is all that there is, and `backends/writers.py` adds native libraries.
+user's line. Elsewhere it is all that there is, and `writers.py` adds native libraries.
 """
 
 import contextlib
 import errno
-import gc
 import glob
 import os
-import socket
+import re
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from keras_gpuwatch.backends.places import calling_place
-from keras_gpuwatch.tune.contain.effects import Action, Answer, Effect
+from keras_gpuwatch.after_import import after_import
+from keras_gpuwatch.backends.places import calling_place, in_framework, is_users
+from keras_gpuwatch.tune.contain.effects import VARIABLE, WRITES, Action, Answer, Effect
+from keras_gpuwatch.tune.contain.python_command import split_options
 from keras_gpuwatch.tune.contain.writers import announce_native_writes
 
-_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 # By audit event: the action, and for each path the argument that has it and that has its folder.
 _FILE_EVENTS: dict[str, tuple[Action, list[tuple[int, int | None]]]] = {
     "open": ("write", [(0, None)]),
@@ -29,18 +29,27 @@ _FILE_EVENTS: dict[str, tuple[Action, list[tuple[int, int | None]]]] = {
     "os.rmdir": ("remove", [(0, 1)]),
     "os.rename": ("rename", [(0, 2), (1, 3)]),
     "os.mkdir": ("create", [(0, 2)]),
-    "os.link": ("create", [(1, 3)]),
+    "os.link": ("link", [(0, 2), (1, 3)]),
     "os.symlink": ("create", [(1, 2)]),
     "os.chmod": ("touch", [(0, 2)]),
+    "os.chown": ("touch", [(0, 3)]),
+    "os.setxattr": ("touch", [(0, None)]),
+    "os.removexattr": ("touch", [(0, None)]),
     "os.utime": ("touch", [(0, 3)]),
     "sqlite3.connect": ("claim", [(0, None)]),
 }
 _NETWORK_EVENTS = ("socket.connect", "socket.sendto", "socket.sendmsg")
-_PROGRAM_EVENTS = {
-    **dict.fromkeys(("subprocess.Popen", "os.exec", "os.posix_spawn"), 1),
-    **dict.fromkeys(("os.system", "os.startfile"), 0),
-    "os.spawn": 2,
+# By audit event, the arguments that have the command and its environment.
+_PROGRAM_EVENTS: dict[str, tuple[int, int | None]] = {
+    "subprocess.Popen": (1, 3),
+    "os.exec": (1, 2),
+    "os.posix_spawn": (1, 2),
+    "os.spawn": (2, 3),
+    "os.system": (0, None),
+    "os.startfile": (0, None),
 }
+_LOCAL_HOST = re.compile(r"localhost|[\d.]*|.*:.*")  # or an address, which needs no look-up
+_ASK_ABOUT_THE_MACHINE = ("platform", "ctypes.util", "uuid")
 _F_GETPATH = 50  # macOS
 
 _thread = threading.local()
@@ -77,11 +86,12 @@ class Hooks:
     def __init__(self, watch_files: bool) -> None:
         self.ask: Callable[[Effect], Answer] | None = None
         self.handlers: dict[str, Callable[[str, tuple[Any, ...]], None]] = {
+            "socket.getaddrinfo": self._look_up,
             **dict.fromkeys(_NETWORK_EVENTS, self._network),
             **dict.fromkeys(_PROGRAM_EVENTS, self._program),
             **dict.fromkeys(_FILE_EVENTS if watch_files else (), self._file),
         }
-        handlers = self.handlers
+        self._watch_files, handlers = watch_files, self.handlers
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
             if event in handlers:
@@ -89,13 +99,17 @@ class Hooks:
 
         sys.addaudithook(hook)
         if watch_files:
+            handlers["socket.bind"] = self._bind
             announce_native_writes(self._announce)
+        after_import("numpy", self._map_large_files_read_only)
 
     def _file(self, event: str, arguments: tuple[Any, ...]) -> None:
         flags = arguments[2] if event == "open" else os.O_WRONLY | os.O_CREAT
         action, positions = _FILE_EVENTS[event]
-        if not flags & _WRITES or self.ask is None or isinstance(arguments[0], int):
+        if not flags & WRITES or self.ask is None:
             return
+        if isinstance(arguments[0], int) and (action != "touch" or os.name == "nt"):
+            return  # it was announced as it was opened
         paths = [_absolute(arguments, *position) for position in positions]
         if event == "sqlite3.connect":  # it keeps a journal beside the database
             name = os.fsdecode(arguments[0]).removeprefix("file:").partition("?")
@@ -105,64 +119,122 @@ class Hooks:
             paths = [glob.escape(os.path.abspath(name[0])) + "-[jsw][oha][uml]*"]
         self._announce(action, paths[0], paths[-1], flags)
 
+    def _bind(self, event: str, arguments: tuple[Any, ...]) -> None:
+        if _is_path(arguments[1]):
+            self._announce("create", os.fsdecode(arguments[1]))
+
+    def _look_up(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Stopping a connection this early lets the message name the host."""
+        host, port = os.fsdecode(arguments[0] or ""), arguments[1]
+        if (
+            port
+            and not _LOCAL_HOST.fullmatch(host)
+            and host != sys.modules["_socket"].gethostname()
+        ):
+            self._announce("network", f"{host}:{port}")
+
     def _network(self, event: str, arguments: tuple[Any, ...]) -> None:
         address = arguments[1]
         if isinstance(address, tuple):
             self._announce("network", f"{address[0]}:{address[1]}")
-        elif address and not os.fsdecode(address).startswith("\0"):
+        elif _is_path(address):
             self._announce("network", os.path.abspath(os.fsdecode(address)))
 
     def _program(self, event: str, arguments: tuple[Any, ...]) -> None:
-        command = arguments[_PROGRAM_EVENTS[event]]
-        words = command if isinstance(command, (list, tuple)) else [command]
-        self._announce("program", " ".join(map(os.fsdecode, words)))
+        command_at, environment_at = _PROGRAM_EVENTS[event]
+        command = arguments[command_at]
+        words = list(map(os.fsdecode, command if isinstance(command, (list, tuple)) else [command]))
+        environment = None if environment_at is None else arguments[environment_at]
+        if self._watch_files and _guards_itself(words, environment):
+            return
+        if self.ask is not None and not _is_a_librarys_own_errand():
+            self._announce("program", " ".join(words))
+
+    def _map_large_files_read_only(self, numpy: Any) -> None:
+        """`np.memmap` opens for update by default, though most scripts only read through it."""
+        original = numpy.memmap.__new__
+
+        def new(kind: type, filename: Any, *arguments: Any, **options: Any) -> Any:
+            options.update(
+                zip(("dtype", "mode", "offset", "shape", "order"), arguments, strict=False)
+            )
+            updates = options.get("mode", "r+") in ("r+", "readwrite")
+            if updates and isinstance(filename, (str, bytes, os.PathLike)):
+                answer = self._ask("write", os.fsdecode(filename), flags=os.O_RDWR)
+                if answer is Answer.READ_ONLY:
+                    options["mode"] = "r"
+            return original(kind, filename, **options)
+
+        numpy.memmap.__new__ = staticmethod(new)
 
     def _announce(self, action: Action, target: str, destination: str = "", flags: int = 0) -> None:
-        if self.ask is None or getattr(_thread, "is_ours", False):
-            return
-        if action not in ("network", "program"):
-            target = os.path.abspath(target)
-            destination = destination and os.path.abspath(destination)
-        is_repeated = getattr(_thread, "is_repeated", False)
-        with unannounced():
-            answer = self.ask(
-                Effect(action, target, destination, flags, calling_place(), is_repeated)
-            )
-        if answer is not Answer.ALLOW:
+        if self._ask(action, target, destination, flags) is not Answer.ALLOW:
             raise PermissionError(errno.EACCES, "keras-gpuwatch could not undo this", target)
 
+    def _ask(self, action: Action, target: str, destination: str = "", flags: int = 0) -> Answer:
+        ask = self.ask
+        if ask is None or getattr(_thread, "is_ours", False):
+            return Answer.ALLOW
+        if action not in ("network", "program"):
+            target = _from_root(target)
+            destination = destination and _from_root(destination)
+        is_repeated = getattr(_thread, "is_repeated", False)
+        with unannounced():
+            place = calling_place()
+            return ask(Effect(action, target, destination, flags, place, is_repeated, os.getpid()))
 
-def cut_connections() -> list[str]:
-    """End the connections that this process has made, as trackers and databases keep them open.
 
-    Returns their addresses. Native libraries' are found by descriptor, which Windows does not give.
-    """
-    import psutil
+def _is_path(address: Any) -> bool:
+    """Return whether a socket's address is a file's name."""
+    if not isinstance(address, (str, bytes)) or not address:
+        return False
+    return not os.fsdecode(address).startswith("\0")
 
-    with contextlib.ExitStack() as stack:
-        sockets = [one for one in gc.get_objects() if issubclass(type(one), socket.socket)]
-        process = psutil.Process()
-        listing = getattr(process, "net_connections", None) or process.connections
-        for connection in listing("inet"):
-            if connection.fd >= 0 and connection.raddr:
-                sockets.append(stack.enter_context(socket.socket(fileno=os.dup(connection.fd))))
-        peers = []
-        for one in sockets:
-            with contextlib.suppress(OSError):
-                if peer := one.getpeername():  # a pair within the process has no name
-                    socket.socket.shutdown(one, socket.SHUT_RDWR)
-                    peers.append(f"{peer[0]}:{peer[1]}" if isinstance(peer, tuple) else str(peer))
-    return list(dict.fromkeys(peers))
+
+def _guards_itself(words: list[str], environment: Any) -> bool:
+    """Return whether the program is this Python, started so that it enters the guard too."""
+    if len(words) == 1 and os.name == "nt":  # there the event has the words joined
+        words = [word.strip('"') for word in re.findall(r'"[^"]*"|\S+', words[0])]
+        if "&" in "".join(words) or "|" in "".join(words):
+            return False
+    variables = os.environ if environment is None else environment
+    if words[:1] != [sys.executable] or not all(map(variables.get, (VARIABLE, "KERAS_GPUWATCH"))):
+        return False
+    return not any(re.match("-[^XW]*[SsIE]", option) for option in split_options(words[1:])[0])
+
+
+def _is_a_librarys_own_errand() -> bool:
+    """Return whether a framework is compiling, or a library is asking what machine this is."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and not is_users(filename := frame.f_code.co_filename):
+        module = str(frame.f_globals.get("__name__"))
+        if filename.startswith("<frozen importlib") or module in _ASK_ABOUT_THE_MACHINE:
+            return True
+        if in_framework(filename) and not module.startswith("keras_gpuwatch.tune."):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _from_root(path: str) -> str:
+    """Unlike `abspath` this keeps `..`, which after a symbolic link leads elsewhere."""
+    if os.name == "nt":
+        return os.path.abspath(path)
+    return path if os.path.isabs(path) else os.path.join(os.getcwd(), path)
 
 
 def _absolute(arguments: tuple[Any, ...], path: int, folder: int | None) -> str:
+    if isinstance(arguments[path], int):
+        return _path_of(arguments[path])
     name, descriptor = os.fsdecode(arguments[path]), -1 if folder is None else arguments[folder]
     if descriptor is None or descriptor < 0:
-        return os.path.abspath(name)
+        return _from_root(name)
+    return os.path.join(_path_of(descriptor), name)
+
+
+def _path_of(descriptor: int) -> str:
     if sys.platform == "darwin":
         import fcntl
 
-        parent = os.fsdecode(fcntl.fcntl(descriptor, _F_GETPATH, bytes(1024)).rstrip(b"\0"))
-    else:
-        parent = os.readlink(f"/proc/self/fd/{descriptor}")
-    return os.path.join(parent, name)
+        return os.fsdecode(fcntl.fcntl(descriptor, _F_GETPATH, bytes(1024)).rstrip(b"\0"))
+    return os.readlink(f"/proc/self/fd/{descriptor}")

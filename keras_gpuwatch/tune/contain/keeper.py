@@ -1,266 +1,317 @@
-"""Answers each effect of a contained script, and says afterwards what was stopped or put back."""
+"""The keeper: the process that starts a script, answers its effects, and puts its files back.
+
+It has a session of its own, so no Ctrl-C reaches it, and it finishes its work when the command is
+killed. The command and the script's Pythons call its public methods through a `channel.Server`.
+"""
 
 import contextlib
 import os
-import re
+import pickle
 import shutil
+import signal
+import stat
+import sys
 import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import psutil
 
-from keras_gpuwatch import options
 from keras_gpuwatch.console import printable, tell
-from keras_gpuwatch.store import files
-from keras_gpuwatch.tune.contain import processes
-from keras_gpuwatch.tune.contain.effects import Answer, Effect
-from keras_gpuwatch.tune.contain.journal import CannotSetAside, Journal, Restored
+from keras_gpuwatch.store.set_aside import FOLDER
+from keras_gpuwatch.tune.contain import channel, network, processes
+from keras_gpuwatch.tune.contain.effects import Answer, CannotContain, Effect, Terms
+from keras_gpuwatch.tune.contain.exempt import Exempt
+from keras_gpuwatch.tune.contain.files import Files
+from keras_gpuwatch.tune.contain.launch import Launch, Running
+from keras_gpuwatch.tune.contain.neighbours import Neighbours
+from keras_gpuwatch.tune.contain.occupancy import Occupancy
+from keras_gpuwatch.tune.contain.paths import listed, shown, topmost
+from keras_gpuwatch.tune.contain.restore import Restored
 
-FOLDER = ".keras-gpuwatch"  # beside the user's files, since a hard link cannot leave its disk
-
-_POLL_S = 0.04
-_NO_FILES = re.compile(r"/(dev/(?!shm/)|proc/|sys/)|\\\\\.\\|.*[/\\]__pycache__([/\\]|$)")
-# Sockets by which a library reaches its own workers or the GPU's driver.
-_OWN_SOCKETS = re.compile(r"/(.*/)?(pymp-|torch-shm|nvidia|nscd)")
-_UPDATING = ("r+", "a+")
-_MOST_NOTES = 5
+_POLL_S = 0.1
+_MOST_STOPPED = 100
 
 
-class CannotContain(Exception):
-    """The message says why, and what to do."""
+class Setup(NamedTuple):
+    """What the command tells the keeper as it starts it."""
+
+    command: int  # its process
+    scratch: str
+    sockets: str
+    keep_in: str  # the folder for originals that cannot go back
+    has_filter: bool
+    allow_network: bool
+
+
+class Outcome(NamedTuple):
+    """What the command hears when a script has ended."""
+
+    status: int | None
+    was_guarded: bool  # whether any Python of it showed that
+    remarks: list[str]  # to print at once
+    failure: str | None
 
 
 class Keeper:
-    """Use `keeping` to get one. `decide` is safe for any thread.
+    """Takes the working folder when it is made. Safe for any thread."""
 
-    Attributes:
-        in_trials: Whether the script has reached its fit. Before that it may use the network.
-        sees_programs: Whether the changes that other programs make are announced too.
-        script: Returns the processes that are contained.
-        stopped: For each effect that was refused, a sentence that says what and where.
-        kept: The downloads that were left in place.
-    """
+    def __init__(self, setup: Setup) -> None:
+        self._setup, project = setup, os.path.realpath(os.getcwd())
+        self._occupancy = Occupancy(project)
+        self._command = psutil.Process(setup.command)
+        self._neighbours = Neighbours(project, self._command)
+        exempt = Exempt(project, setup.scratch, os.environ)
+        self._files = Files(self._occupancy.folder, exempt, self._neighbours, self._note)
+        self._server = channel.Server(setup.sockets, self._answer)
+        self._running: Running | None = None
+        self._stopped: list[str] = []
+        self._remarks: list[str] = []
+        self._failure: str | None = None
+        self._is_open = False
+        self._lock, self._closed = threading.RLock(), threading.Event()
+        self.address = self._server.address
 
-    def __init__(self, folder: Path, scratch: str, allow_network: bool) -> None:
-        self.in_trials = self.sees_programs = False
-        self.allow_network, self.scratch = allow_network, os.path.realpath(scratch)
-        self.script: Callable[[], list[psutil.Process]] = list
-        self.stopped: list[str] = []
-        self.kept: list[str] = []
-        self._folder, self._journal = folder, Journal(folder)
-        log_dir = options.resolve(options.Options()).log_dir or ""
-        log_dir = "logs" if files.is_remote(log_dir) else files.resolve(log_dir)
-        self._keep_in = Path(log_dir, "gpuwatch", "set-aside")
-        self._lock, self._closing = threading.Lock(), threading.Event()
-        self._poller = threading.Thread(target=self._poll, daemon=True)
+    # What the command calls.
 
-    def decide(self, effect: Effect, can_discard: bool = False) -> Answer:
-        if effect.action in ("network", "program"):
-            return self._outside(effect)
-        path = _resolved(effect.target, effect.action in ("write", "touch"))
-        is_free = self._is_free(effect.target) or self._is_free(path)
-        if is_free and (effect.action != "rename" or self._is_free(effect.destination)):
-            return Answer.ALLOW
-        if _is_in(path, str(self._folder)):  # as when a script empties the folder that it is in
-            return Answer.DISCARD
-        try:
-            with self._lock:
-                return self._change(effect, path, can_discard)
-        except (CannotSetAside, OSError) as why:
-            reason = why.strerror if isinstance(why, OSError) else why
-            return self._stop(
-                f"a change to {_shown(path)}, which cannot be undone: {reason}", effect
+    def recover(self) -> Outcome:
+        """Put back what an earlier keeper has left."""
+        journal, last_alive_ns = self._files.journal, self._occupancy.last_alive_ns
+        if last_alive_ns is not None:
+            journal.note_death(last_alive_ns)
+        if journal.entries:
+            restored = self._put_back()
+            self._remarks.insert(0, f"an earlier run here was killed. {_what_was_done(restored)}")
+        return self.finish()
+
+    def admit(self) -> None:
+        """Begin to answer effects, until `finish`."""
+        self._files.open()
+        self._is_open = True
+
+    def launch(self, launch: Launch) -> int:
+        """Start a script, and return its process."""
+        with self._lock:
+            self._neighbours.program = os.path.basename(launch.words[0])
+            self.admit()
+            self._running = Running(launch, self.address, self._setup.has_filter, self.decide)
+            return self._running.start()
+
+    def poll(self) -> int | None:
+        return self._script().poll()
+
+    def is_guarded(self) -> bool:
+        """Return whether a Python of the script has shown that."""
+        return bool(self._script().guarded)
+
+    def reached_keras(self, pid: int) -> None:
+        self._files.keep_downloads()
+        processes.hold_launchers(self._script().pid, pid)
+
+    def finish(self) -> Outcome:
+        """End the script, and put the files back."""
+        with self._lock:
+            self._undo()
+            running, self._running = self._running, None
+            outcome = Outcome(
+                running.poll() if running else None,
+                bool(running and running.guarded),
+                self._remarks,
+                self._failure,
             )
+            self._remarks, self._failure = [], None
+            return outcome
 
-    def begin_trials(self) -> None:
-        """A log that the script holds open goes back at once, so that a real run can add to it."""
-        self.in_trials = True
+    def notes(self) -> tuple[list[str], list[str]]:
+        """Return a sentence for each effect that was stopped, and the downloads that were kept."""
+        return list(self._stopped), topmost(self._files.kept)
+
+    def close(self) -> None:
+        self._closed.set()
+
+    # What the script's Pythons call.
+
+    def terms(self) -> Terms:
+        with self._lock:  # the launch may not have returned yet
+            running, setup = self._script(), self._setup
+        return Terms(
+            setup.scratch,
+            running.launch.log,
+            running.launch.command,
+            running.pid,
+            setup.has_filter,
+            setup.allow_network,
+            self._proofs(),
+        )
+
+    def confirm(self, pid: int, proof: str) -> bool:
+        """Return whether that process was seen trying to make that name, and so may go on."""
+        running = self._script()
+        if proof in running.proofs:
+            running.note_guarded(pid)
+            return True
+        self._failure = (
+            "the command has another program start its Python, where nothing guards your files. "
+            "Put that launcher in front, as in `srun keras-gpuwatch try -- python train.py`."
+        )
+        return False
+
+    def decide(self, effect: Effect) -> Answer:
+        if not self._is_open:
+            return Answer.REFUSE
+        if effect.action == "program":
+            return self._program(effect)
+        if effect.action == "network" or (effect.action == "write" and _is_pipe(effect.target)):
+            return self._connection(effect)
+        if os.path.dirname(effect.target) == self._proofs():
+            self._script().proofs.add(effect.target)
+            return Answer.REFUSE
+        return self._files.decide(effect)
+
+    # The keeper's own life.
+
+    def serve(self) -> None:
+        """Watch over the script until the command closes us or is gone."""
+        try:
+            while not self._closed.wait(_POLL_S) and processes.is_running(self._command):
+                with contextlib.suppress(OSError, psutil.Error):
+                    self._watch()
+        finally:
+            outcome = self.finish()
+            self._files.journal.close()
+            self._occupancy.release()
+            for remark in filter(None, [*outcome.remarks, outcome.failure]):
+                tell(f"keras-gpuwatch: {printable(remark)}")
+            for folder in (self._setup.scratch, self._setup.sockets):
+                shutil.rmtree(folder, ignore_errors=True)
+
+    def _watch(self) -> None:
+        """Make way for a real run that begins. It takes longer to import Keras than this does."""
+        real_run = self._neighbours.real_run()
         with self._lock:
-            self._journal.restore_now(processes.open_files(self.script(), ("a",)))
+            if real_run and self._files.has_changes:
+                self._undo()
+                self._failure = self._failure or (
+                    f"stopped, and put your files back, since {real_run} began to run in this "
+                    "folder. Try again when it has ended, or in a copy of the folder."
+                )
+        self._files.settle()
 
-    def keep_downloads(self) -> None:
-        """Let what is new in the user's caches stay, or each run would fetch it again."""
-        names = "KERAS_HOME", "XDG_CACHE_HOME", "HF_HOME", "TFDS_DATA_DIR"
-        places = "~/.keras", "~/.cache", "~/tensorflow_datasets", *map(os.environ.get, names)
-        caches = [os.path.realpath(os.path.expanduser(one)) for one in places if one]
-        caches = [one for one in caches if not _is_in(str(self._folder), one)]
-        unfinished = processes.open_files(self.script(), ("w", "a", *_UPDATING))
+    def _answer(self, call: tuple[str, tuple[Any, ...]]) -> Any:
+        name, arguments = call
+        try:
+            return getattr(self, name)(*arguments)
+        except CannotContain as refusal:
+            return refusal
+        except Exception as error:  # noqa: BLE001
+            return CannotContain(f"the keeper of your files failed in `{name}`: {error!r}")
 
-        def is_download(path: str) -> bool:
-            return path not in unfinished and any(_is_in(path, cache) for cache in caches)
+    def _script(self) -> Running:
+        running = self._running
+        if running is None:
+            raise CannotContain("the script has been ended.")
+        return running
 
-        with self._lock:
-            self.kept += self._journal.release(is_download)
+    def _proofs(self) -> str:
+        return os.path.join(self._occupancy.folder, "proofs")
 
-    def put_back(self) -> Restored:
-        """Call once the script's processes have ended."""
-        with self._lock:
-            held = self._held_by_others("w", "a", *_UPDATING)
-            restored = self._journal.restore(self._keep_in, held)
-        self.in_trials = False
+    def _undo(self) -> None:
+        if self._running is not None:
+            self._running.end()
+        if self._is_open:
+            self._is_open = False
+            self._put_back()
+
+    def _put_back(self) -> Restored:
+        restored = self._files.put_back(self._setup.keep_in)
         for path, kept in restored.superseded.items():
-            _say(
-                f"another program wrote {_shown(path)} meanwhile, so that stays. The version from "
-                f"before is now {_shown(kept)}."
+            self._remarks.append(
+                f"another program wrote {shown(path)} meanwhile, so that stays. The version from "
+                f"before is now {shown(kept)}."
+            )
+        if restored.not_empty:
+            self._remarks.append(
+                f"left {listed(topmost(restored.not_empty))}, which the script made, since it was "
+                "not seen to make all that is in there."
             )
         if restored.failed:
-            raise CannotContain(
-                f"could not put back {_listed(restored.failed)}. Nothing is lost: the originals "
+            self._failure = (
+                f"could not put back {listed(restored.failed)}. Nothing is lost: the originals "
                 f"are in {FOLDER}, and the next `keras-gpuwatch try` here puts them back."
             )
         return restored
 
-    def notes(self) -> list[str]:
-        tops = [path for path in self.kept if os.path.dirname(path) not in self.kept]
-        kept = [f"What the script downloaded was kept: {_listed(tops)}."] if tops else []
-        return [*self.stopped[:_MOST_NOTES], *kept]
-
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
-        self._poller.start()
-        try:
-            yield
-        finally:
-            self._closing.set()
-            self._poller.join()
-
-    def _is_free(self, path: str) -> bool:
-        return bool(_NO_FILES.match(path)) or _is_in(path, self.scratch)
-
-    def _change(self, effect: Effect, path: str, can_discard: bool) -> Answer:
-        """A call that is bound to fail, or that changes no file, is let through as it is."""
-        journal, flags, exists = self._journal, effect.flags, os.path.lexists(path)
-        creates = effect.action == "write" and flags & os.O_CREAT
-        if effect.action == "claim":
-            journal.claim(path)
-        elif effect.action == "rename" and exists:
-            journal.before_renaming(path, _resolved(effect.destination, False))
-        elif effect.action == "touch" and exists:
-            journal.before_touching(path)
-        elif effect.action == ("remove" if exists else "create") or (creates and not exists):
-            journal.before_replacing(path)
-        elif effect.action == "write" and _opens_for_writing(path, flags):
-            is_users = not journal.is_scripts_own(path)
-            only_adds = flags & os.O_APPEND and flags & os.O_WRONLY and not flags & os.O_TRUNC
-            if is_users and only_adds and can_discard and self.in_trials:  # a log, as above
-                return Answer.DISCARD
-            if is_users and flags & os.O_RDWR and path in self._held_by_others(*_UPDATING):
-                raise CannotSetAside("another program is updating it")
-            journal.before_writing(path, truncates=bool(flags & os.O_TRUNC))
-        return Answer.ALLOW
-
-    def _outside(self, effect: Effect) -> Answer:
-        if not self.in_trials:
+    def _program(self, effect: Effect) -> Answer:
+        if self._setup.has_filter and not effect.is_repeated:
             return Answer.ALLOW
-        if effect.action == "program":  # with no line of the user's, a framework is compiling
-            if effect.place is None or (self.sees_programs and not effect.is_repeated):
-                return Answer.ALLOW
-            return self._stop(f"the program `{effect.target:.80}`", effect)
-        if _OWN_SOCKETS.match(effect.target) or (self.allow_network and not effect.is_repeated):
+        why = "" if self._setup.has_filter else " Its changes could not be undone here."
+        return self._stop(f"the program `{effect.target:.80}`", effect, why)
+
+    def _connection(self, effect: Effect) -> Answer:
+        address, running = effect.target, self._running
+        is_local = os.path.isabs(address)  # a socket or a pipe of a service on this machine
+        if is_local and self._is_harmless(address):
             return Answer.ALLOW
-        hint = "" if effect.is_repeated else " If that only reads data, add `--allow-network`."
-        return self._stop(f"a connection to {effect.target}", effect, hint)
+        if not is_local and running and network.is_served_by(address, running.processes()):
+            return Answer.ALLOW
+        what = (
+            "a connection to a name server"
+            if address.endswith(":53")
+            else f"a connection to {address}"
+        )
+        if effect.is_repeated:
+            return self._stop(what, effect)
+        if is_local and running and not running.is_guarded_python(effect.pid):
+            # As `docker` and `srun` do, it may be asking a service to start the script.
+            return self._stop(what, effect, " Put a launcher in front of `keras-gpuwatch`.")
+        if self._setup.allow_network:
+            return Answer.ALLOW
+        if address.endswith(":0"):  # the C library only asks which address of ours it would use
+            return Answer.REFUSE
+        return self._stop(what, effect, " If that only reads data, add `--allow-network`.")
+
+    def _is_harmless(self, path: str) -> bool:
+        if os.path.dirname(path) == self._setup.sockets or not os.path.exists(path):
+            return True
+        return network.is_system_socket(path, os.environ) or self._files.is_scripts_own(path)
 
     def _stop(self, what: str, effect: Effect, hint: str = "") -> Answer:
-        note = f"Stopped {what}{f' ({effect.place})' if effect.place else ''}.{hint}"
-        if note not in self.stopped:
-            self.stopped.append(note)
+        at = f" ({effect.place})" if effect.place else ""
+        self._note(f"Stopped {what}{at}.{hint}")
         return Answer.REFUSE
 
-    def _held_by_others(self, *modes: str) -> set[str]:
-        ours = [psutil.Process(), *self.script()]
-        others = (one for one in psutil.process_iter() if one not in ours)
-        return processes.open_files(others, modes) if psutil.LINUX else set()
-
-    def _poll(self) -> None:
-        while not self._closing.wait(_POLL_S):
-            with contextlib.suppress(OSError):
-                self._journal.beat()
-                with self._lock:
-                    must_look = self._journal.may_have_open()
-                # With many workers this is slow, and their changes must not wait for it.
-                still_open = processes.open_files(self.script()) if must_look else set()
-                with self._lock:
-                    self._journal.settle(still_open)
+    def _note(self, sentence: str) -> None:
+        if sentence not in self._stopped and len(self._stopped) < _MOST_STOPPED:
+            self._stopped.append(sentence)
 
 
-@contextlib.contextmanager
-def keeping(scratch: str, allow_network: bool) -> Iterator[Keeper]:
-    """First put back what a killed command left here. At the end, put back the rest."""
-    folder = Path.cwd().resolve() / FOLDER
-    owner, me = folder / "owner", psutil.Process()
-    if folder.exists():
-        _refuse_if_in_use(owner)
-        restored = Keeper(folder, scratch, False).put_back()
-        shutil.rmtree(folder)
-        _say(f"an earlier run here was killed. {_what_was_done(restored)}")
+def main(arguments: Sequence[str]) -> None:
+    """Run as the keeper. Its address, or its refusal, goes to standard output."""
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
+        if hasattr(signal, name):  # the command gets them too, and then closes us
+            signal.signal(getattr(signal, name), lambda *_: None)
     try:
-        folder.mkdir()
-    except OSError as error:
-        raise CannotContain(
-            f"cannot make the folder {folder} ({error.strerror}), in which your files are kept "
-            "safe. Run this from a folder that you can write in."
-        ) from None
-    owner.write_text(f"{me.pid} {me.create_time()}", encoding="ascii")
-    (folder / ".gitignore").write_text("*\n", encoding="ascii")
-    keeper = Keeper(folder, scratch, allow_network)
-    try:
-        with keeper.running():
-            yield keeper
-    finally:
-        keeper.put_back()
-        shutil.rmtree(folder)
+        keeper = Keeper(pickle.loads(bytes.fromhex(arguments[0])))
+    except CannotContain as refusal:
+        print(pickle.dumps(refusal).hex(), flush=True)
+        return
+    with contextlib.suppress(OSError):  # the command is gone already
+        os.write(sys.stdout.fileno(), f"{pickle.dumps(keeper.address).hex()}\n".encode())
+    keeper.serve()
+    os._exit(0)  # its sockets went with their folder, and Python would try to remove them again
 
 
-def _refuse_if_in_use(owner: Path) -> None:
-    """The owner may be suspended, or on another machine, so look for it and for its heartbeat."""
-
-    def last_change() -> int:
-        return max((one.stat().st_mtime_ns for one in owner.parent.glob("journal")), default=0)
-
-    is_alive, before = False, last_change()
-    with contextlib.suppress(OSError, ValueError, psutil.Error):
-        pid, born = owner.read_text(encoding="ascii").split()
-        process = psutil.Process(int(pid))
-        is_alive = processes.is_running(process) and abs(process.create_time() - float(born)) < 1
-    time.sleep(10 * _POLL_S)
-    if is_alive or last_change() != before:
-        raise CannotContain("another `try` or `verify` is running in this folder. Wait for it.")
+def _is_pipe(path: str) -> bool:
+    """Return whether it is a named pipe. What lies in /dev is the script's own output."""
+    with contextlib.suppress(OSError):
+        return not path.startswith(("/dev/", "/proc/")) and stat.S_ISFIFO(os.stat(path).st_mode)
+    return False
 
 
 def _what_was_done(restored: Restored) -> str:
-    parts = [f"Put back {_listed(restored.put_back)}."] if restored.put_back else []
-    parts += [f"Removed what it had made: {_listed(restored.removed)}."] if restored.removed else []
+    parts = []
+    if restored.put_back:
+        parts.append(f"Put back {listed(restored.put_back)}.")
+    if restored.removed:
+        parts.append(f"Removed what it had made: {listed(topmost(restored.removed))}.")
     return " ".join(parts) or "It had left nothing to put back."
-
-
-def _opens_for_writing(path: str, flags: int) -> bool:
-    must_be_new = flags & os.O_CREAT and flags & os.O_EXCL
-    writes = flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC)
-    return bool(writes and not must_be_new and os.path.isfile(path) and os.access(path, os.W_OK))
-
-
-def _resolved(path: str, follows_link: bool) -> str:
-    folder, name = os.path.split(path.rstrip(os.sep))
-    if follows_link or name in ("", ".", "..") or (os.name == "nt" and not os.path.islink(path)):
-        return os.path.realpath(path)
-    return os.path.join(os.path.realpath(folder), name)
-
-
-def _is_in(path: str, folder: str) -> bool:
-    return path == folder or path.startswith(folder + os.sep)
-
-
-def _shown(path: str) -> str:
-    return path.removeprefix(os.getcwd() + os.sep)
-
-
-def _listed(paths: Sequence[str]) -> str:
-    more = f" and {len(paths) - _MOST_NOTES:,} more" if len(paths) > _MOST_NOTES else ""
-    return ", ".join(map(_shown, paths[:_MOST_NOTES])) + more
-
-
-def _say(text: str) -> None:
-    tell(f"keras-gpuwatch: {printable(text)}")

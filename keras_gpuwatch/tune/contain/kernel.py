@@ -11,25 +11,26 @@ import os
 import platform
 import re
 import select
+import shutil
 import socket
 import struct
+import subprocess
 import sys
-import tempfile
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
-from keras_gpuwatch.tune.contain.effects import Action, Answer, Effect
+from keras_gpuwatch.tune.contain.effects import WRITES, Action, Answer, Effect
 
-T = TypeVar("T")
 Decide = Callable[[Effect], Answer]
 
 
 class _Call(NamedTuple):
     numbers: tuple[int | None, int | None]  # on x86-64 and on 64-bit Arm
     action: Action
-    # What each argument is: a Directory's descriptor, a Path, open Flags, or a socket Address.
+    # What each argument is: a Descriptor, a Path below the descriptor before it, open Flags, or a
+    # socket's Address.
     arguments: str
 
 
@@ -43,8 +44,8 @@ _CALLS = (
     _Call((316, 276), "rename", "DPDP"),  # renameat2
     _Call((83, None), "create", "P"),  # mkdir
     _Call((258, 34), "create", "DP"),  # mkdirat
-    _Call((86, None), "create", ".P"),  # link
-    _Call((265, 37), "create", "..DP"),  # linkat
+    _Call((86, None), "link", "PP"),  # link
+    _Call((265, 37), "link", "DPDP"),  # linkat
     _Call((88, None), "create", ".P"),  # symlink
     _Call((266, 36), "create", ".DP"),  # symlinkat
     _Call((133, None), "create", "P"),  # mknod
@@ -56,23 +57,47 @@ _CALLS = (
     _Call((90, None), "touch", "P"),  # chmod
     _Call((268, 53), "touch", "DP"),  # fchmodat
     _Call((452, 452), "touch", "DP"),  # fchmodat2
+    _Call((91, 52), "touch", "D"),  # fchmod
+    _Call((92, None), "touch", "P"),  # chown
+    _Call((93, 55), "touch", "D"),  # fchown
+    _Call((94, None), "touch", "P"),  # lchown
+    _Call((260, 54), "touch", "DP"),  # fchownat
+    _Call((188, 5), "touch", "P"),  # setxattr
+    _Call((189, 6), "touch", "P"),  # lsetxattr
+    _Call((190, 7), "touch", "D"),  # fsetxattr
+    _Call((197, 14), "touch", "P"),  # removexattr
+    _Call((198, 15), "touch", "P"),  # lremovexattr
+    _Call((199, 16), "touch", "D"),  # fremovexattr
+    _Call((261, None), "touch", "DP"),  # futimesat
     _Call((132, None), "touch", "P"),  # utime
     _Call((235, None), "touch", "P"),  # utimes
     _Call((280, 88), "touch", "DP"),  # utimensat
     _Call((42, 203), "network", ".A"),  # connect
     _Call((44, 206), "network", "....A"),  # sendto
 )
-_UNREADABLE = (425, 437)  # io_uring_setup and openat2: their callers fall back on the calls above
+# io_uring_setup, openat2, setxattrat and removexattrat: their callers fall back on the calls above.
+_UNREADABLE = (425, 437, 463, 466)
+# After these a path would mean another file to the script than to us, as in a container.
+_CHANGE_THE_VIEW = (
+    (165, 40),  # mount
+    (166, 39),  # umount2
+    (155, 41),  # pivot_root
+    (161, 51),  # chroot
+    (308, 268),  # setns
+    (429, 429),  # move_mount
+)
 _MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
-_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 
 _LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
 _PASS, _ASK, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
-_NO_NEW_PRIVILEGES, _SET_FILTER = 38, 1
+_ADOPT_ORPHANS, _NO_NEW_PRIVILEGES, _SET_FILTER = 36, 38, 1
+_EXCHANGE, _RENAME_WITH_FLAGS = 2, (316, 276)
 _NO_SLOWDOWN, _NEW_LISTENER, _UNINTERRUPTED = 4, 8, 32
 _RECEIVE, _SEND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
 _CONTINUE, _CURRENT_FOLDER, _LONGEST_PATH = 1, -100, 4096
 _OLDEST_LINUX = [5, 9]
+_GPU_DRIVER, _GPU_DEVICE = "/proc/driver/nvidia", "/dev/nvidia-uvm"
+_TRIAL_WRITE = "/dev/null/keras-gpuwatch"  # it cannot succeed
 
 
 class Supervisor:
@@ -103,21 +128,24 @@ class Supervisor:
     def _answer(self) -> None:
         notice = self._control(_RECEIVE, bytes(80))[1]
         key, pid, _, number, _, _, *values = struct.unpack("QIIiIQ6Q", notice)
+        result, answer = 0, Answer.ALLOW
         try:
-            effect = _effect_of(self._calls[number], pid, values)
-            answer = Answer.ALLOW if effect is None else self._decide(effect)
-        except OSError:  # what we cannot read or set aside does not happen
-            effect, answer = None, Answer.REFUSE
-        result = 0
-        if answer is Answer.DISCARD and effect and effect.action == "write":
-            with tempfile.TemporaryFile() as nothing:
-                added = struct.pack(
-                    "QIIII", key, 0, nothing.fileno(), 0, effect.flags & os.O_CLOEXEC
-                )
-                result = self._control(_ADD_DESCRIPTOR, added)[0]
+            for effect in _effects_of(self._calls[number], pid, values):
+                if answer is Answer.ALLOW:
+                    answer = self._decide(effect._replace(pid=pid))
+            if answer is Answer.READ_ONLY:
+                result = self._hand_over_read_only(key, effect)
+        except Exception:  # noqa: BLE001  What we cannot read or set aside does not happen.
+            answer = Answer.REFUSE
         error = -errno.EACCES if answer is Answer.REFUSE else 0
         flags = _CONTINUE if answer is Answer.ALLOW else 0
         self._control(_SEND, struct.pack("QqiI", key, result, error, flags))
+
+    def _hand_over_read_only(self, key: int, effect: Effect) -> int:
+        """Return the number that the file has in the caller."""
+        with open(effect.target, "rb") as file:
+            added = struct.pack("QIIII", key, 0, file.fileno(), 0, effect.flags & os.O_CLOEXEC)
+            return self._control(_ADD_DESCRIPTOR, added)[0]
 
     def _control(self, request: int, data: bytes) -> tuple[int, bytearray]:
         import fcntl
@@ -126,16 +154,25 @@ class Supervisor:
         return fcntl.ioctl(self._listener, request, buffer), buffer
 
 
-def supervised(start: Callable[[Supervisor | None], T], decide: Decide) -> T:
-    """Call `start`, whose child processes are then supervised if this system allows it.
+def supervised(start: Callable[[], object], decide: Decide) -> Supervisor:
+    """Call `start`, whose child processes are then supervised.
 
     A filter belongs to one thread and cannot be removed, so a thread is used up for it.
+
+    Raises:
+        OSError: This system has no such filter, or `start` raised it.
     """
 
-    def confined() -> T:
+    def confined() -> Supervisor:
         if (listener := _install_filter()) is None:
-            return start(None)
-        return start(outside.submit(Supervisor, listener, decide).result())
+            raise OSError(errno.ENOSYS, "the kernel's filter cannot be installed")
+        supervisor = outside.submit(Supervisor, listener, decide).result()
+        try:
+            start()
+        except BaseException:
+            supervisor.stop()
+            raise
+        return supervisor
 
     with ThreadPoolExecutor(1) as outside, ThreadPoolExecutor(1) as inside:
         outside.submit(int).result()  # its thread must be started from here, with no filter
@@ -143,12 +180,35 @@ def supervised(start: Callable[[Supervisor | None], T], decide: Decide) -> T:
 
 
 def is_available() -> bool:
-    """Return whether this system lets us install the filter."""
-    with ThreadPoolExecutor(1) as inside:
-        listener = inside.submit(_install_filter).result()
-    if listener is not None:
-        os.close(listener)
-    return listener is not None
+    """Return whether the filter works here, by seeing a write of a program that we start.
+
+    A system may have the filter and still forbid reading a call's arguments, as Yama can.
+    """
+    seen = []
+
+    def note(effect: Effect) -> Answer:
+        seen.append(effect.target)
+        return Answer.ALLOW
+
+    def write() -> None:
+        code = f"import posix; posix.mkdir({_TRIAL_WRITE!r})"
+        subprocess.run([sys.executable, "-ISB", "-c", code], capture_output=True, check=False)
+
+    with contextlib.suppress(OSError):
+        supervised(write, note).stop()
+    return _TRIAL_WRITE in seen
+
+
+def adopt_orphans() -> None:
+    """Become the parent of each descendant that loses its own, so that none escapes notice."""
+    ctypes.CDLL(None).prctl(_ADOPT_ORPHANS, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+
+
+def load_gpu_driver() -> None:
+    """Do what CUDA does at its first use after a boot, since the filter stops setuid programs."""
+    program = shutil.which("nvidia-modprobe")
+    if program and os.path.exists(_GPU_DRIVER) and not os.path.exists(_GPU_DEVICE):
+        subprocess.run([program, "-u", "-c=0"], capture_output=True, check=False)
 
 
 def _install_filter() -> int | None:
@@ -175,17 +235,19 @@ def _filter_steps(column: int, architecture: int) -> list[tuple[int, int, int, i
     steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), let_pass, (_LOAD, 0, 0, 0)]
     for unreadable in _UNREADABLE:
         steps += [(_IF_EQUAL, 0, 1, unreadable), (_RETURN, 0, 0, _FAIL | errno.ENOSYS)]
+    for numbers in _CHANGE_THE_VIEW:
+        steps += [(_IF_EQUAL, 0, 1, numbers[column]), (_RETURN, 0, 0, _FAIL | errno.EPERM)]
     for call in _CALLS:
         body, last = [ask], 16 + 8 * (len(call.arguments) - 1)
         if call.arguments[-1] in "FA":  # only with a flag that writes, or with an address
-            bits = _WRITES if call.arguments[-1] == "F" else 0xFFFFFFFF
+            bits = WRITES if call.arguments[-1] == "F" else 0xFFFFFFFF
             body = [(_LOAD, 0, 0, last), (_IF_ANY_BIT, 0, 1, bits), ask, let_pass]
         if (number := call.numbers[column]) is not None:
             steps += [(_IF_EQUAL, 0, len(body), number), *body]
     return [*steps, let_pass]
 
 
-def _effect_of(call: _Call, pid: int, values: list[int]) -> Effect | None:
+def _effects_of(call: _Call, pid: int, values: list[int]) -> list[Effect]:
     paths, folder = [], _CURRENT_FOLDER
     flags = os.O_WRONLY | (os.O_CREAT | os.O_TRUNC if call.arguments == "P" else 0)
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
@@ -199,25 +261,31 @@ def _effect_of(call: _Call, pid: int, values: list[int]) -> Effect | None:
                 paths.append(_absolute(name, pid, folder))
             elif meaning == "A":
                 address = os.pread(memory.fileno(), values[position + 1] & 0xFF, value)
-                return _socket_effect(call.action, address, pid)
-    if not paths:  # it goes by a descriptor that is open already
-        return None
-    return Effect(call.action, paths[0], paths[-1], flags)
+                return _socket_effects(call.action, address, pid)
+    if not paths:  # it goes by a descriptor alone
+        paths = [_absolute(b"", pid, folder)]
+    effects = [Effect(call.action, paths[0], paths[-1], flags)]
+    if call.numbers == _RENAME_WITH_FLAGS and values[4] & _EXCHANGE:
+        effects.append(Effect("rename", paths[-1], paths[0]))
+    return effects
 
 
 def _absolute(name: bytes, pid: int, folder: int) -> str:
     if name.startswith(b"/"):
-        return os.fsdecode(name)
+        return os.fsdecode(name.replace(b"/proc/self/", b"/proc/%d/" % pid))
     link = "cwd" if folder == _CURRENT_FOLDER else f"fd/{folder}"
-    return os.path.join(os.readlink(f"/proc/{pid}/{link}"), os.fsdecode(name))
+    below = os.readlink(f"/proc/{pid}/{link}")
+    if not os.path.isabs(below):  # a pipe or a socket
+        return os.devnull
+    return os.path.join(below, os.fsdecode(name)) if name else below
 
 
-def _socket_effect(action: Action, address: bytes, pid: int) -> Effect | None:
+def _socket_effects(action: Action, address: bytes, pid: int) -> list[Effect]:
     family = int.from_bytes(address[:2], sys.byteorder)
     if family == socket.AF_UNIX and (name := address[2:].partition(b"\0")[0]):
-        return Effect(action, _absolute(name, pid, _CURRENT_FOLDER))
+        return [Effect(action, _absolute(name, pid, _CURRENT_FOLDER))]
     if action == "network" and family in (socket.AF_INET, socket.AF_INET6):
         host = address[4:8] if family == socket.AF_INET else address[8:24]
         port = int.from_bytes(address[2:4], "big")
-        return Effect(action, f"{socket.inet_ntop(family, host)}:{port}")
-    return None
+        return [Effect(action, f"{socket.inet_ntop(family, host)}:{port}")]
+    return []

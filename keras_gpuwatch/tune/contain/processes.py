@@ -2,9 +2,12 @@
 
 import contextlib
 import os
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 
 import psutil
+
+_ENDING_S = 30.0  # a process that holds much of a GPU's memory is slow to go
 
 
 def family(root: int) -> list[psutil.Process]:
@@ -17,8 +20,12 @@ def family(root: int) -> list[psutil.Process]:
 
 def marked(variable: str, value: str) -> list[psutil.Process]:
     """The processes that inherited that variable, including those whose parent has gone."""
-    found = (one for one in psutil.process_iter(["environ"]) if one.info["environ"])
-    return [one for one in found if one.info["environ"].get(variable) == value]
+    found = []
+    for process in psutil.process_iter():
+        with contextlib.suppress(psutil.Error, OSError):
+            if process.environ().get(variable) == value:
+                found.append(process)
+    return found
 
 
 def hold_launchers(root: int, pid: int) -> None:
@@ -32,11 +39,27 @@ def hold_launchers(root: int, pid: int) -> None:
 
 def end(processes: Iterable[psutil.Process]) -> None:
     """All are suspended first, so that none sees another end and acts on that."""
-    others = [one for one in dict.fromkeys(processes) if one.pid != os.getpid()]
+    others = [process for process in dict.fromkeys(processes) if process.pid != os.getpid()]
     for action in (psutil.Process.suspend, psutil.Process.kill):
         for process in others:
             with contextlib.suppress(psutil.Error):
                 action(process)
+
+
+def end_all(find: Callable[[], Iterable[psutil.Process]]) -> None:
+    """End what `find` returns and wait for it, until it finds none: one may just have started."""
+    deadline = time.monotonic() + _ENDING_S
+    while (found := list(filter(_may_write, find()))) and time.monotonic() < deadline:
+        end(found)
+        while any(map(_may_write, found)) and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+
+def _may_write(process: psutil.Process) -> bool:
+    """A process counts as ended once its first thread has, and another may be in mid-write."""
+    with contextlib.suppress(psutil.Error):
+        return is_running(process) or (process.is_running() and process.num_threads() > 1)
+    return False
 
 
 def is_running(process: psutil.Process) -> bool:

@@ -6,12 +6,10 @@ import os
 import threading
 from collections.abc import Iterator
 
-import psutil
-
 from keras_gpuwatch.tune.contain import channel
 from keras_gpuwatch.tune.contain.effects import Answer, Effect
-from keras_gpuwatch.tune.contain.hooks import Hooks, unannounced
-from keras_gpuwatch.tune.contain.keeper import Keeper, keeping
+from keras_gpuwatch.tune.contain.hooks import Hooks
+from keras_gpuwatch.tune.contain.keeper_link import KeeperLink, keeping
 
 
 @functools.cache
@@ -20,27 +18,25 @@ def _hooks() -> Hooks:
 
 
 @contextlib.contextmanager
-def contained_here(scratch: str, allow_network: bool) -> Iterator[Keeper]:
-    """Threads that are running already, such as a notebook's own, are left alone."""
-    with keeping(scratch, allow_network) as keeper:
-        keeper.in_trials, keeper.script, pid = True, lambda: [psutil.Process()], os.getpid()
+def contained_here(allow_network: bool) -> Iterator[KeeperLink]:
+    """Guard this process with hooks. Threads that run already, as a notebook's do, are left alone.
 
-        def decide(effect: Effect) -> Answer:
-            with unannounced():
-                return keeper.decide(effect)
+    The keeper puts the files back even if this process is killed.
+    """
+    pid = os.getpid()
+    others = set(threading.enumerate()) - {threading.current_thread()}
+    others = {thread for thread in others if not thread.name.startswith("Dummy")}  # a native pool
 
-        server = channel.Server(decide)  # for workers that are forked
-        others = set(threading.enumerate()) - {threading.current_thread()}
-        others = {one for one in others if not one.name.startswith("Dummy")}  # a framework's pool
+    def ask(effect: Effect) -> Answer:
+        if os.getpid() == pid and threading.current_thread() in others:
+            return Answer.ALLOW
+        return Answer(channel.ask(keeper.address, ("decide", (effect,))))
 
-        def ask(effect: Effect) -> Answer:
-            if os.getpid() != pid:
-                return Answer(channel.ask(server.address, effect))
-            return Answer.ALLOW if threading.current_thread() in others else keeper.decide(effect)
-
+    with keeping(has_filter=False, allow_network=allow_network) as keeper:
+        keeper.call("admit")
         _hooks().ask = ask
         try:
             yield keeper
         finally:
             _hooks().ask = None
-            server.close()
+            keeper.finish()
