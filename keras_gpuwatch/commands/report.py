@@ -10,13 +10,13 @@ from keras_gpuwatch.console import printable, show
 from keras_gpuwatch.store import files
 from keras_gpuwatch.store.accounts import account_of, accounts_beside
 from keras_gpuwatch.store.reports import Listed, fits_under, list_fits, open_latest
-from keras_gpuwatch.views import overview, terminal
+from keras_gpuwatch.views import overview, terminal, text
 from keras_gpuwatch.views.account import keys
 from keras_gpuwatch.views.catalog import relative
 from keras_gpuwatch.views.conclusions import conclude
 from keras_gpuwatch.views.drawing import drawing
+from keras_gpuwatch.views.page import page_html
 from keras_gpuwatch.views.state import state_of
-from keras_gpuwatch.views.text import columns
 
 
 def run(arguments: Namespace) -> int:
@@ -37,8 +37,6 @@ def _show_latest(arguments: Namespace) -> None:
     report, state = stored, state_of(stored, fit.paths)
     account = account_of(stored.fit_id, accounts_beside(fit.run_dir))
     if arguments.html:
-        from keras_gpuwatch.views.html import page_html
-
         write_page(arguments.html, page_html(report, fit.name, state, account))
     if arguments.json:
         show(json.dumps(stored.to_dict(), indent=2))
@@ -63,8 +61,7 @@ def _list_all(arguments: Namespace) -> None:
     if arguments.json:
         show(json.dumps(list(map(_as_json, rows, runs)), indent=2))
     else:
-        table = [[cell.text for cell in cells] for cells in map(overview.cells, rows, runs)]
-        show("\n".join(columns([overview.HEADER, *table], left=8)))
+        show(text.render([overview.table(rows, runs)]))
 
 
 def _as_json(row: Listed, run: str) -> dict[str, object]:

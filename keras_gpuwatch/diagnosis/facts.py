@@ -1,6 +1,7 @@
 """Facts about a fit that several rules need."""
 
 from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis.next_steps import verify_command
 from keras_gpuwatch.record.devices import Gpu, Stat
 from keras_gpuwatch.record.report import Report
 
@@ -98,7 +99,7 @@ def then_verify(report: Report, fix: str) -> str:
     """For an edit that is larger than a patch, and is meant to leave training as it is."""
     if report.kind != "fit" or report.environment.settings.loop != "fit":
         return fix
-    return f"{fix} Check the edit with `keras-gpuwatch verify -- python YOUR_SCRIPT`."
+    return f"{fix} Check the edit with {verify_command(report)}."
 
 
 def at(place: str | None) -> str:

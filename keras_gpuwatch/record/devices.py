@@ -1,5 +1,6 @@
 """The hardware of a fit, and where the model sits on it. None means "not measured"."""
 
+import math
 from dataclasses import dataclass, field
 
 
@@ -31,9 +32,14 @@ class Gpu:
 
     @property
     def own_peak_mib(self) -> float | None:
-        """An allocator's peak outlives a fit, so it is this one's only if it has risen."""
+        """The allocator's peak, if this fit set it. One outlives a fit, so it must have risen."""
         peak = self.readings.get("allocator_peak_mib")
-        return peak.max if peak and peak.max > (self.earlier_peak_mib or 0.0) else None
+        if peak is None:
+            return None
+        # The oldest reports have no earlier peak. There, only a rise between readings shows.
+        earlier_mib = peak.mean if self.earlier_peak_mib is None else self.earlier_peak_mib
+        has_risen = peak.max > earlier_mib and not math.isclose(peak.max, earlier_mib)
+        return peak.max if has_risen else None
 
 
 @dataclass(frozen=True)

@@ -114,6 +114,8 @@ class Environment:
     versions: dict[str, str] = field(default_factory=dict)
     settings: Settings = Settings()
     host_name: str | None = None
+    in_notebook: bool = False  # whether the call was made in a notebook's kernel
+    notebook_file: str | None = None  # its path, where the kernel was told that
 
 
 class Worker(NamedTuple):

@@ -91,7 +91,7 @@ def _brief(values: Any, data: bytes) -> Report:
     if not isinstance(values, dict):
         return Report.from_dict(values)
     main = {key: values[key] for key in _BRIEF & values.keys()}
-    for part, key in (("devices", "summary"), ("environment", "versions")):
+    for part, key in (("devices", "summary"), ("environment", "versions"), ("source", "place")):
         if isinstance(values.get(part), dict) and key in values[part]:
             main[part] = {key: values[part][key]}
     if not is_judged_anew(report := Report.from_dict(main)):

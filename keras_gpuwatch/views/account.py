@@ -1,4 +1,4 @@
-"""The words of a script's account, for the terminal, the tab and the HTML file alike."""
+"""The blocks of a script's account: where all of its time went."""
 
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
@@ -7,7 +7,7 @@ from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.rules.calls import calling_in_callback, compiling_again
 from keras_gpuwatch.record.account import Account, CallTotals
 from keras_gpuwatch.record.report import Finding
-from keras_gpuwatch.views import words
+from keras_gpuwatch.views import blocks, summary, words
 
 _LINES_SHOWN = 6
 
@@ -20,8 +20,23 @@ class Row(NamedTuple):
     remark: str = ""
 
 
-def title(account: Account) -> str:
-    return f"The whole script: {account.script}, {words.duration(account.total_s)}"
+def section(
+    account: Account, shown: Collection[tuple[str, object]], most_findings: int | None = None
+) -> blocks.Section:
+    """Return the account. `shown` has the id and place of each finding that a fit has given."""
+    lines = []
+    for row in rows(account):
+        label = f"  {row.label}" if row.is_part else row.label
+        figures = words.duration(row.seconds), words.percent(row.share)
+        lines.append(blocks.Line((label, *figures, row.remark)))
+    new = [
+        summary.card(finding)
+        for finding in findings(account)
+        if (finding.id, finding.evidence["place"]) not in shown
+    ]
+    remarks = [blocks.Row("Note", note, is_minor=True) for note in notes(account)]
+    title = f"The whole script: {account.script}, {words.duration(account.total_s)}"
+    return blocks.Section(title, [blocks.Table((), lines), *new[:most_findings], *remarks])
 
 
 def rows(account: Account) -> list[Row]:
@@ -37,8 +52,9 @@ def rows(account: Account) -> list[Row]:
         remark = f"{words.duration(calls.compile_s)} of it compiling"
         compiles = _is_much(account, calls.compile_s or 0.0, 0.01)
         found.append(row(_label(calls), calls.total_s, remark=remark if compiles else ""))
-        inner = (one for one in costliest if one.inside == calls.place)
-        found += [row(f"of that, {_label(one)}", one.total_s, True) for one in inner]
+        for inner in costliest:
+            if inner.inside == calls.place:
+                found.append(row(f"of that, {_label(inner)}", inner.total_s, is_part=True))
     if others := [calls for calls in outer if calls not in costliest]:
         label = f"Calls from {_counted(len(others), 'other line')}"
         found.append(row(label, sum(calls.total_s for calls in others)))
@@ -92,11 +108,6 @@ def findings(account: Account) -> list[Finding]:
 
 def keys(shown: Iterable[Finding]) -> set[tuple[str, object]]:
     return {(finding.id, finding.evidence.get("place")) for finding in shown}
-
-
-def findings_beyond(account: Account, shown: Collection[tuple[str, object]]) -> list[Finding]:
-    """`shown` has the id and the place of each finding that a fit's report has given already."""
-    return [one for one in findings(account) if (one.id, one.evidence["place"]) not in shown]
 
 
 def _label(calls: CallTotals) -> str:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from keras_gpuwatch.store import files
 from keras_gpuwatch.store.reports import Listed, StoredFit, find_fits, list_fits
+from keras_gpuwatch.views import overview
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,15 @@ class Entry:
     listed: Listed = field(hash=False)
     root: str
     label: str  # of its run
+    turn: str = ""  # among the like calls of its log folder
 
     @property
     def fit(self) -> StoredFit:
         return self.listed.fit
+
+    @property
+    def name(self) -> str:
+        return overview.fit_name(self.fit, self.label, self.turn)
 
     @property
     def run_key(self) -> str:
@@ -82,7 +88,11 @@ class Catalog:
                 places |= {fit: (root, _label(fit, name, root)) for fit in _fits_under(root)}
         self.has_fits = bool(places)
         is_first = self._entries is None  # and so has read every report
-        self._entries = [Entry(row, *places[row.fit]) for row in list_fits(list(places))]
+        rows = list_fits(list(places))
+        self._entries = [
+            Entry(row, *places[row.fit], turn)
+            for row, turn in zip(rows, overview.turns(rows), strict=True)
+        ]
         rest_s = 0.0 if is_first else 20 * (time.monotonic() - start)  # a fit may share the machine
         self._fresh_until = time.monotonic() + rest_s
 

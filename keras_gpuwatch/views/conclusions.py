@@ -1,7 +1,6 @@
 """What a report comes to. The terminal, the tab, the file and `compare` all take it from here."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
 
 from keras_gpuwatch import __version__
 from keras_gpuwatch.diagnosis import thresholds
@@ -10,9 +9,8 @@ from keras_gpuwatch.diagnosis.overruled import overruled_by, trial_against
 from keras_gpuwatch.diagnosis.today import is_judged_anew, judged_today, stored_by
 from keras_gpuwatch.record.report import Finding, Report
 from keras_gpuwatch.views import words
+from keras_gpuwatch.views.blocks import Mood
 from keras_gpuwatch.views.state import State, state_of
-
-Mood = Literal["critical", "warning", "good", "info"]
 
 
 @dataclass(frozen=True)
@@ -32,9 +30,10 @@ class Conclusions:
                 "its process was killed, or is frozen."
             )
         if self.state.phase == "Stalled":
+            waited = words.duration(self.state.waited_s)
             return (
-                f"No step has finished for {words.duration(self.state.waited_s)}, though the "
-                f"{call} is still running. A callback, the input or compiling is holding it up."
+                f"No step has finished for {waited}, though the {call} is still running. "
+                "A callback, the input or compiling is holding it up."
             )
         return words.verdict_sentence(report)
 
@@ -75,25 +74,39 @@ class Conclusions:
 
 
 def conclude(stored: Report, state: State | None = None) -> Conclusions:
-    """The findings keep the diagnosis's order, but for a symptom, which follows its cause."""
+    """Judge a stored report by today's rules, and put its findings in the order to show them."""
     report, state = judged_today(stored), state or state_of(stored)
-    findings = [
-        overruled_by(one, trial) if (trial := trial_against(report, one)) else one
-        for one in report.findings
-    ]
-    symptom = next((one for one in findings if one.id == "input_bound"), None)
-    others = (one for one in findings if one is not symptom)
-    cause = next((one for one in others if symptom and f"`{one.id}`" in symptom.fix), None)
-    if symptom is None or cause is None or cause.severity == "info":
-        symptom = None
-    else:
-        # One loss has one gain, and it belongs with the fix.
-        findings.remove(symptom)
-        symptom = replace(symptom, speedup=None, speedup_basis=None)
-        findings.insert(findings.index(cause) + 1, symptom)
-    has_plan = report.trials is not None and report.trials.best is not None
-    advised = (one for one in findings if one is not symptom and not trial_against(report, one))
-    start = None if has_plan else next((one for one in advised if one.severity != "info"), None)
+    findings = []
+    for finding in report.findings:
+        trial = trial_against(report, finding)
+        findings.append(overruled_by(finding, trial) if trial else finding)
+    symptom = _put_symptom_after_cause(findings)
+    start = _first_to_fix(report, [finding for finding in findings if finding is not symptom])
     has_ended = state.phase in ("Ended early", "Killed")
     report = replace(report, findings=tuple(findings), ended_early=has_ended)
     return Conclusions(report, stored if is_judged_anew(stored) else None, state, start, symptom)
+
+
+def _put_symptom_after_cause(findings: list[Finding]) -> Finding | None:
+    """Move the wait for input behind the finding that has its cause, if any does, and return it."""
+    symptom = next((finding for finding in findings if finding.id == "input_bound"), None)
+    if symptom is None:
+        return None
+    others = (finding for finding in findings if finding is not symptom)
+    cause = next((finding for finding in others if f"`{finding.id}`" in symptom.fix), None)
+    if cause is None or cause.severity == "info":
+        return None
+    findings.remove(symptom)
+    # One loss has one gain, and it belongs with the fix.
+    symptom = replace(symptom, speedup=None, speedup_basis=None)
+    findings.insert(findings.index(cause) + 1, symptom)
+    return symptom
+
+
+def _first_to_fix(report: Report, findings: list[Finding]) -> Finding | None:
+    if report.trials is not None and report.trials.best is not None:
+        return None
+    for finding in findings:
+        if finding.severity != "info" and not trial_against(report, finding):
+            return finding
+    return None

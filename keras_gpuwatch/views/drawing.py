@@ -28,7 +28,7 @@ def as_text(report: Report) -> str:
 
 
 def as_notebook_html(report: Report) -> str:
-    from keras_gpuwatch.views.html import notebook_html  # pygal is slow to import
+    from keras_gpuwatch.views.notebook import report_html
 
     with drawing():
-        return notebook_html(report)
+        return report_html(report)

@@ -1,207 +1,222 @@
-"""Renders a report as HTML: the one view behind the tab, the shared file and the notebook."""
+"""Draws blocks as HTML, for the tab, the shared file and a notebook. It needs no script."""
 
+import base64
 import functools
-from collections.abc import Callable
+from collections.abc import Iterable
 from importlib import resources
 
-from keras_gpuwatch.record.account import Account
-from keras_gpuwatch.record.report import Capture, Report
-from keras_gpuwatch.views import account as account_words
-from keras_gpuwatch.views import inside, sections, timeline, words
-from keras_gpuwatch.views.advice import finding_card, findings_section
-from keras_gpuwatch.views.conclusions import Conclusions, conclude
-from keras_gpuwatch.views.markup import Html, legend, note, prose, section, table, tag
-from keras_gpuwatch.views.state import State
-from keras_gpuwatch.views.trials_page import trials_section
+from keras_gpuwatch.views import patches
+from keras_gpuwatch.views.blocks import (
+    Bar,
+    Bars,
+    Block,
+    Card,
+    Chart,
+    Fold,
+    Heading,
+    Line,
+    Part,
+    Patch,
+    Row,
+    Section,
+    Table,
+)
+from keras_gpuwatch.views.markup import Html, join, prose, tag, verbatim
 
-_COLOURS = {
-    "input wait": "wait",
-    "compute": "compute",
-    "callbacks": "callbacks",
-    "validation": "validation",
-    "first compile": "compile",
-    "recompiling": "recompile",
-    "between epochs": "gaps",
-    words.STALLS: "stalls",
-    "set-up": "setup",
-    "watcher": "watcher",
-}
+_PATCH_FILE = "gpuwatch.patch"
+_LEAST_NAMED_SHARE = 0.2  # a smaller part of a bar has no room for its name
 
 
-def page_html(
-    report: Report, name: str, state: State | None = None, account: Account | None = None
-) -> str:
-    """`name` says which run and fit this is."""
-    view = view_html(report, state, name=name, account=account)
-    return document(f"{name}, {words.started(report)}", view)
+def render(blocks: Iterable[Block], look: str = "page") -> Html:
+    """Return the blocks without their styles. `look` is a class of the style sheet."""
+    # The last two classes stop a notebook from reading `$` in a name as mathematics.
+    return tag(f"div.gpuwatch.{look}.tex2jax_ignore.mathjax_ignore", _all(blocks))
 
 
-def document(title: str, body: Html) -> str:
-    """Return a whole page that needs no other file and runs no script."""
-    policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-    return (
-        (
-            '<!DOCTYPE html>\n<html lang="en"><head><meta charset="utf-8">'
-            f'<meta http-equiv="Content-Security-Policy" content="{policy}">'
-            '<meta name="viewport" content="width=device-width, initial-scale=1">'
-            '<meta name="color-scheme" content="light dark"><link rel="icon" href="data:,">'
-            f"{tag('title', f'GPUWatch: {title}')}"
-            f"</head><body><style>{static_text('view.css')}</style>{body}</body></html>\n"
-        )
-        .encode("ascii", "xmlcharrefreplace")
-        .decode()
-    )  # safe to write in any encoding
-
-
-def notebook_html(report: Report) -> str:
-    """Return a fragment whose styles reach only itself. Text takes its colour from the host."""
-    return f"<style>{static_text('view.css')}</style>{view_html(report)}"
-
-
-def view_html(
-    report: Report,
-    state: State | None = None,
-    locate: Callable[[Capture], str] = lambda capture: tag("code", capture.path),
-    name: str | None = None,
-    account: Account | None = None,
-) -> Html:
-    """Return the view without its styles.
-
-    Args:
-        state: That of the fit, where its files tell more than the report.
-        locate: Says where to open a capture.
-        name: Which run and fit this is.
-        account: That of the script which ran it.
-    """
-    found = conclude(report, state)
-    report = found.report
-    return tag(
-        # The other two classes stop a notebook from reading `$` in a name as mathematics.
-        "div.gpuwatch.tex2jax_ignore.mathjax_ignore",
-        header(found, name),
-        findings_section(found),
-        trials_section(report.trials) if report.trials else None,
-        sections.workers(report),
-        whole_fit(report),
-        _whole_script(account, report) if account else None,
-        inside.layers(report),
-        timeline.step_time(report),
-        sections.gpus(report),
-        inside.memory(report),
-        sections.placement(report),
-        sections.captures(report, locate),
-        sections.setup(report),
-    )
-
-
-def message_html(title: str, *paragraphs: str) -> Html:
-    """Return what stands in place of a report. Backticks in `paragraphs` mark code."""
-    body = (tag("p", prose(paragraph)) for paragraph in paragraphs)
-    return tag("div.gpuwatch", tag("div.message", tag("h1", title), *body))
+def with_styles(body: Html) -> str:
+    """Return `body` with styles that reach only it. Text takes its colour from the host."""
+    return f"<style>{static_text('view.css')}</style>{body}"
 
 
 @functools.cache
 def static_text(name: str) -> str:
+    """Return a file of the folder `static`."""
     return (resources.files(__package__) / "static" / name).read_text(encoding="utf-8")
 
 
-def header(found: Conclusions, name: str | None = None) -> Html:
-    report = found.report
-    figures = [
-        (words.number(report.samples_per_s), "samples per second"),
-        (words.milliseconds(report.step_ms.total), "per step"),
-        (
-            words.at_least(report) + words.milliseconds(report.step_ms.input_wait),
-            "of input wait per step",
-        ),
-    ]
-    model = report.model_name if report.kind == "fit" else f"{report.model_name}.{report.kind}"
-    host = report.environment.host_name
-    facts = [*filter(None, [name]), model, f"{report.steps:,} steps"]
-    facts.append(f"started {words.started(report)}" + (f" on {host}" if host else ""))
-    if found.state.last_step:
-        facts.append(f"last step at {found.state.last_step}")
-    if report.workers:
-        facts.append(f"figures of worker {report.worker}")
+def _all(blocks: Iterable[Block]) -> Html:
+    return join(*map(_block, blocks))
+
+
+def _block(block: Block) -> Html | None:
+    match block:
+        case Heading():
+            return _heading(block)
+        case Row():
+            return _row(block)
+        case Table():
+            return _table(block)
+        case Bar():
+            return _bar(block)
+        case Bars():
+            return _bars(block)
+        case Patch():
+            return _patch(block)
+        case Card():
+            return _card(block)
+        case Chart():
+            return _chart(block)
+        case Section():
+            return tag("section", tag("h2", block.title), _all(block.blocks), **_key(block))
+        case Fold():
+            return tag("details", tag("summary", block.title), _all(block.blocks), **_key(block))
+
+
+def _key(block: Section | Fold) -> dict[str, str]:
+    """Return the attribute by which the tab updates a block in place."""
+    return {"data-key": block.key or block.title}
+
+
+def _heading(heading: Heading) -> Html:
+    facts = [heading.device, heading.title, *heading.facts]
+    if heading.last_step:
+        facts.append(f"last step at {heading.last_step}")
     return tag(
-        f"header.{found.mood}",
-        tag("h1", found.headline),
+        f"header.{heading.mood}",
+        tag("h1", prose(heading.answer)),
         tag(
             "p",
-            None if report.complete else tag("span.status", found.state.phase),
-            tag("b", report.devices.summary or "Device not known"),
-            tag("span.note", "".join(f" · {fact}" for fact in facts)),
-        ),
-        tag(
-            "div.figures",
-            *(
-                tag("span.note", f"{label.removeprefix('of ')}: {value}")
-                if value == words.UNAVAILABLE
-                else tag("span", tag("b", value), f" {label}")
-                for value, label in figures
-            ),
+            join(tag("span.status", heading.state), " ") if heading.state else None,
+            tag("span.note", " · ".join(filter(None, facts))),
         ),
     )
 
 
-def whole_fit(report: Report) -> Html | None:
-    total_s, parts = report.time_s.total, words.fit_parts(report)
-    if total_s <= 0 or not parts:
+def _row(row: Row) -> Html | None:
+    if not row.text:
         return None
-    segments, names = [], []
-    for label, seconds in parts:
-        colour, share = _COLOURS.get(label, "other"), words.share_of(seconds, total_s)
-        if colour == "wait" and report.input_wait_is_lower_bound:
-            label += " at least"
-        text = f"{label} {words.duration(seconds)} ({words.percent(share)})"
-        within = f"{label} {words.percent(share)}" if share >= 0.13 else None
-        segments.append(tag(f"div.{colour}", within, title=text, style=f"width:{share:.3%}"))
-        names.append((colour, text))
-    return section(
-        f"Where the whole fit's {words.duration(total_s)} went",
-        tag("div.fit-bar", *segments),
-        legend(names),
-        *map(note, _remarks(report)),
-        key="whole fit",
-    )
+    text = prose(row.text)
+    if row.link:
+        text = tag("a", text, href=row.link, target="_blank")
+    label = None
+    if row.label:
+        label = tag("b", None if row.continues else f"{row.label} ")
+    name = "p.row.note" if row.is_minor else "p.row"
+    return tag(name, label, tag("span", text), **{"data-key": row.label})
 
 
-def _whole_script(account: Account, report: Report) -> Html:
-    rows = [
-        (
-            tag("span.part", row.label) if row.is_part else row.label,
-            words.duration(row.seconds),
-            words.percent(row.share),
-            row.remark,
-        )
-        for row in account_words.rows(account)
+def _table(table: Table) -> Html | None:
+    if not table.lines:
+        return None
+    head = None
+    if table.header:
+        head = tag("thead", tag("tr", *(tag("th", title) for title in table.header)))
+    body = tag("tbody", *(_line(line, table) for line in table.lines))
+    return tag("div.scroll", tag("table", head, body))
+
+
+def _line(line: Line, table: Table) -> Html:
+    # A narrow window shows each column's title beside its cell.
+    titles = table.header or [""] * len(line.cells)
+    cells = [
+        tag("td", cell, **{"data-label": title})
+        for title, cell in zip(titles, line.cells, strict=True)
     ]
-    return section(
-        account_words.title(account),
-        table(("", "Time", "Share of the script", ""), rows),
-        *map(
-            finding_card,
-            account_words.findings_beyond(account, account_words.keys(report.findings)),
-        ),
-        *map(note, account_words.notes(account)),
+    if not (under := _all(line.rows)):
+        return tag("tr", *cells)
+    wide_cell = tag("td", under, colspan=str(len(cells)))
+    return join(tag("tr.goes-on", *cells), tag("tr.under", wide_cell))
+
+
+def _segments(parts: Iterable[Part], named: bool) -> Html:
+    segments = []
+    for part in parts:
+        name = part.name if named and part.share >= _LEAST_NAMED_SHARE else ""
+        segments.append(
+            tag(
+                f"div.{part.colour}",
+                title=f"{part.name} {part.figure}",
+                style=f"width:{part.share:.3%}",
+                **{"data-name": name},
+            )
+        )
+    return tag("div.bar", *segments)
+
+
+def _legend(entries: Iterable[tuple[str, str]]) -> Html:
+    """`entries` are (colour, text)."""
+    items = (
+        tag("span", tag(f"i.{colour.replace(' ', '.')}"), f"{text} ") for colour, text in entries
+    )
+    return tag("div.legend", *items)
+
+
+def _bar(bar: Bar) -> Html:
+    entries = [(part.colour, f"{part.name} {part.figure}") for part in bar.parts]
+    return tag(
+        "div.whole",
+        _row(Row(bar.label, bar.figure)),
+        _segments(bar.parts, named=True),
+        _legend(entries),
+        **{"data-key": bar.label},
     )
 
 
-def _remarks(report: Report) -> list[str]:
-    detail, remarks = report.time_detail, words.clock_notes(report)
-    notable = [one for one in detail.callbacks[:5] if one.total_s >= 0.01 * report.time_s.total]
-    if notable:
-        listed = ", ".join(f"{one.name} {words.duration(one.total_s)}" for one in notable)
-        remarks.append(f"Slowest callbacks: {listed}.")
-    if (detail.iterator_stalls_s or 0.0) >= 0.01 * report.time_s.total:
-        remarks.append(
-            "TensorFlow stalls at random as it frees an epoch's input iterator, watched or not. "
-            f"It did so after {detail.iterator_stalls} of {detail.epochs} epochs."
-        )
-    if detail.validation is not None and detail.validation.input_wait_s is not None:
-        waited = words.duration(detail.validation.input_wait_s)
-        remarks.append(f"Validation includes {waited} of its own input wait.")
-    if detail.validation is not None and detail.validation.stalls_s:
-        stalled = words.duration(detail.validation.stalls_s)
-        remarks.append(f"TensorFlow's random stalls add {stalled} to validation, watched or not.")
-    return remarks
+def _bars(bars: Bars) -> Html:
+    names = {part.colour: part.name for bar in bars.bars for part in bar.parts}
+    rows = (
+        join(tag("span", bar.label), _segments(bar.parts, False), tag("span.time", bar.figure))
+        for bar in bars.bars
+    )
+    return join(tag("div.bars", *rows), _legend(names.items()))
+
+
+def _card(card: Card) -> Html:
+    name = f"article.finding.{card.mood}"
+    if card.flag:
+        name += ".first"
+    return tag(
+        name,
+        tag(
+            "div.what",
+            tag("p.start", card.flag) if card.flag else None,
+            tag("p.summary", prose(card.summary)),
+            _all(card.blocks),
+        ),
+        tag("div.gain", card.gain) if card.gain else None,
+        **{"data-key": card.key},
+    )
+
+
+def _patch(patch: Patch) -> Html:
+    lines = patches.shown_lines(patch.diff)
+    # A browser leaves the last line end out of a copy, and git needs the patch's own.
+    drawn = tag("pre.patch", *map(_patch_line, lines), "\n")
+    opening = "One click selects the whole patch, to copy. Or "
+    is_in_field = "\N{NO-BREAK SPACE}" in patch.diff  # Chromium copies that only from a field
+    if is_in_field:
+        drawn = tag("textarea.patch", *map(verbatim, lines), readonly="", rows=str(len(lines) + 1))
+        opening = "To copy the patch, click in it and press Ctrl+A and Ctrl+C. Or "
+    if not patch.is_to_apply:
+        return drawn
+    if not patches.survives_copying(patch.diff, keeps_line_ends=not is_in_field):
+        opening = f"{patches.WHY_NOT_COPY} So "
+    data = base64.b64encode(patches.as_bytes(patch.diff)).decode()
+    save = tag("a", "save it", href=f"data:text/plain;base64,{data}", download=_PATCH_FILE)
+    closing = f" and run `git apply {_PATCH_FILE}`, or have `keras-gpuwatch try --fix` write it."
+    return join(drawn, tag("p.note", opening, save, prose(closing)))
+
+
+def _patch_line(line: str) -> Html:
+    if line.startswith(("+++ ", "--- ")):
+        return tag("span", verbatim(line))
+    return tag({"+": "span.added", "-": "span.removed"}.get(line[0], "span"), verbatim(line))
+
+
+def _chart(chart: Chart) -> Html:
+    from keras_gpuwatch.views.charts import draw  # pygal is slow to import
+
+    caption = tag(
+        "figcaption", tag("b", chart.title), _legend(chart.legend), tag("span.note", "by step")
+    )
+    return tag("figure", caption, tag("div.scroll", draw(chart)))

@@ -1,7 +1,5 @@
 """Builds HTML in which every plain string is text, so that users' names cannot become markup."""
 
-import re
-from collections.abc import Iterable, Sequence
 from html import escape
 
 from keras_gpuwatch.console import printable
@@ -34,40 +32,8 @@ def prose(text: str) -> Html:
 
 
 def verbatim(text: str) -> Html:
-    """Text to be copied, with its tabs and its line ends as they are."""
-    kept = {"\t": "\t", "\r": "&#13;"}
-    return Html("".join(kept.get(piece) or _text(piece) for piece in re.split("([\t\r])", text)))
-
-
-def section(title: str, *children: str | None, key: str = "") -> Html:
-    """By its `key`, which is its title unless given, the tab updates it in place."""
-    return tag("section", tag("h2", title), *children, **{"data-key": key or title})
-
-
-def note(text: str) -> Html:
-    return tag("p.note", prose(text))
-
-
-def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> Html:
-    head = tag("thead", tag("tr", *(tag("th", cell) for cell in header))) if header else None
-    labels = [{"data-label": name} for name in header]  # a narrow window shows them in each row
-
-    def cells(row: Sequence[str]) -> Iterable[Html]:
-        return (tag("td", cell, **(labels[i] if labels else {})) for i, cell in enumerate(row))
-
-    body = tag("tbody", *(tag("tr", *cells(row)) for row in rows))
-    return tag("div.scroll", tag("table", head, body))
-
-
-def folded(title: str, *children: str | None, key: str) -> Html:
-    """A part that opens on a click. By its `key`, the tab keeps it open across updates."""
-    return tag("details", tag("summary", title), *children, **{"data-key": key})
-
-
-def legend(entries: Iterable[tuple[str, str]]) -> Html:
-    """`entries` are (colour class, text)."""
-    items = (tag("span", tag(f"i.{colour}"), text) for colour, text in entries)
-    return tag("div.legend", *items)
+    """Text to be copied, with every character as it is. It must have no control characters."""
+    return Html(escape(text).replace("\r", "&#13;"))
 
 
 def _text(text: str) -> str:

@@ -17,10 +17,14 @@ from keras_gpuwatch.record.report import Capture
 from keras_gpuwatch.store import files
 from keras_gpuwatch.store.accounts import account_of, accounts_beside
 from keras_gpuwatch.store.reports import read_fit, stamp
-from keras_gpuwatch.views import overview
+from keras_gpuwatch.views import html, overview
+from keras_gpuwatch.views.blocks import Row, note
 from keras_gpuwatch.views.catalog import Catalog, Entry, is_inside, log_folders, relative
+from keras_gpuwatch.views.compare import comparison
+from keras_gpuwatch.views.comparing import compare
+from keras_gpuwatch.views.conclusions import conclude
 from keras_gpuwatch.views.drawing import drawing
-from keras_gpuwatch.views.markup import prose, tag
+from keras_gpuwatch.views.page import message_html, view_html
 from keras_gpuwatch.views.state import state_of
 
 _SCRIPTS = ("index.js", "address.js", "overview.js", "update.js")
@@ -58,7 +62,7 @@ class GPUWatchPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         entries, wanted = self._catalog.entries(wait_s=1.0), request.args.get("show", "")
         answer: dict[str, Any] = {"run": "", "fits": [], "fit": "", "searching": entries is None}
         if newest := _find(entries or [], ""):
-            answer["newest"] = newest.key, newest.fit.name
+            answer["newest"] = newest.key, newest.name
         if not entries:
             content: dict[str, Any] = {"html": _nothing_yet(entries is None, wanted)}
         elif wanted == "all":
@@ -66,9 +70,10 @@ class GPUWatchPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         else:
             chosen = [_find(entries, key) for key in wanted.split(",")[:2]]
             content = {"html": self._render(chosen)}
-            if len(chosen) == 1 and (one := chosen[0]):
-                fits = [(e.key, str(e.fit.number)) for e in entries if e.label == one.label]
-                answer.update(run=one.run_key, fits=fits, fit=one.key)
+            if len(chosen) == 1 and (shown := chosen[0]):
+                of_its_run = (entry for entry in entries if entry.label == shown.label)
+                fits = [(entry.key, str(entry.fit.number)) for entry in of_its_run]
+                answer.update(run=shown.run_key, fits=fits, fit=shown.key)
         answer["runs"] = list({entry.run_key: entry.label for entry in entries or ()}.items())
         version = hashlib.sha256(ascii(content).encode()).hexdigest()[:16]
         answer["version"] = version
@@ -102,13 +107,10 @@ def _accounts(entry: Entry) -> tuple[str, ...]:
 
 
 def _row(entry: Entry) -> dict[str, Any]:
-    return {"key": entry.key, "cells": overview.cells(entry.listed, entry.label)}
+    return {"key": entry.key, "cells": overview.cells(entry.listed, entry.label, entry.turn)}
 
 
 def _gone() -> str:
-    # Every TensorBoard loads this module at its start, so the renderer waits for a first use.
-    from keras_gpuwatch.views.html import message_html
-
     return message_html(
         "This fit is no longer in the log folder",
         "It was deleted or moved, or the link is for another folder. Choose another above.",
@@ -116,8 +118,6 @@ def _gone() -> str:
 
 
 def _nothing_yet(searching: bool, wanted: str) -> str:
-    from keras_gpuwatch.views.html import message_html
-
     if searching:
         return message_html("Searching the log folder for watched fits")
     if wanted not in ("", "all"):
@@ -133,28 +133,24 @@ def _nothing_yet(searching: bool, wanted: str) -> str:
 
 
 def _static(name: str, content_type: str, request: Any) -> Any:
-    from keras_gpuwatch.views.html import static_text
-
-    return http_util.Respond(request, static_text(name), content_type)
+    return http_util.Respond(request, html.static_text(name), content_type)
 
 
 @functools.lru_cache(maxsize=8)
 def _render(entries: tuple[Entry, ...], by_spec: bool, accounts: tuple[str, ...], _: object) -> str:
-    from keras_gpuwatch.views.compare import comparison_html, names_of
-    from keras_gpuwatch.views.html import message_html, view_html
-
-    first, last = entries[0], entries[-1]
+    """Return the view of one fit, or the comparison of two. The last argument ages the cache."""
+    first = entries[0]
     try:
-        reports = [read_fit(entry.fit.paths) for entry in entries]
-        states = [state_of(one, e.fit.paths) for one, e in zip(reports, entries, strict=True)]
         with drawing():
-            if len(reports) > 1:
-                places = (f"{entry.label}, fit {entry.fit.number}" for entry in entries)
-                names = names_of((first.fit, last.fit), places)
-                return comparison_html(reports[0], reports[1], names, states)
-            account = account_of(reports[0].fit_id, list(accounts))
+            if len(entries) > 1:
+                return _comparison(entries)
+            report = read_fit(first.fit.paths)
+            state, account = (
+                state_of(report, first.fit.paths),
+                account_of(report.fit_id, list(accounts)),
+            )
             locate = functools.partial(_locate, first, by_spec)
-            return view_html(reports[0], states[0], locate, first.fit.name, account)
+            return view_html(report, state, locate, first.name, account)
     except ReportError as error:
         problem = str(error).replace(files.join(first.root, ""), "")
     return message_html(
@@ -164,7 +160,18 @@ def _render(entries: tuple[Entry, ...], by_spec: bool, accounts: tuple[str, ...]
     )
 
 
-def _locate(entry: Entry, by_spec: bool, capture: Capture) -> str:
+def _comparison(entries: tuple[Entry, ...]) -> str:
+    sides = []
+    for entry in entries:
+        report = read_fit(entry.fit.paths)
+        sides.append(conclude(report, state_of(report, entry.fit.paths)))
+    before, after = sides
+    runs, full_names = [entry.label for entry in entries], [entry.name for entry in entries]
+    names = overview.pair_names(runs, full_names)
+    return html.render(comparison(before, after, names, compare(before.report, after.report)))
+
+
+def _locate(entry: Entry, by_spec: bool, capture: Capture) -> Row:
     """Link to the capture where it lies now: `capture.path` may be from another machine."""
     folders = [files.split(path)[0] for path in entry.fit.paths]
     *parents, session = re.split(r"[/\\]", capture.path.rstrip("/\\"))
@@ -172,20 +179,20 @@ def _locate(entry: Entry, by_spec: bool, capture: Capture) -> str:
     taken_in = parents[-3] if len(parents) > 2 else None
     folder = next((f for f in folders if files.split(f)[1] == taken_in), folders[0])
     if capture.profiler == "torch":
-        return prose(f"The Profile tab cannot read torch's captures. See `{capture.path}`.")
+        return note(f"The Profile tab cannot read torch's captures. See `{capture.path}`.")
     try:
         present = session in files.names_in(files.join(folder, "plugins", "profile"))
     except OSError:
         present = False
     if not present:
-        return "Its files are not in this log folder."
+        return note("Its files are not in this log folder.")
     if not (find_spec("xprof") or find_spec("tensorboard_plugin_profile")):
-        return prose('To open it, `pip install "keras-gpuwatch[profile]"` and restart TensorBoard.')
+        return note('To open it, `pip install "keras-gpuwatch[profile]"` and restart TensorBoard.')
     if by_spec:
-        return prose("To open it, start TensorBoard with `--logdir`, which the Profile tab needs.")
+        return note("To open it, start TensorBoard with `--logdir`, which the Profile tab needs.")
     name = "/".join(filter(None, [relative(folder, entry.root), session])).replace("/", os.sep)
     if files.is_remote(folder):
         name = name.replace(os.sep, "/")
     query = urlencode({"run": name, "tag": "overview_page"}, errors="replace")
     # The tab's frame is at data/plugin/gpuwatch/ under whatever prefix TensorBoard has.
-    return tag("a", "Open in the Profile tab", href=f"../../../?{query}#profile", target="_blank")
+    return Row("", "Open in the Profile tab", link=f"../../../?{query}#profile")

@@ -15,15 +15,13 @@ Phase = Literal["Finished", "Running", "Stalled", "Ended early", "Killed", "Inco
 _FILE_SILENT_S = 60  # a running fit replaces its report every few seconds
 _CLOCKS_AGREE_S = 900  # also longer than between two writes to an object store
 _STALLED_S, _STALLED_STEPS = 20, 10  # without a step for longer than both
+_LONGEST_COMPILE_S = 300  # before the first step, unless the time is known to be in callbacks
 
 
 class State(NamedTuple):
     phase: Phase
     last_step: str | None = None  # its time, for a fit that has not finished
     waited_s: float = 0.0  # since then, as the report was made
-
-    def __str__(self) -> str:
-        return f"{self.phase}, last step at {self.last_step}" if self.last_step else self.phase
 
 
 def state_of(report: Report, paths: Sequence[str] = ()) -> State:
@@ -39,10 +37,20 @@ def state_of(report: Report, paths: Sequence[str] = ()) -> State:
     if time.time() - written > _CLOCKS_AGREE_S or _silent_s(paths) > _FILE_SILENT_S:
         # The oldest reports, which have no `updated_at`, did not note an exception either.
         return State("Killed" if updated else "Ended early", last_step)
-    waited_s = written - (_seconds(report.last_step_at) or written)
-    if waited_s > max(_STALLED_S, _STALLED_STEPS * (report.step_ms.total or 0.0) / 1000):
+    if (waited_s := _held_up_s(report, written)) is not None:
         return State("Stalled", last_step, waited_s)
     return State("Running", last_step)
+
+
+def _held_up_s(report: Report, written: float) -> float | None:
+    """Return how long a running fit has gone without a step, if that is too long."""
+    if (last_step := _seconds(report.last_step_at)) is not None:
+        waited_s, steps_s = written - last_step, (report.step_ms.total or 0.0) / 1000
+        return waited_s if waited_s > max(_STALLED_S, _STALLED_STEPS * steps_s) else None
+    if report.steps:  # the oldest reports do not say when their last step was
+        return None
+    in_callbacks_s, age_s = report.time_s.callbacks or 0.0, report.time_s.total
+    return age_s if in_callbacks_s > _STALLED_S or age_s > _LONGEST_COMPILE_S else None
 
 
 def _seconds(moment: str | None) -> float | None:

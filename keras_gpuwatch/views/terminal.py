@@ -1,193 +1,118 @@
-"""The summary at the end of a fit: plain text, for a terminal, a log file or a notebook."""
+"""What is printed of a fit: its summary, and the lines that cannot wait for that."""
 
 import textwrap
 from collections.abc import Collection
 
 from keras_gpuwatch.console import printable
-from keras_gpuwatch.diagnosis.changes.catalog import TRIALS
-from keras_gpuwatch.diagnosis.facts import batch_shape
-from keras_gpuwatch.diagnosis.utilization import utilization_sentence
+from keras_gpuwatch.diagnosis import next_steps
 from keras_gpuwatch.record.account import Account
-from keras_gpuwatch.record.report import Finding, Report
-from keras_gpuwatch.views import account as account_words
-from keras_gpuwatch.views import words
-from keras_gpuwatch.views.conclusions import Conclusions, conclude
+from keras_gpuwatch.record.report import Capture, Finding, Report
+from keras_gpuwatch.views import account as script
+from keras_gpuwatch.views import summary as fit
+from keras_gpuwatch.views import text, trials, words
+from keras_gpuwatch.views.blocks import Block, Row
+from keras_gpuwatch.views.conclusions import conclude
 from keras_gpuwatch.views.state import State
-from keras_gpuwatch.views.text import (
-    LABEL,
-    WIDTH,
-    columns,
-    finding_lines,
-    layers_line,
-    log_dir_argument,
-    row,
-)
-from keras_gpuwatch.views.trials import trial_lines
 
-_BAR = 40
 _FINDINGS_SHOWN = 3
-_WORKERS_SHOWN = 8
+_CAPTURES_SHOWN = 3
 _ALERT_AFTER_S = 1.5  # of steady steps; sooner, a finding may be a passing one
 
 
 def summary(report: Report, every_finding: bool = False, state: State | None = None) -> str:
+    """Return the summary that a fit ends with."""
     found = conclude(report, state)
     report = found.report
-    title = f"{_name(report)}, {report.steps:,} steps in {words.duration(report.time_s.total)}"
-    lines = [f"== keras-gpuwatch: {printable(title)} ".ljust(WIDTH, "=")]
-    batches = f", with batches of shape {shape}" if (shape := batch_shape(report)) else ""
-    lines += row("Device", (report.devices.summary or words.UNAVAILABLE) + batches)
-    lines += [] if report.complete else row("State", str(found.state))
-    lines += row("Verdict", found.headline)
-    lines += _step_rows(report)
-    lines += row("Whole fit" if report.kind == "fit" else "In all", _whole_fit(report))
-    lines += row("Layers", layers_line(report) or words.look_inside(report) or "")
-    if report.memory.peak_mib is not None or report.out_of_memory:
-        lines += row("Memory", words.memory_sentence(report) or "")
-    lines += row("GPU", utilization_sentence(report))
-    lines += _worker_rows(report)
-    lines += _finding_rows(found, every_finding)
-    lines += row("Note", found.judged_by or "")
-    if report.trials:
-        lines += trial_lines(report.trials)
+    if every_finding:
+        shown, others = list(report.findings), []
     else:
-        lines += row("Measure", _how_to_measure(found))
-    for capture in report.captures[:_FINDINGS_SHOWN]:
-        where = f"see {capture.path}" if capture.profiler == "torch" else "see the Profile tab"
-        steps = words.captured_steps(capture, "-")
-        steps = f"steps {steps}" if "-" in steps else f"step {steps}"
-        lines += row("Capture", f"{steps}{words.captured(capture)}: {where}")
-    if report.run_dir is not None:
-        lines.append(f"{'More':<{LABEL}}tensorboard --logdir {log_dir_argument(report)}")
-    return "\n".join(lines)
+        findings = fit.main_findings(found)
+        shown, others = findings[:_FINDINGS_SHOWN], findings[_FINDINGS_SHOWN:]
+    blocks: list[Block] = [
+        fit.heading(found),
+        *fit.cost(report),
+        *fit.cards(found, shown),
+        _others_row(others, report),
+        fit.next_step(found),
+        *fit.readings(found),
+        *(_capture_row(capture, report) for capture in report.captures[:_CAPTURES_SHOWN]),
+    ]
+    if report.trials:
+        blocks += [*trials.measurements(report), trials.plan(report)]
+    return text.render([*blocks, fit.more(report)])
+
+
+def findings_shown(report: Report) -> list[Finding]:
+    """Return the findings that `summary` prints in full."""
+    return fit.main_findings(conclude(report))[:_FINDINGS_SHOWN]
+
+
+def _others_row(findings: list[Finding], report: Report) -> Row:
+    if not findings:
+        return Row("Also", None)
+    ids = ", ".join(finding.id for finding in findings)
+    return Row("Also", f"{ids}: see {_report_command(report)}")
+
+
+def _report_command(report: Report) -> str:
+    return next_steps.command(report, f"report {fit.log_dir_argument(report)}")
+
+
+def _capture_row(capture: Capture, report: Report) -> Row:
+    where = "the Profile tab"
+    if capture.profiler == "torch":
+        where = capture.path
+    elif report.environment.in_notebook:
+        where = next_steps.command(report, f"capture {next_steps.path_argument(capture.path)}")
+    noun = "step" if capture.first_step == capture.last_step else "steps"
+    return Row("Capture", f"{noun} {words.captured_steps(capture, '-')}: see {where}")
 
 
 def as_markdown(report: Report) -> str:
-    """An indented code block, inside which users' names are only text."""
+    """Return the summary as an indented code block, inside which users' names are only text."""
     return textwrap.indent(summary(report, every_finding=True), "    ")
 
 
 def one_line(report: Report) -> str:
-    """For a call beside the fit. Nothing where there is nothing to change."""
+    """Return a line for a call beside the fit, or nothing where there is nothing to change."""
     if (start := conclude(report).start) is None:
         return ""
-    return printable(f"keras-gpuwatch: {_name(report)}: {start.summary} See {report.run_dir}")
+    name = fit.call_name(report)
+    return printable(f"keras-gpuwatch: {name}: {start.summary} See {report.run_dir}")
 
 
 def script_account(account: Account, shown: Collection[tuple[str, object]] = ()) -> str:
-    rows = account_words.rows(account)
-    table = columns(
-        [
-            ("  " * one.is_part + one.label, words.duration(one.seconds), words.percent(one.share))
-            for one in rows
-        ]
-    )
-    lines = [f"-- {printable(account_words.title(account))} ".ljust(WIDTH, "-")]
-    lines += [f"{line}   {one.remark}".rstrip() for line, one in zip(table, rows, strict=True)]
-    new = account_words.findings_beyond(account, shown)
-    lines += [line for finding in new[:_FINDINGS_SHOWN] for line in finding_lines(finding)]
-    lines += [line for note in account_words.notes(account) for line in row("Note", note)]
-    return "\n".join(lines)
-
-
-def findings_shown(report: Report) -> list[Finding]:
-    return _main_findings(conclude(report))[:_FINDINGS_SHOWN]
+    """Return a script's account, without the findings that have been `shown`."""
+    return text.render([script.section(account, shown, _FINDINGS_SHOWN)])
 
 
 def ended_early(report: Report) -> str:
+    """Return what is said of a fit that raised: one line, unless it ran out of memory."""
     if report.out_of_memory is not None:
         return "\n" + summary(report)
-    where = (
-        f" For its report: keras-gpuwatch report {log_dir_argument(report)}"
-        if report.run_dir
-        else ""
-    )
-    return f"keras-gpuwatch: {printable(words.verdict_sentence(report))}{where}"
+    line = f"keras-gpuwatch: {words.verdict_sentence(report)}"
+    if report.run_dir:
+        line += f" For its report: {_report_command(report).strip('`')}"
+    return printable(line)
+
+
+def is_settled(report: Report) -> bool:
+    """Whether a running fit has had enough steady steps for its findings to be told."""
+    steady_s = report.time_detail.steady_steps * (report.step_ms.total or 0.0) / 1000
+    return report.verdict != "too_short" and steady_s >= _ALERT_AFTER_S
 
 
 def new_alerts(report: Report, announced: set[str]) -> list[str]:
     """Return a line for each critical finding that is not yet in `announced`, and add it there."""
-    steady_s = report.time_detail.steady_steps * (report.step_ms.total or 0.0) / 1000
-    if report.verdict == "too_short" or steady_s < _ALERT_AFTER_S:
+    if not is_settled(report):
         return []
-    new = [f for f in report.findings if f.severity == "critical" and f.id not in announced]
-    announced.update(finding.id for finding in new)
-    return [
-        finding.summary + ("" if finding.id == "input_bound" else f" {finding.fix}")
-        for finding in new
-    ]
-
-
-def _name(report: Report) -> str:
-    name = report.model_name if report.kind == "fit" else f"{report.model_name}.{report.kind}"
-    return f"{name} at {report.source.place}" if report.source.place else name
-
-
-def _how_to_measure(found: Conclusions) -> str:
-    serious = (f for f in found.report.findings if f.severity != "info")
-    roles = {TRIALS[finding.trial].role for finding in serious if finding.trial in TRIALS}
-    script = words.script_command(found.report)
-    if "fix" in roles:
-        return f"`keras-gpuwatch try --fix -- {script}` measures these fixes and writes the best."
-    return f"`keras-gpuwatch try -- {script}` measures what there is to gain." if roles else ""
-
-
-def _step_rows(report: Report) -> list[str]:
-    step, rate = report.step_ms, report.samples_per_s
-    text = words.milliseconds(step.total)
-    if step.total is not None:
-        text += f", {words.number(rate)} samples/s" if rate else ", samples/s unavailable"
-    if not step.total or step.input_wait is None:
-        return row("Step", f"{text}; input wait unavailable" if step.total else text)
-    parts = [
-        ("░", f"input wait {words.at_least(report)}".strip(), step.input_wait),
-        ("█", "compute", step.compute or 0.0),
-        ("▒", "other", step.other or 0.0),
-    ]
-    bar, so_far = "", 0.0
-    for glyph, _, ms in parts:
-        so_far += ms
-        bar = bar.ljust(round(_BAR * words.share_of(so_far, step.total)), glyph)
-    legend = "   ".join(f"{glyph} {name} {words.milliseconds(ms)}" for glyph, name, ms in parts)
-    return [f"{'Step':<{LABEL}}[{bar}] {text}", " " * LABEL + legend]
-
-
-def _whole_fit(report: Report) -> str:
-    shares = [(name, words.share_of(s, report.time_s.total)) for name, s in words.fit_parts(report)]
-    ranked = sorted(shares, key=lambda part: -part[1])
-    shown = ", ".join(f"{name} {words.percent(share)}" for name, share in ranked if share >= 0.01)
-    return " ".join([f"{shown}.", *words.clock_notes(report)]) if shown else words.UNAVAILABLE
-
-
-def _worker_rows(report: Report) -> list[str]:
-    slowest = sorted(report.workers, key=lambda worker: -(worker.step_ms.input_wait or 0.0))
-    lines: list[str] = []
-    for worker in sorted(slowest[:_WORKERS_SHOWN], key=lambda worker: worker.worker):
-        wait, compute = map(words.milliseconds, (worker.step_ms.input_wait, worker.step_ms.compute))
-        text = f"{worker.worker} on {worker.host_name}: input wait {wait}, compute {compute}"
-        lines += row("" if lines else "Workers", text)
-    count = report.environment.settings.workers
-    if count > 1 and not report.workers:
-        lines += row(
-            "Workers",
-            f"This is worker {report.worker} of {count}, which sees a slower worker as compute. "
-            "`keras-gpuwatch report` merges them all.",
-        )
-    return lines
-
-
-def _main_findings(found: Conclusions) -> list[Finding]:
-    """Where the verdict says that the input is slow, the lines go to its cause, if one is known."""
-    said = found.symptom if found.report.verdict == "input_bound" else None
-    return [finding for finding in found.report.findings if finding is not said]
-
-
-def _finding_rows(found: Conclusions, every_finding: bool) -> list[str]:
-    report = found.report
-    findings = list(report.findings) if every_finding else _main_findings(found)
-    shown = findings if every_finding else findings[:_FINDINGS_SHOWN]
-    lines = [line for finding in shown for line in finding_lines(finding)]
-    if len(findings) > len(shown):
-        more = ", ".join(finding.id for finding in findings[len(shown) :])
-        lines += row("Also", f"{more}: see `keras-gpuwatch report {log_dir_argument(report)}`")
+    lines = []
+    for finding in report.findings:
+        if finding.severity != "critical" or finding.id in announced:
+            continue
+        announced.add(finding.id)
+        if finding.id == "input_bound":
+            lines.append(finding.summary)
+        else:
+            lines.append(f"{finding.summary} {finding.fix}")
     return lines

@@ -1,21 +1,14 @@
-"""The page's charts over the run: step time, then GPU and host readings on the same axis."""
+"""The charts over the run: step time, then GPU and host readings on the same axis."""
 
 import itertools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.timing import StepMs, StepSpan
 from keras_gpuwatch.views import words
-from keras_gpuwatch.views.charts import Band, Series, chart
-from keras_gpuwatch.views.markup import Html, join, legend, note, section, tag
+from keras_gpuwatch.views.blocks import Band, Block, Chart, Row, Section, Series, note
 
-# Title, the last part of the scalar tag, the unit, and the top of the axis where it has one.
-_GPU_CHARTS: tuple[tuple[str, str, Callable[[float], str], float | None], ...] = (
-    ("Utilization, %", "utilization_pct", lambda value: f"{value:.0f}%", 100),
-    ("Memory, MiB", "memory_used_mib", lambda value: f"{value:,.0f}", None),
-    ("Power, W", "power_w", lambda value: f"{value:.0f} W", None),
-    ("Throttled, % of the time", "throttled", words.percent, 1),
-)
 _GAPS_NAMED = 6
 _RESERVED = (
     "Reserved memory is the driver's figure. TensorFlow and JAX reserve most of a card whatever "
@@ -23,132 +16,154 @@ _RESERVED = (
 )
 
 
-def step_time(report: Report) -> Html | None:
-    windows = report.timeline
-    if report.step_ms.total is None or not any(w.mean_ms.total is not None for w in windows):
-        return None
-    windows = tuple(window for window in windows if window.mean_ms.total is not None)
-    bands = [Band(w.first_step, w.last_step, _describe(w)) for w in windows]
+class _Reading(NamedTuple):
+    """One line of a chart."""
+
+    colour: str
+    name: str
+    tag: str  # of its scalar
+
+
+def step_time(report: Report) -> list[Block]:
+    """Return the charts of the steady steps, split into their parts."""
+    windows = [window for window in report.timeline if window.mean_ms.total is not None]
+    if report.step_ms.total is None or not windows:
+        return []
     left_out = _left_out(report, windows)
+    bands = [Band(window.first_step, window.last_step, _describe(window)) for window in windows]
     bands += left_out
-    slowest = max(windows, key=lambda window: window.max_ms.total or 0.0)
-    remarks = [f"Shaded and left out: {'; '.join(b.text for b in left_out[:_GAPS_NAMED])}."]
-    remarks = remarks if left_out else []
-    if report.step_offset:
-        remarks.append(f"Add {report.step_offset:,} to a step to find it in the Scalars tab.")
 
-    def draw(title: str, values: Sequence[StepMs], height: int) -> Html:
-        series = _stack(windows, values)
-        steps = _last_step(report)
-        return chart(series, bands, steps=steps, label=_ms_tick, title=title, height=height)
-
-    parts = [("wait", "input wait"), ("compute", "compute"), ("other", "other")]
+    legend = [("input_wait", "input wait"), ("compute", "compute"), ("other", "other")]
     if report.step_ms.input_wait is None:
-        parts = [("other", "whole step (its split is unavailable)")]
-    averaged = max(window.steps for window in windows)
-    return section(
-        "Step time over the run",
-        _figure(
-            "Time of each step"
-            if averaged == 1
-            else f"Step time, mean of up to {averaged:,} steps",
-            [*parts, *([("profiled", "left out")] if left_out else [])],
-            draw("Step time", [window.mean_ms for window in windows], 190),
-        ),
+        legend = [("other", "whole step (its split is unavailable)")]
+    if left_out:
+        legend.append(("profiled", "left out"))
+    averaged, steps = max(window.steps for window in windows), _last_step(report)
+    title = "Step time"
+    if averaged > 1:
+        title += f", mean of up to {averaged:,} steps"
+    means = _stack(windows, [window.mean_ms for window in windows])
+    blocks: list[Block] = [Chart(title, means, bands, steps, _ms_tick, legend, height=190)]
+    if averaged > 1:
         # On an axis of its own, one slow step neither vanishes in a mean nor flattens the rest.
-        _figure("Slowest single steps", [], draw("Slowest steps", [w.max_ms for w in windows], 110))
-        if averaged > 1
-        else None,
-        tag(
-            "p.slowest",
-            f"The slowest was step {slowest.slowest_step:,}: {_split(slowest.max_ms)}. ",
-            tag("span.note", " ".join(remarks)),
-        ),
+        peaks = _stack(windows, [window.max_ms for window in windows])
+        blocks.append(Chart("Slowest single steps", peaks, bands, steps, _ms_tick))
+
+    slowest = max(windows, key=lambda window: window.max_ms.total or 0.0)
+    blocks.append(
+        Row("", f"The slowest was step {slowest.slowest_step:,}: {_split(slowest.max_ms)}.")
     )
+    if left_out:
+        named = "; ".join(band.text for band in left_out[:_GAPS_NAMED])
+        blocks.append(note(f"Shaded and left out: {named}."))
+    if report.step_offset:
+        blocks.append(note(f"Add {report.step_offset:,} to a step to find it in the Scalars tab."))
+    return [Section("Step time over the run", blocks)]
 
 
 def _left_out(report: Report, windows: Sequence[StepSpan]) -> list[Band]:
-    """The steps that are no part of the steady state, each range with its reason."""
-    gaps, previous = [], 0
-    for first, last in [*((w.first_step, w.last_step) for w in windows), (report.steps + 1, 0)]:
-        if first > previous + 1:
-            gaps.append((previous + 1, first - 1))
-        previous = last
+    """Return the steps that are no part of the steady state, each range with its reason."""
+    firsts = [1, *(window.last_step + 1 for window in windows)]
+    lasts = [*(window.first_step - 1 for window in windows), report.steps]
+    gaps = [(first, last) for first, last in zip(firsts, lasts, strict=True) if first <= last]
     bands = []
     for first, last in gaps:
+        why = "first compilation"
         # A capture is saved and read during the next few steps.
-        follows = any(c.first_step <= last for c in report.captures)
-        why = "profiled, or slowed by saving the capture" if follows else "first compilation"
+        if any(capture.first_step <= last for capture in report.captures):
+            why = "profiled, or slowed by saving the capture"
         bands.append(Band(first, last, f"{_steps(first, last)}: {why}", shaded=True))
-    for c in report.captures:  # inside a window of many steps, a capture leaves no gap
-        if not any(first <= c.first_step <= last for first, last in gaps):
-            bands.append(
-                Band(
-                    c.first_step,
-                    c.last_step,
-                    f"{_steps(c.first_step, c.last_step)}: profiled",
-                    True,
-                )
-            )
+    for capture in report.captures:  # inside a window of many steps, a capture leaves no gap
+        if not any(first <= capture.first_step <= last for first, last in gaps):
+            text = f"{_steps(capture.first_step, capture.last_step)}: profiled"
+            bands.append(Band(capture.first_step, capture.last_step, text, shaded=True))
     return bands
 
 
-def gpu_readings(report: Report) -> Html:
-    figures, missing = [], []
-    for title, metric, label, top in _GPU_CHARTS:
-        lines = []
-        for position, gpu in enumerate(report.devices.gpus):
-            colour, name = f"card{position % 8}", f"GPU {gpu.index}"
-            own = f"{name}, reserved" if metric == "memory_used_mib" else name
-            lines.append((colour, own, f"gpu{gpu.index}/{metric}"))
-            if metric == "memory_used_mib":
-                top = max(top or 0.0, gpu.memory_total_mib or 0.0)
-                allocator = f"gpu{gpu.index}/allocator_used_mib"
-                lines.append((f"{colour} dashed", f"{name}, in tensors", allocator))
-        is_memory = metric == "memory_used_mib"
-        capacity = f" (the card has {top:,.0f})" if is_memory and top else ""
-        figure = _readings(report, title + capacity, lines, label, top)
-        if figure is None:
-            missing.append(title.partition(",")[0].lower())
-        figures += [figure, note(_RESERVED) if figure and is_memory else None]
-    return join(*figures, note(f"No chart for: {', '.join(missing)}.") if missing else None)
+def gpu_readings(report: Report) -> list[Block]:
+    """Return a chart for each of the cards' main readings, and say which have none."""
+    gpus = report.devices.gpus
+
+    def of_each_card(metric: str, remark: str = "", style: str = "") -> list[_Reading]:
+        return [
+            _Reading(
+                f"card{position % 8}{style}", f"GPU {gpu.index}{remark}", f"gpu{gpu.index}/{metric}"
+            )
+            for position, gpu in enumerate(gpus)
+        ]
+
+    capacity_mib = max(gpu.memory_total_mib or 0.0 for gpu in gpus)
+    memory_title = "Memory, MiB"
+    if capacity_mib:
+        memory_title += f" (the card has {capacity_mib:,.0f})"
+    memory = of_each_card("memory_used_mib", ", reserved")
+    memory += of_each_card("allocator_used_mib", ", in tensors", " dashed")
+    charts = {
+        "utilization": _chart(report, "Utilization, %", of_each_card("utilization_pct"), _pct, 100),
+        "memory": _chart(report, memory_title, memory, "{:,.0f}".format, capacity_mib),
+        "power": _chart(report, "Power, W", of_each_card("power_w"), "{:.0f} W".format, None),
+        "throttled": _chart(
+            report, "Throttled, % of the time", of_each_card("throttled"), words.percent, 1
+        ),
+    }
+    if charts["memory"]:
+        charts["memory"].append(note(_RESERVED))
+    blocks = [block for found in charts.values() for block in found]
+    if missing := [name for name, found in charts.items() if not found]:
+        blocks.append(note(f"No chart for: {', '.join(missing)}."))
+    return blocks
 
 
-def host_readings(report: Report) -> Html | None:
-    lines = [("card0", "CPU", "host/cpu_pct")]
-    return _readings(report, "Host CPU use, %", lines, lambda value: f"{value:.0f}%", 100)
+def host_readings(report: Report) -> list[Block]:
+    """Return the chart of the host's CPU, if it was sampled."""
+    return _chart(report, "Host CPU use, %", [_Reading("card0", "CPU", "host/cpu_pct")], _pct, 100)
 
 
-def _readings(
+def _chart(
     report: Report,
     title: str,
-    lines: Sequence[tuple[str, str, str]],
+    readings: Sequence[_Reading],
     label: Callable[[float], str],
     top: float | None,
-) -> Html | None:
-    """`lines` are (colour, name, scalar tag). A window with no sample gives no point."""
-    series, names, bands = [], [], []
-    for colour, name, key in lines:
-        sampled = [window for window in report.timeline if key in window.readings]
-        if sampled:
-            points = [((w.first_step + w.last_step) / 2, w.readings[key]) for w in sampled]
-            series.append(Series(colour, points))
-            names.append((colour.replace(" ", "."), name))
+) -> list[Block]:
+    """Return one chart, or none if nothing was sampled. A window with no sample gives no point."""
+    series, legend = [], []
+    for reading in readings:
+        points = [
+            ((window.first_step + window.last_step) / 2, window.readings[reading.tag])
+            for window in report.timeline
+            if reading.tag in window.readings
+        ]
+        if points:
+            series.append(Series(reading.colour, points))
+            legend.append((reading.colour, reading.name))
     if not series:
-        return None
-    sampled = [w for w in report.timeline if any(key in w.readings for _, _, key in lines)]
-    # Each sample answers for the steps up to half-way to the next.
-    edges = [(a.last_step + b.first_step) // 2 for a, b in itertools.pairwise(sampled)]
-    for w, after, last in zip(sampled, [0, *edges], [*edges, _last_step(report)], strict=True):
-        found = [f"{name}: {label(w.readings[key])}" for _, name, key in lines if key in w.readings]
-        bands.append(Band(after + 1, last, "\n".join([_steps(w.first_step, w.last_step), *found])))
-    drawn = chart(series, bands, steps=_last_step(report), label=label, title=title, top=top)
-    return _figure(title, names if len(lines) > 1 else [], drawn)
+        return []
+    if len(readings) == 1:
+        legend = []
+    bands = _sample_bands(report, readings, label)
+    return [Chart(title, series, bands, _last_step(report), label, legend, top)]
 
 
-def _figure(title: str, names: Sequence[tuple[str, str]], drawn: Html) -> Html:
-    caption = tag("figcaption", tag("b", title), legend(names), tag("span.note", "by step"))
-    return tag("figure", caption, tag("div.scroll", drawn))
+def _sample_bands(
+    report: Report, readings: Sequence[_Reading], label: Callable[[float], str]
+) -> list[Band]:
+    """Return a band for each sample, which answers for the steps up to half-way to the next."""
+    tags = {reading.tag for reading in readings}
+    sampled = [window for window in report.timeline if tags & window.readings.keys()]
+    edges = [
+        (left.last_step + right.first_step) // 2 for left, right in itertools.pairwise(sampled)
+    ]
+    bands = []
+    for window, after, last in zip(sampled, [0, *edges], [*edges, _last_step(report)], strict=True):
+        values = [
+            f"{reading.name}: {label(window.readings[reading.tag])}"
+            for reading in readings
+            if reading.tag in window.readings
+        ]
+        text = "\n".join([_steps(window.first_step, window.last_step), *values])
+        bands.append(Band(after + 1, last, text))
+    return bands
 
 
 def _stack(windows: Sequence[StepSpan], values: Sequence[StepMs]) -> list[Series]:
@@ -156,7 +171,7 @@ def _stack(windows: Sequence[StepSpan], values: Sequence[StepMs]) -> list[Series
     layers: dict[str, list[float | None]] = {
         "other": [ms.total for ms in values],
         "compute": [(ms.input_wait or 0.0) + (ms.compute or 0.0) for ms in values],
-        "wait": [ms.input_wait for ms in values],
+        "input_wait": [ms.input_wait for ms in values],
     }
     series = []
     for colour, heights in layers.items():
@@ -196,3 +211,7 @@ def _split(ms: StepMs) -> str:
 
 def _ms_tick(ms: float) -> str:
     return f"{ms / 1000:g} s" if ms >= 1000 else f"{ms:g} ms"
+
+
+def _pct(value: float) -> str:
+    return f"{value:.0f}%"

@@ -1,15 +1,14 @@
-"""The words for what `try` and `verify` measured, and how the terminal prints them."""
+"""The blocks of what `try` and `verify` measured."""
 
-from keras_gpuwatch.console import printable
+from dataclasses import replace
+
+from keras_gpuwatch.diagnosis import next_steps
 from keras_gpuwatch.diagnosis.changes.catalog import TRIALS
-from keras_gpuwatch.record.report import Report
+from keras_gpuwatch.record.report import Finding, Report
 from keras_gpuwatch.record.trials import Trial, Trials, Verification
-from keras_gpuwatch.views import words
-from keras_gpuwatch.views.conclusions import conclude
-from keras_gpuwatch.views.text import WIDTH, finding_lines, layers_line, log_dir_argument, row
-
-IN_PLAN, LEFT_OUT = "Faster, and in the plan", "Faster, but not in the plan"
-NOT_FASTER, NOT_TRIED = "Not shown to be faster", "Not tried"
+from keras_gpuwatch.views import summary, text, words
+from keras_gpuwatch.views.blocks import Block, Card, Heading, Line, Mood, Patch, Row, Table
+from keras_gpuwatch.views.conclusions import Conclusions, conclude
 
 _FINDINGS_SHOWN = 2
 _OUTCOMES = {"no_gain": "no gain", "skipped": "not tried"}
@@ -20,118 +19,166 @@ _TRAINING = {
     "unknown": "It could not be shown to train the same (unknown).",
 }
 
-Rows = list[tuple[str, str]]  # a label, and its text
-
-
-def groups(trials: Trials) -> dict[str, list[Trial]]:
-    """The winners come first. A group without a trial is absent."""
-    found: dict[str, list[Trial]] = {IN_PLAN: [], LEFT_OUT: [], NOT_FASTER: [], NOT_TRIED: []}
-    for trial in trials.trials:
-        if trial.outcome == "faster":
-            is_in_plan = any(trial.change in edit for edit in edits(trials)) and not trial.left_out
-            found[IN_PLAN if is_in_plan else LEFT_OUT].append(trial)
-        else:
-            found[NOT_TRIED if trial.outcome == "skipped" else NOT_FASTER].append(trial)
-    return {title: group for title, group in found.items() if group}
-
-
-def outcome(trial: Trial) -> str:
-    return _OUTCOMES.get(trial.outcome, trial.outcome)
-
-
-def training(trial: Trial) -> str:
-    """How it would train matters only for an edit that is worth making."""
-    is_question = trial.id in TRIALS and TRIALS[trial.id].role == "question"
-    return "" if is_question or trial.outcome != "faster" else trial.training or ""
-
-
-def remarks(trial: Trial) -> Rows:
-    found = []
-    if trial.left_out and trial.id != "ready_batches":
-        found.append(("Note", f"It is not in the plan. {trial.left_out}"))
-    elif trial.speedup is not None and trial.training is None and trial.changes_training:
-        found.append(("Changes", trial.changes_training))  # a report from before 0.3.0
-    return [*found, ("Note", trial.note)] if trial.note else found
-
-
-def edits(trials: Trials) -> tuple[str, ...]:
-    return trials.plan or ((trials.best.change,) if trials.best else ())
-
-
-def plan_sentence(trials: Trials) -> str:
-    if (best := trials.best) is None:
-        return "No change that trains the same was shown to be faster."
-    note = best.note if len(edits(trials)) > 1 else None
-    return f"An epoch is {words.trial_result(best)} as fast with this. {note or ''}".rstrip()
-
-
-def verdict_rows(trials: Trials) -> Rows:
-    """What follows the plan and its patch."""
-    best, found = trials.best, [("By hand", note) for note in trials.by_hand]
-    if trials.verified:
-        found += _verification_rows(trials.verified)
-    elif best and best.training:
-        found.append(("Training", f"{_TRAINING[best.training]} {best.covered or ''}"))
-        if not trials.patch and not trials.by_hand:
-            fix = "`keras-gpuwatch try --fix` times the whole job with them and writes them"
-            found.append(("Next", f"Make these edits. Or, in a script, {fix}."))
-    found.append(("Wrote", ", ".join(trials.written)))
-    return [(label, text) for label, text in found if text]
-
-
-def training_sentence(word: str, why: str) -> str:
-    return f"{_TRAINING[word]} {why}"
-
 
 def trials_summary(report: Report) -> str:
-    """The measurements come first and the answer last, where a terminal leaves it in view."""
-    assert report.trials is not None
+    """Return what `try` prints. The answer comes last, where a terminal leaves it in view."""
     found = conclude(report)
-    where = f" ({report.source.place})" if report.source.place else ""
-    lines = [_title(f"try: {report.model_name}{where}")]
-    lines += row("Device", report.devices.summary or words.UNAVAILABLE)
-    lines += row("Verdict", found.headline)
-    lines += row("Layers", layers_line(report))
-    serious = (one for one in found.report.findings if one.severity != "info")
-    # Those whose fix was tried, and won, are in the table.
-    unsolved = [one for one in serious if not one.trial or found.is_overruled(one)]
-    lines += [line for one in unsolved[:_FINDINGS_SHOWN] for line in finding_lines(one)]
-    lines += trial_lines(report.trials)
-    if report.run_dir is not None:
-        lines += row("More", f"tensorboard --logdir {log_dir_argument(report)}")
-    return "\n".join(lines)
-
-
-def trial_lines(trials: Trials) -> list[str]:
-    base = trials.baseline
-    rate = f", {words.number(base.samples_per_s)} samples/s" if base.samples_per_s else ""
-    lines = row("Baseline", f"{words.milliseconds(base.step_ms)} per step{rate}")
-    for number, one in enumerate(trials.slow_lines):
-        lines += row(
-            "" if number else "Slow code", f"{one.share:4.0%} {one.file}:{one.line}  {one.text:.70}"
-        )
-    if trials.trials:
-        lines += ["", f"{'Trial':<23}{'Outcome':<11}{'Speed-up of an epoch':<24}Training"]
-    for title, group in groups(trials).items():
-        lines += [line for trial in group for line in _trial(trial, title == LEFT_OUT)]
-    lines += ["", *row("Plan", plan_sentence(trials))]
-    lines += _lines([(f"  {number}.", edit) for number, edit in enumerate(edits(trials), start=1)])
-    if trials.patch:
-        lines += ["", *map(printable, trials.patch.replace("\t", "    ").splitlines()), ""]
-    return lines + _lines([*verdict_rows(trials), *(("Note", note) for note in trials.notes)])
+    return text.render(
+        [
+            heading(found),
+            summary.layers_row(found.report),
+            *summary.cards(found, unsolved(found)),
+            *measurements(found.report),
+            plan(found.report),
+            summary.more(report),
+        ]
+    )
 
 
 def verification_summary(result: Verification) -> str:
-    rows = [*_verification_rows(result), *(("Note", note) for note in result.notes)]
-    return "\n".join([_title(f"verify: {result.place or 'the fit'}"), *_lines(rows)])
+    """Return what `verify` prints."""
+    return text.render(verification(result))
 
 
-def _verification_rows(result: Verification) -> Rows:
+def verification(result: Verification) -> list[Block]:
+    """Return the blocks of `verify`."""
+    title = Heading(result.place or "the fit", "", command="verify")
+    notes = [Row("Note", note, is_minor=True) for note in result.notes]
+    return [title, *_verification_rows(result), *notes]
+
+
+def heading(found: Conclusions) -> Heading:
+    """Return the heading of `try`, whose own short fit is not worth a figure in the title."""
+    return replace(summary.heading(found), command="try", title=summary.call_name(found.report))
+
+
+def unsolved(found: Conclusions) -> list[Finding]:
+    """Return the gravest findings that have no trial in the table, or whose trial lost."""
     return [
-        ("Whole job", _whole_job_sentence(result)),
-        ("Training", training_sentence(result.training, result.why)),
-        ("Covered", result.covered),
-        ("Assumed", " ".join(result.assumed)),
+        finding
+        for finding in found.report.findings
+        if finding.severity != "info" and (not finding.trial or found.is_overruled(finding))
+    ][:_FINDINGS_SHOWN]
+
+
+def training_sentence(word: str, why: str) -> str:
+    """Return whether two versions train the same, and the evidence."""
+    return f"{_TRAINING[word]} {why}"
+
+
+def measurements(report: Report) -> list[Block]:
+    """Return the baseline, the slowest lines and the table of trials."""
+    trials = _trials(report)
+    baseline = f"{words.milliseconds(trials.baseline.step_ms)} per step"
+    if trials.baseline.samples_per_s:
+        baseline += f", {words.number(trials.baseline.samples_per_s)} samples/s"
+    blocks: list[Block] = [Row("Baseline", baseline), *summary.slow_line_rows(trials.slow_lines)]
+    ordered = sorted(trials.trials, key=lambda trial: _rank(trial, trials))
+    header = ("Trial", "Outcome", "Speed-up of an epoch (95% interval)", "Training")
+    blocks.append(Table(header, [_line(trial, trials) for trial in ordered], text_columns=4))
+    return blocks
+
+
+def _trials(report: Report) -> Trials:
+    assert report.trials is not None
+    return report.trials
+
+
+def _edits(trials: Trials) -> tuple[str, ...]:
+    """Return the plan's edits in words. Reports from before 0.3.0 have only `best`."""
+    if trials.plan or trials.best is None:
+        return trials.plan
+    return (trials.best.change,)
+
+
+def _is_in_plan(trial: Trial, trials: Trials) -> bool:
+    is_listed = any(trial.change in edit for edit in _edits(trials))
+    return trial.outcome == "faster" and is_listed and not trial.left_out
+
+
+def _rank(trial: Trial, trials: Trials) -> tuple[bool, bool, bool]:
+    """Return what sorts the plan's trials first, then the other winners, and the untried last."""
+    return not _is_in_plan(trial, trials), trial.outcome != "faster", trial.outcome == "skipped"
+
+
+def _line(trial: Trial, trials: Trials) -> Line:
+    result = training = ""
+    if trial.speedup is not None:
+        result = words.trial_result(trial)
+    # How it would train matters only for an edit that is worth making.
+    is_question = trial.id in TRIALS and TRIALS[trial.id].role == "question"
+    if trial.outcome == "faster" and not is_question:
+        training = trial.training or ""
+
+    remarks = []
+    if trial.outcome != "skipped" and not _is_in_plan(trial, trials):
+        remarks.append(("Tried", trial.change))
+    if trial.left_out and trial.id != "ready_batches":
+        remarks.append(("Note", f"It is not in the plan. {trial.left_out}"))
+    elif trial.speedup is not None and trial.training is None and trial.changes_training:
+        remarks.append(("Changes", trial.changes_training))  # a report from before 0.3.0
+    remarks.append(("Note", trial.note or ""))
+    outcome = _OUTCOMES.get(trial.outcome, trial.outcome)
+    rows = [Row(label, remark, is_minor=True) for label, remark in remarks]
+    return Line((trial.id, outcome, result, training), rows)
+
+
+def plan(report: Report) -> Card:
+    """Return the answer of `try`: the edits, their one gain, and whether they train the same."""
+    trials = _trials(report)
+    blocks: list[Block] = [
+        Row(f"{number}.", edit) for number, edit in enumerate(_edits(trials), start=1)
+    ]
+    if trials.patch:
+        # That of a notebook's cell is not verified, and is no patch for git.
+        blocks.append(Patch(trials.patch, bool(trials.verified and not trials.written)))
+    blocks += [Row("By hand", edit) for edit in trials.by_hand]
+    if trials.verified:
+        blocks += _verification_rows(trials.verified)
+    elif trials.best and trials.best.training:
+        blocks.append(
+            Row("Training", training_sentence(trials.best.training, trials.best.covered or ""))
+        )
+        if not trials.patch and not trials.by_hand:
+            fix = next_steps.command(report, f"try --fix {next_steps.program(report)}")
+            blocks.append(Row("Next", f"Make these edits, or have {fix} check and write them."))
+    blocks.append(Row("Wrote", ", ".join(trials.written)))
+    blocks += [Row("Note", note, is_minor=True) for note in trials.notes]
+    mood, flag = _standing(trials)
+    return Card("plan", mood, "Plan", _plan_sentence(trials), blocks, flag=flag)
+
+
+def _standing(trials: Trials) -> tuple[Mood, str]:
+    if trials.best is None and not trials.patch:
+        return "info", ""
+    if trials.verified and not trials.patch:
+        return "info", "Not offered as a patch, after a check of the whole job"
+    if trials.written:
+        return "good", "Already written"
+    return "good", summary.START_HERE
+
+
+def _plan_sentence(trials: Trials) -> str:
+    """Return the plan's gain: the whole job's where that was measured, and else an epoch's."""
+    verified = trials.verified
+    if verified and not trials.patch:
+        return "These edits won their trials, but not the check of the whole job."
+    if verified and verified.before_s and verified.speedup:
+        return f"With this patch, the whole job is {verified.speedup:.2f}x as fast."
+    if trials.best is None:
+        return "No change that trains the same was shown to be faster."
+    sentence = f"An epoch is {words.trial_result(trials.best)} as fast with this."
+    if len(_edits(trials)) > 1 and trials.best.note:
+        sentence += f" {trials.best.note}"
+    return sentence
+
+
+def _verification_rows(result: Verification) -> list[Row]:
+    return [
+        Row("Whole job", _whole_job_sentence(result)),
+        Row("Training", training_sentence(result.training, result.why)),
+        Row("Covered", result.covered, is_minor=True),
+        Row("Assumed", " ".join(result.assumed), is_minor=True),
     ]
 
 
@@ -139,28 +186,11 @@ def _whole_job_sentence(result: Verification) -> str:
     if result.speedup is None or result.low is None or result.high is None:
         return words.UNAVAILABLE
     gain = f"{result.speedup:.2f}x as fast ({result.low:.2f} to {result.high:.2f})"
-    unsure = (
-        " That interval includes 1.0, so the gain is not certain."
-        if result.low <= 1 <= result.high
-        else ""
-    )
     if result.before_s is None:
-        return f"Its steps are {gain}.{unsure}"
-    times = f"from {words.duration(result.before_s)} to {words.duration(result.after_s)}"
-    return f"{gain}: {times}, counted from the command's start to the end of the fit.{unsure}"
-
-
-def _trial(trial: Trial, is_left_out: bool) -> list[str]:
-    is_measured = trial.speedup is not None
-    result = f"{words.trial_result(trial):<24}{training(trial)}" if is_measured else ""
-    rows = [("Tried", trial.change), *remarks(trial)] if is_left_out else remarks(trial)
-    heading = printable(f"{trial.id:<23}{outcome(trial):<11}{result}").rstrip()
-    return [heading, *_lines([(f"  {label}", text) for label, text in rows])]
-
-
-def _lines(rows: Rows) -> list[str]:
-    return [line for label, text in rows for line in row(label, text)]
-
-
-def _title(text: str) -> str:
-    return f"== keras-gpuwatch {printable(text)} ".ljust(WIDTH, "=")
+        sentence = f"Its steps are {gain}."
+    else:
+        times = f"from {words.duration(result.before_s)} to {words.duration(result.after_s)}"
+        sentence = f"{gain}: {times}, counted from the command's start to the end of the fit."
+    if result.low <= 1 <= result.high:
+        sentence += " That interval includes 1.0, so the gain is not certain."
+    return sentence

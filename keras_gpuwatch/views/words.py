@@ -1,18 +1,33 @@
 """The wording and number formats that the page and the terminal share."""
 
-import re
 from collections.abc import Sequence
 
-from keras_gpuwatch.diagnosis.diagnose import overheads
-from keras_gpuwatch.diagnosis.facts import batch_shape, listed
+from keras_gpuwatch.diagnosis.diagnose import largest_overhead
+from keras_gpuwatch.diagnosis.facts import batch_shape, listed, used_gpus
 from keras_gpuwatch.diagnosis.input_stats import input_stats
+from keras_gpuwatch.diagnosis.time_parts import part_s, time_parts
 from keras_gpuwatch.record.inputs import Stage
 from keras_gpuwatch.record.model import NO_LAYER, LayerTime, scaled_to
+from keras_gpuwatch.record.places import CostlyOp, SlowLine
 from keras_gpuwatch.record.report import Capture, Finding, Report
+from keras_gpuwatch.record.timing import PartId
 from keras_gpuwatch.record.trials import Trial
 
 UNAVAILABLE = "unavailable"
-STALLS = "TensorFlow stalls"
+PART_NAMES: dict[PartId, str] = {
+    "input_wait": "input wait",
+    "compute": "compute",
+    "callbacks": "callbacks",
+    "validation": "validation",
+    "compile": "first compile",
+    "recompile": "recompiling",
+    "between_epochs": "between epochs",
+    "stalls": "TensorFlow stalls",
+    "unfinished_step": "an unfinished step",
+    "setup": "set-up",
+    "watcher": "watcher",
+    "other": "other",
+}
 
 _DOING = {"fit": "Training", "evaluate": "Evaluation", "predict": "Prediction"}
 _OVERHEADS = {
@@ -20,8 +35,8 @@ _OVERHEADS = {
     "validation_heavy": "validation takes",
     "recompiling": "compiling again takes",
     "short_epochs": "the gaps between epochs take",
+    "iterator_stall": "TensorFlow's stalls take",
 }
-_SCRIPT = r"\w[\w.-]*\.py"
 _LONG_COMPILE = 0.25  # of the fit
 _MUCH_FUSED = 0.05  # of a step
 
@@ -32,6 +47,8 @@ def verdict_sentence(report: Report) -> str:
         return _limit_sentence(report)
     error = f" with {report.ended_by}" if report.ended_by else ""
     ended = f"The {call(report)} ended early{error}, after {report.steps:,} steps."
+    if not report.ended_by and report.out_of_memory is None:
+        ended += " The reason was not recorded."
     is_slow = report.verdict in ("input_bound", "overhead_bound")
     return f"{ended} {_limit_sentence(report)}" if is_slow else ended
 
@@ -53,6 +70,8 @@ def _limit_sentence(report: Report) -> str:
         placement = report.devices.placement
         who = "the GPU" if placement is not None and placement.on_gpu else "the model"
         starved = f"{_DOING[report.kind]} is starved for input: {who} waits for data"
+        if report.trials:  # a fit that was cut short has other shares than the real one
+            return f"{starved}."
         if report.input_wait_is_lower_bound:
             return f"{starved} {waited}, and the input slows its steps too."
         return f"{starved}." if wait_s is None else f"{starved} {waited}."
@@ -101,15 +120,13 @@ def _straggler_sentence(report: Report) -> str | None:
 
 
 def _overhead_sentence(report: Report) -> str:
-    cause, seconds = max(overheads(report).items(), key=lambda item: item[1])
+    cause, part, _ = largest_overhead(report)
     slowed = f"{_DOING[report.kind]} is slowed by"
     if cause == "eager_step":
         return f"{slowed} running each step eagerly, without compiling it."
     if cause == "small_steps":
         return "The steps are so small that the cost of starting each one sets the pace."
-    if cause == "slow_callback":
-        seconds = report.time_s.callbacks or 0.0
-    if seconds <= 0:
+    if (seconds := part_s(report, part)) <= 0:
         return f"{slowed} overhead around the model's work."
     return f"{slowed} overhead: {_OVERHEADS[cause]} {_of_whole(report, seconds)}."
 
@@ -134,10 +151,32 @@ def look_inside(report: Report) -> str | None:
         return None
     if note := next((one.note for one in reversed(report.captures) if one.note), None):
         return note
-    how = 'For time by layer, pass `profile_steps="10-14"`.'
+    how = f"For time by layer, {how_to_profile(report)}."
     return " ".join(
         filter(None, ["We have not looked inside the step.", report.not_looked_inside, how])
     )
+
+
+def how_to_profile(report: Report) -> str:
+    """Return the clause that says how to capture chosen steps."""
+    if report.environment.in_notebook:
+        return 'run `import keras_gpuwatch; keras_gpuwatch.enable(profile_steps="10-14")` first'
+    return 'pass `profile_steps="10-14"`'
+
+
+def op_name(op: CostlyOp) -> str:
+    """Such as "`Conv2D` [32,64,64,3] in `stem`"."""
+    name = f"`{op.name}`"
+    if op.shape:
+        name += f" {op.shape}"
+    if op.owner and op.owner != NO_LAYER:
+        name += f" in `{op.owner}`"
+    return name
+
+
+def line_place(line: SlowLine) -> str:
+    """Return where a slow line is. Reports from before 0.4.0 have no `place`."""
+    return line.place or f"{line.file}:{line.line}"
 
 
 def layer_name(row: LayerTime) -> str:
@@ -172,15 +211,33 @@ def memory_parts(report: Report) -> list[tuple[str, float]]:
 
 
 def memory_sentence(report: Report) -> str | None:
+    """Say how much of the GPU's memory the fit's tensors took, and for what."""
     held = report.memory
     parts = ", ".join(f"{name} {memory(mib)}" for name, mib in memory_parts(report))
-    if not parts:  # as in the oldest reports
-        peaks = [gpu.own_peak_mib or 0.0 for gpu in report.devices.gpus]
-        return f"Tensors peaked at {memory(max(peaks))}." if any(peaks) else None
-    if held.peak_mib is None:
-        return f"The peak is unavailable. Known parts: {parts}."
-    left = f", leaving {memory(held.limit_mib - held.peak_mib)}" if held.limit_mib else ""
-    return f"Tensors peaked at {memory(held.peak_mib)}{left}: {parts}."
+    peak_mib = held.peak_mib or max(
+        (gpu.own_peak_mib or 0.0 for gpu in used_gpus(report)), default=0
+    )
+    if not peak_mib:
+        sentences = [_process_peak(report)]
+        if parts and (sentences[0] or report.out_of_memory):
+            sentences.append(f"Known parts: {parts}.")
+        return " ".join(filter(None, sentences)) or None
+    sentence = f"Tensors peaked at {memory(peak_mib)}"
+    if parts and held.limit_mib:
+        sentence += f", leaving {memory(held.limit_mib - peak_mib)}"
+    return f"{sentence}: {parts}." if parts else f"{sentence}."
+
+
+def _process_peak(report: Report) -> str | None:
+    """Say what is known where the allocator's peak is not known to be this call's."""
+    for gpu in used_gpus(report):
+        peak, used = map(gpu.readings.get, ("allocator_peak_mib", "allocator_used_mib"))
+        if peak and used:
+            return (
+                f"This {call(report)}'s tensors were seen to take {memory(used.max)}. The whole "
+                f"process's peak is {memory(peak.max)}, which may be from earlier work."
+            )
+    return None
 
 
 def trial_result(trial: Trial) -> str:
@@ -281,12 +338,6 @@ def times(factor: float) -> str:
     return f"{factor:,.{2 if factor < 1.495 else 1 if factor < 9.95 else 0}f}x"
 
 
-def script_command(report: Report) -> str:
-    """A fit's file in a subfolder is seldom the script itself."""
-    file = (report.source.place or "").rpartition(":")[0]
-    return f"python {file if re.fullmatch(_SCRIPT, file) else 'YOUR_SCRIPT'}"
-
-
 def finding_summary(finding: Finding) -> str:
     """With the names of any layers that the stored sentence only counts."""
     layers = finding.evidence.get("layers")
@@ -308,36 +359,12 @@ def finding_gain(finding: Finding) -> str | None:
     return f"{'up to' if is_bound else 'about'} {gain(finding.speedup)}"
 
 
-def all_parts(report: Report) -> dict[str, float | None]:
-    """Every part of the fit by label, in seconds. An unmeasured part is None, inside "other"."""
-    time, gaps_s = report.time_s, report.time_detail.between_epochs_s
-    stalls_s = min(report.time_detail.iterator_stalls_s or 0.0, gaps_s or 0.0)
-    setup_s = report.time_detail.setup_s
-    return {
-        "input wait": time.input_wait,
-        "compute": time.compute,
-        "callbacks": time.callbacks,
-        "validation": time.validation,
-        "first compile": time.compile,
-        "recompiling": time.recompile,
-        "between epochs": gaps_s and gaps_s - stalls_s,
-        STALLS: gaps_s and stalls_s,
-        "set-up": setup_s,
-        "watcher": time.watcher,
-        "other": None
-        if time.other is None
-        else max(time.other - (gaps_s or 0) - (setup_s or 0), 0.0),
-    }
-
-
-def fit_parts(report: Report) -> list[tuple[str, float]]:
-    """The parts that took any time, as (label, seconds). They add up to the fit's total."""
-    unsplit = report.time_s.compute is None and report.steps > 0
-    return [
-        ("steps and other" if label == "other" and unsplit else label, seconds)
-        for label, seconds in all_parts(report).items()
-        if seconds
-    ]
+def fit_parts(report: Report) -> list[tuple[PartId, str, float]]:
+    """Return the id, name and seconds of each part that took any time. They add up to the fit."""
+    names = dict(PART_NAMES)
+    if report.time_s.compute is None and report.steps > 0:
+        names["other"] = "steps and other"
+    return [(part, names[part], seconds) for part, seconds in time_parts(report).items() if seconds]
 
 
 def settings(report: Report) -> dict[str, str]:

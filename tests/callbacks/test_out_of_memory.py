@@ -198,4 +198,4 @@ def test_tensorflow_is_asked_for_its_limit():
 
 def test_an_old_report_shows_the_allocators_peak():
     report = load_report(H100 / "tf-out-of-memory.json")
-    assert words.memory_sentence(report) == "Tensors peaked at 5,362 MiB."
+    assert "process's peak is 5,362 MiB" in words.memory_sentence(report)

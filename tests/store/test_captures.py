@@ -11,7 +11,7 @@ from keras_gpuwatch.record.model import NO_LAYER, LayerTime, ModelParts
 from keras_gpuwatch.record.report import Capture
 from keras_gpuwatch.record.timing import StepMs
 from keras_gpuwatch.store.capture import Reading, save_parts
-from keras_gpuwatch.views import inside, words
+from keras_gpuwatch.views import details, text, words
 from tests.support.captures import Space, chrome
 from tests.support.records import fit
 
@@ -237,4 +237,4 @@ def test_rows_add_up_to_the_fits_step_though_the_profiler_slowed_the_captures():
     report = replace(fit(), layer_times=captured, step_ms=StepMs(0.6, 0.1, 0.5, 0.0))
     shown = [(row.total_ms, share) for row, share in words.layer_shares(report)]
     assert shown == [approx((0.375, 0.75)), approx((0.125, 0.25))]
-    assert "20% of it in frozen layers" in inside.layers(report)
+    assert "20% of it in frozen layers" in text.render(details.layers(report))

@@ -118,7 +118,7 @@ model.fit(Batches(10, 0.05 if os.environ.get("CUDA_VISIBLE_DEVICES") == "-1" els
     done = subprocess.run(
         [sys.executable, "-c", launcher, *words], env=script_env(), capture_output=True, text=True
     )
-    assert "on_cpu                 slower" in done.stdout, done.stderr
+    assert "on_cpu slower" in " ".join(done.stdout.split()), done.stderr
     assert "times as fast as the CPU" in done.stdout
 
 

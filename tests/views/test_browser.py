@@ -16,7 +16,7 @@ if chromium_path() is None:
     pytest.skip("no Chromium on PATH or in CHROMIUM", allow_module_level=True)
 
 from keras_gpuwatch import GPUMonitor, GPUWatch, load_report  # noqa: E402
-from keras_gpuwatch.views.html import page_html  # noqa: E402
+from keras_gpuwatch.views.page import page_html  # noqa: E402
 from tests.support.nvml_standin import NAME, standin  # noqa: E402, F401
 from tests.support.records import H100  # noqa: E402
 from tests.support.stack import BACKEND, Batches, keras, small_model  # noqa: E402
@@ -95,10 +95,12 @@ def test_the_first_screen_says_what_is_wrong_and_what_to_do(page, address):
     choose(tab, "é &amp; co")
     expect(tab.locator("h1")).to_contain_text("starved for input")
     expect(tab.locator(".gain").first).to_contain_text("faster")
-    for part in ("h1", ".fix", ".gain", ".fit-bar"):
+    for part in ("h1", ".bar", "[data-key=Fix]", ".gain", "[data-key=Next]"):
         expect(tab.locator(part).first).to_be_in_viewport(ratio=1)
     chart = tab.get_by_role("img", name="Step time")
-    wait, whole = (chart.locator(f".{part} path").bounding_box() for part in ("wait", "other"))
+    wait, whole = (
+        chart.locator(f".{part} path").bounding_box() for part in ("input_wait", "other")
+    )
     assert wait["height"] > whole["height"] / 3
     assert wait["width"] > 700
     expect(tab.get_by_role("cell", name="Dense", exact=True)).to_have_count(2)
@@ -124,7 +126,7 @@ def test_the_overview_sorts_and_filters_beside_a_truncated_report(page, address)
     tab = open_tab(page, address)
     tab.get_by_role("button", name="All fits").click()
     expect(column(tab, "Run")).to_contain_text(["starved", "starved", "twice", "twice", "broken"])
-    expect(column(tab, "Verdict").last).to_have_text("unreadable")
+    expect(column(tab, "Verdict").last).to_contain_text("unreadable")
     tab.get_by_role("button", name="Fit", exact=True).click()
     expect(column(tab, "Fit")).to_have_text(["1", "1", "1", "2", "2"])
     tab.get_by_role("searchbox").fill("É &amp;")
@@ -149,19 +151,16 @@ def test_reload_back_and_a_link_land_on_the_chosen_fit(browser, page, address):
         expect(theirs.locator("header")).to_contain_text("20 steps")
 
 
-def test_two_fits_compare_side_by_side_with_the_older_as_before(page, address):
+def test_two_fits_compare_with_the_older_as_before(page, address):
     tab = open_tab(page, address)
     tab.get_by_role("button", name="All fits").click()
     for run in ("starved", "twice"):
         expect(tab.locator("#compare")).to_be_disabled()
         tab.locator("tr", has_text=run).first.get_by_role("checkbox").check()
     tab.locator("#compare").click()
-    expect(tab.locator("h1").first).to_contain_text("the whole fit")
-    expect(tab.locator("main")).to_contain_text("samples per second fell")
+    expect(tab.locator("h1")).to_contain_text("the whole fit takes")
     page.reload()
-    expect(tab.locator("header")).to_contain_text(["twice", "starved"])
-    before, after = (side.bounding_box() for side in tab.locator("header").all())
-    assert before["y"] == after["y"] and before["x"] < after["x"]
+    expect(tab.locator("header")).to_contain_text("twice against é &amp; co")
     page.go_back()
     expect(column(tab, "Run")).to_have_count(5)
 

@@ -4,8 +4,11 @@ from pathlib import Path
 import pytest
 
 from keras_gpuwatch.commands.cli import main
+from keras_gpuwatch.record.devices import Devices, LayerPlacement, Placement
 from keras_gpuwatch.record.inputs import Inputs, Loader
+from keras_gpuwatch.record.model import Memory
 from keras_gpuwatch.record.report import Environment, EpochLoss, Finding, Settings
+from keras_gpuwatch.record.source import Source
 from keras_gpuwatch.record.timing import FitSeconds, StepMs
 from tests.support.records import H100
 from tests.support.viewing import HOSTILE, Parsed, made_report, store
@@ -22,6 +25,10 @@ def rows(capsys):
     return [" ".join(line.split()) for line in capsys.readouterr().out.splitlines()]
 
 
+def said(capsys):
+    return " ".join(rows(capsys))
+
+
 UPGRADE = {
     "samples_per_s": 400.0,
     "step_ms": StepMs(80.0, 30.0, 49.0, 1.0),
@@ -35,11 +42,11 @@ UPGRADE = {
 def test_slower_since_the_upgrade(capsys):
     assert compare(**UPGRADE) == 0
     lines = rows(capsys)
-    assert lines[1] == "In the training steps alone, samples per second fell by 50.0%."
+    assert "Samples per second 800 400 -400" in lines
     assert "compute 9.00 ms 49.0 ms +40.0 ms" in lines
     assert "input wait 30.0 ms 30.0 ms" in lines
-    assert lines[lines.index("New:") + 1] == "eager_step: Eager."
-    assert lines[lines.index("Gone:") + 1].startswith("serial_loader")
+    assert "New `eager_step`: Eager." in lines
+    assert "Gone `serial_loader`: One at a time." in lines
     assert "keras: 3.12.0 -> 3.16.0" in lines
     assert "eager: unavailable -> True" in lines
     assert not any("batch_size" in line for line in lines)
@@ -60,7 +67,7 @@ def test_json_holds_the_same(capsys):
 )
 def test_the_gate(samples_per_s, limit, status, capsys):
     assert compare(limit, samples_per_s=samples_per_s) == status
-    assert rows(capsys)[-1].startswith("FAILED" if status else "Passed")
+    assert ("Gate FAILED" if status else "Gate Passed") in said(capsys)
 
 
 def test_a_gate_that_cannot_be_judged_does_not_pass(capsys):
@@ -87,10 +94,10 @@ def test_an_unreadable_report_is_an_error(capsys):
 
 def test_an_unfair_comparison_says_so(capsys):
     compare(complete=False, steps=5, verdict="too_short")
-    notes = " ".join(line for line in rows(capsys) if line.startswith("Note"))
+    notes = said(capsys)
     assert all(part in notes for part in ("incomplete", "too few steps", "differ in length"))
     main(["compare", "before", "before"])
-    assert "the same fit" in rows(capsys)[-1]
+    assert "the same fit" in said(capsys)
 
 
 def test_names_cannot_act_on_the_terminal(capsys):
@@ -104,9 +111,9 @@ def test_the_page_has_both_fits_and_no_script(tmp_path, capsys):
     store("before", made_report(input_wait_is_lower_bound=True, model_name=HOSTILE))
     store("after", made_report(fit_id="after/1", **UPGRADE))
     assert main(["compare", "before", "after", "--html", str(tmp_path / "both.html")]) == 0
-    assert rows(capsys)[-1].endswith("before, fit 1 against after, fit 1")
+    assert rows(capsys)[-1].endswith("before against after")
     page = Parsed((tmp_path / "both.html").read_text())
-    assert "samples per second fell by 50.0%." in page.text
+    assert "Samples per second800400-400" in page.text
     assert "The input wait before is at least that" in page.text
     assert not page.tags & {"script", "img"}
 
@@ -121,14 +128,14 @@ def set_up(**settings):
 
 def test_the_whole_fit_comes_first_though_the_steps_are_noisy(capsys):
     assert compare(before=made_report(**WITH_CALLBACK), **QUICK) == 0
-    assert rows(capsys)[0].startswith("The whole fit is 5.7x as fast: from 10.6 s to 1.85 s.")
+    assert rows(capsys)[1] == "Verdict The whole fit is 5.7x as fast: from 10.6 s to 1.85 s."
 
 
 def test_the_gate_fails_a_fit_that_lost_its_time_outside_the_steps(capsys):
     assert compare(10, before=made_report(**QUICK), **WITH_CALLBACK) == 1
-    first, *_, last = rows(capsys)
-    assert first.startswith("The whole fit takes 5.7x as long")
-    assert last.startswith("FAILED: samples per second fell by 89.3% over the whole fit")
+    text = said(capsys)
+    assert "Verdict The whole fit takes 5.7x as long" in text
+    assert "FAILED: samples per second fell by 89.3% over the whole fit" in text
 
 
 @pytest.mark.parametrize(
@@ -152,9 +159,59 @@ def test_different_jobs_are_said_first_and_get_no_gain(capsys):
     paths = [str(H100 / f"{name}.json") for name in ("tf-lstm-dropout", "jax-mnist")]
     assert main(["compare", *paths]) == 0
     lines = rows(capsys)
-    assert lines[0].startswith("These are different jobs")
-    assert "LSTM" in lines[1]
-    assert not any("x as fast" in line or line == "Gone:" for line in lines)
+    assert lines[1].startswith("Verdict These are different jobs")
+    assert "LSTM" in lines[2]
+    assert not any("x as fast" in line or line.startswith("Gone") for line in lines)
+
+
+def with_model(*layers, omitted=0, trained_mib=0.5, **changes):
+    listed = tuple(LayerPlacement(kind.lower(), kind, size, ("CPU:0",)) for kind, size in layers)
+    return {
+        "devices": Devices("Training on CPU", Placement(False, 0.0, listed, omitted)),
+        "memory": Memory(gradients_mib=trained_mib),
+        "environment": set_up(weight_tensors=4),
+        **changes,
+    }
+
+
+def loop(place, shape, **changes):
+    inputs = Inputs(batch_shapes=(shape,))
+    return {"devices": Devices(), "source": Source(place), "inputs": inputs, **changes}
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "sign"),
+    [
+        (
+            with_model(("Conv2D", 9000), omitted=400, trained_mib=48.0),
+            with_model(("Dense", 300), ("Dense", 20)),
+            "over 9,000 parameters (Conv2D), and the other 320",
+        ),
+        (loop("a.py:3", (32, 8)), loop("a.py:3", (32, 28, 28)), "batches of shape (32, 8)"),
+        (loop("a.py:3", (32, 8)), loop("b.py:9", (32, 8), steps=40), "no model in common"),
+    ],
+    ids=["a model too large to list", "loops on other data", "unrelated loops"],
+)
+def test_jobs_differ_though_their_models_are_not_listed_whole(before, after, sign, capsys):
+    compare(before=made_report(**before), **after, time_s=FitSeconds(0.3))
+    text = said(capsys)
+    assert "These are different jobs" in text and sign in text
+    assert "as fast" not in text
+
+
+def test_an_edited_loop_is_the_same_job(capsys):
+    edited = loop("a.py:5", (32, 8), time_s=FitSeconds(2.5))
+    compare(before=made_report(**loop("a.py:3", (32, 8))), **edited)
+    assert "The whole fit is 2.0x as fast" in said(capsys)
+
+
+def test_a_fit_and_its_frozen_layers_fix_are_one_job(capsys):
+    whole = made_report(**with_model(("Functional", 2_000_000), ("Dense", 130)))
+    compare(before=whole, **with_model(("Dense", 130), time_s=FitSeconds(0.5)))
+    text = said(capsys)
+    assert "The whole fit is 10x as fast" in text
+    assert "had 2,000,130 parameters (Functional, Dense), and now has 130" in text
+    assert "only frozen layers differ" in text
 
 
 def test_the_same_model_on_another_backend_is_the_same_job(capsys):
@@ -213,7 +270,7 @@ def test_training_is_judged_from_what_the_reports_hold(before, after, training, 
 @pytest.mark.parametrize(
     ("paths", "title"),
     [
-        (["dir/a.json", "dir/b.json"], "a.json against b.json"),
+        (["dir/a.json", "dir/b.json"], "dir/a.json against dir/b.json"),
         (["a/run/report-0001.json", "b/run/report-0001.json"], "0001.json against b/run/report"),
     ],
 )

@@ -9,8 +9,10 @@ import pytest
 
 from keras_gpuwatch.commands.cli import main
 from keras_gpuwatch.record.account import Account, CallTotals
+from keras_gpuwatch.record.places import CostlyOp, SlowLine
 from keras_gpuwatch.record.report import Environment
-from keras_gpuwatch.record.timing import StepMs
+from keras_gpuwatch.record.source import Source
+from keras_gpuwatch.record.timing import FitSeconds, StepMs
 from keras_gpuwatch.record.trials import Baseline, Trial, Trials, Verification
 from keras_gpuwatch.store.accounts import write_account
 from keras_gpuwatch.views.conclusions import conclude
@@ -101,6 +103,42 @@ def test_a_fit_has_the_same_state_in_every_view(changes, silent_s, phase, headli
     assert all(headline in text for text in shown[:2])
 
 
+def test_a_fit_that_is_held_up_before_its_first_step_is_stalled(views):
+    blocked = {"steps": 0, "last_step_at": None, "verdict": "too_short", "findings": ()}
+    store("logs", made_running(**blocked, time_s=FitSeconds(30.0, callbacks=30.0)))
+    assert all("Stalled" in text for text in views())
+    assert state_of(made_running(**blocked, time_s=FitSeconds(1200.0))).phase == "Stalled"
+    assert state_of(made_running(**blocked, time_s=FitSeconds(100.0))).phase == "Running"
+
+
+def test_folds_are_told_apart_and_a_long_name_pushes_no_column_off_the_edge(capsys):
+    for fold in range(5):
+        report = made_report(started_at=ago(100 - fold), source=Source("train.py:20"))
+        store(f"logs/gpuwatch/2025-sequential-{fold}", report)
+    store(f"logs/{'n' * 100}", made_running(last_step_at=ago(100)))
+    assert main(["report", "logs", "--all"]) == 0
+    text = capsys.readouterr().out
+    assert max(map(len, text.splitlines())) <= 100
+    for fold in range(5):
+        assert f"sequential-{fold} | 1 | fit at train.py:20, {fold + 1} of 5" in text
+    assert text.count("5.00 s") == 6
+
+
+def test_the_slow_lines_and_the_costly_ops_are_in_every_view(views):
+    line = SlowLine("train.py", 12, "image = decode(path)", 0.9, "train.py:12", seconds=2.7)
+    store("logs", made_report(slow_lines=(line,), costly_ops=(CostlyOp("TopK", "[8,90]", 0.66),)))
+    for text in views()[:2]:
+        assert "train.py:12, 90% of the time" in text and "image = decode(path)" in text
+        assert "[8,90] 66%" in text
+
+
+def test_the_terminal_keeps_a_patchs_characters_and_none_that_it_would_act_on():
+    lines = " x = 1\u3000# \u00a0\u200c\n-\ty\n+\ty  # \x1b[2J caf\udce9\n"
+    text = trials_summary(made_report(trials=made_trials(patch=lines)))
+    assert " x = 1\u3000# \u00a0\u200c\n-\ty\n+\ty  # ?[2J café\n" in text
+    assert "try --diff` prints its bytes" in " ".join(text.split())
+
+
 def test_a_long_step_or_a_first_compilation_is_no_stall():
     assert state_of(made_running(last_step_at=ago(100), step_ms=StepMs(60_000))).phase == "Running"
     assert state_of(made_running(last_step_at=None)).phase == "Running"
@@ -119,7 +157,7 @@ def test_the_batchs_shape_and_why_the_step_was_not_looked_into_are_said(views):
     report = replace(fit(), not_looked_inside="The fit was too short.")
     store("logs", replace(report, inputs=replace(report.inputs, batch_shapes=((32, 400), (32,)))))
     for text in views()[:2]:
-        assert text.count("(32, 400) and (32,)") == 1
+        assert "Batches (32, 400) and (32,)" in text
         assert "The fit was too short. For time by layer" in text
 
 

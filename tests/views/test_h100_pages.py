@@ -22,7 +22,10 @@ def page(tmp_path):
 
 def test_a_fit_that_died_has_ended_early_and_no_all_clear(page):
     html = page("tf-out-of-memory")
-    assert "<h1>The fit ended early, after 30 steps.</h1>" in html
+    assert "<h1>The fit ended early, after 30 steps. The reason was not recorded.</h1>" in html
+    assert "an unfinished step 25%" in html
+    assert "between epochs" not in html
+    assert "No findings" not in html
     assert '<header class="warning">' in html
     assert not load_report(H100 / "tf-out-of-memory.json").ended_early
 
@@ -37,7 +40,7 @@ def test_an_idle_gpu_is_not_green(page, name, is_green):
     [
         ("tf-strings-in-model", "The layers are text_vectorization and string_lookup."),
         ("tf-starved", "The findings as keras-gpuwatch 0.1.11 stored them"),
-        ("tf-starved", "Memory, MiB (the card has 81,559)GPU 0, reservedGPU 0, in tensors"),
+        ("tf-starved", "Memory, MiB (the card has 81,559)GPU 0, reserved GPU 0, in tensors"),
         ("tf-transformer", "The shares count it, and a finding's gain does not."),
         ("jax-transformer", "Steps 40 to 51: profiled, or slowed by saving the capture"),
     ],
@@ -46,8 +49,15 @@ def test_the_page_explains(page, name, expected):
     assert expected in Parsed(page(name)).text
 
 
-def test_the_peak_is_the_allocators_own(page):
-    assert '<td data-label="Most in tensors">5,362 MiB</td>' in page("tf-out-of-memory")
+def test_a_peak_that_earlier_work_may_have_set_is_called_the_processs(page):
+    path = H100 / "jax-tiny-model.json"
+    for text in (Parsed(page("jax-tiny-model")).text, " ".join(str(load_report(path)).split())):
+        assert "seen to take 0.99 MiB. The whole process's peak is 5,262 MiB" in text
+        assert text.count("5,262") == 1
+
+
+def test_a_peak_that_rose_during_the_fit_is_its_own(page):
+    assert "Tensors peaked at 5,262 MiB" in page("jax-transformer")
 
 
 def test_one_loss_has_one_share_on_the_page_and_in_the_terminal(page):

@@ -10,7 +10,9 @@ from keras_gpuwatch.record.report import Capture, Environment, Finding, Report, 
 from keras_gpuwatch.record.timing import CallbackTime, FitSeconds, StepMs, TimeDetail
 from keras_gpuwatch.record.trials import Baseline, Trial, Trials
 from keras_gpuwatch.views import words
-from keras_gpuwatch.views.html import notebook_html, page_html, static_text, view_html
+from keras_gpuwatch.views.html import static_text
+from keras_gpuwatch.views.notebook import report_html
+from keras_gpuwatch.views.page import page_html, view_html
 from tests.support.viewing import HOSTILE, STEP, Parsed, made_gpu_report, made_report, windows
 
 
@@ -23,13 +25,13 @@ def test_the_view_reads_from_verdict_to_captures():
     expected = [
         "the GPU waits for data 60% of the fit",
         "Training on GPU 0",
+        "input wait 60%",
         "Start here",
-        "Fix: Pass workers=4.",
+        "Fix Pass workers=4.",
         "about 2.5x faster",
         "Steps wait.",
-        "input wait 3.00 s (60%)",
         "Step time over the run",
-        *("Utilization", "Memory", "Power", "Placement", "Captures"),
+        *("Utilization, %", "Memory, MiB", "Power, W", "Placement", "Captures"),
     ]
     positions = [text.index(part) for part in expected]
     assert positions == sorted(positions)
@@ -37,7 +39,7 @@ def test_the_view_reads_from_verdict_to_captures():
 
 def test_the_file_and_the_notebook_hold_the_tabs_view_and_load_nothing():
     report = made_gpu_report()
-    assert view_html(report) in notebook_html(report) == report._repr_html_()
+    assert view_html(report) in report_html(report) == report._repr_html_()
     page = page_html(report, "")
     assert page.isascii()
     assert text_of(report) in Parsed(page).text
@@ -49,7 +51,7 @@ def test_styles_cannot_reach_the_notebook():
     css = re.sub(r"/\*.*?\*/", "", static_text("view.css"), flags=re.DOTALL)
     selectors = [one for rule in re.findall(r"([^{}]+)\{", css) for one in rule.split(",")]
     assert all(selector.split()[0].startswith((".gpuwatch", "@media")) for selector in selectors)
-    assert notebook_html(made_gpu_report()).count("<style") == 1
+    assert report_html(made_gpu_report()).count("<style") == 1
 
 
 @pytest.mark.parametrize("name", [HOSTILE, f"`{HOSTILE}`", "\ud800\x00" + HOSTILE])
@@ -89,9 +91,9 @@ def test_what_was_not_measured_is_not_shown_as_zero():
         timeline=tuple(replace(one, mean_ms=whole, max_ms=whole) for one in windows()),
     )
     text = text_of(report)
-    assert "samples per second: unavailable" in text
+    assert "samples/s unavailable" in text
     assert "its split is unavailable" in text
-    assert "steps and other 4.00 s" in text
+    assert "steps and other 80%" in text
     assert not re.search(r"(input wait|compute) (is )?\d", text)
     assert "Nothing stands out" not in text
 
@@ -151,7 +153,7 @@ def test_the_verdict_names_the_dominant_overhead(time_s, expected):
 
 
 def test_the_parts_add_up_to_the_fit():
-    parts = dict(words.fit_parts(made_report()))
+    parts = {name: seconds for _, name, seconds in words.fit_parts(made_report())}
     assert sum(parts.values()) == pytest.approx(5.0)
     assert (parts["between epochs"], parts["other"]) == pytest.approx((0.15, 0.05))
 
@@ -160,7 +162,7 @@ def test_tensorflows_stalls_are_shown_apart_from_the_other_gaps():
     report = made_report()
     detail = replace(report.time_detail, epochs=3, iterator_stalls=1, iterator_stalls_s=0.1)
     report = replace(report, time_detail=detail)
-    parts = dict(words.fit_parts(report))
+    parts = {name: seconds for _, name, seconds in words.fit_parts(report)}
     assert (parts["between epochs"], parts["TensorFlow stalls"]) == pytest.approx((0.05, 0.1))
     assert "after 1 of 3 epochs" in text_of(report)
     assert "stalls" not in text_of(made_report())

@@ -11,10 +11,11 @@ import pytest
 from keras_gpuwatch import load_report
 from keras_gpuwatch.record.account import Account, CallTotals
 from keras_gpuwatch.record.report import Environment, Finding, Settings
+from keras_gpuwatch.record.source import Source
 from keras_gpuwatch.record.timing import FitSeconds
 from keras_gpuwatch.record.trials import Baseline, Trial, Trials
 from keras_gpuwatch.store.accounts import write_account
-from keras_gpuwatch.views.html import page_html
+from keras_gpuwatch.views.page import page_html
 from tests.support import viewing
 from tests.support.records import H100, fit
 from tests.support.viewing import PATCH, ago, made_report, made_running, made_trials, store
@@ -128,7 +129,10 @@ def test_an_update_keeps_the_selection_the_focus_and_the_place(page, runs):
     report = made_running()
     store(runs / "live", report)
     tab = open_run(page, "live")
-    fix, fold = tab.locator(".fix", has_text="workers="), tab.get_by_text("· serial_loader")
+    fix, fold = (
+        tab.locator("[data-key=Fix]", has_text="workers="),
+        tab.get_by_text("· serial_loader"),
+    )
     fold.focus()
     fix.evaluate("node => getSelection().selectAllChildren(node)")
     top = fix.bounding_box()["y"]
@@ -139,7 +143,7 @@ def test_an_update_keeps_the_selection_the_focus_and_the_place(page, runs):
     store(runs / "live", replace(report, steps=200, findings=findings))
     expect(tab.locator("header")).to_contain_text("200 steps")
     expect(tab.locator(".first")).to_contain_text("A callback is slow.")
-    assert fix.evaluate("() => getSelection().toString()").strip() == "Fix: Pass workers=4."
+    assert fix.evaluate("() => getSelection().toString()").split() == ["Fix", "Pass", "workers=4."]
     expect(fold).to_be_focused()
     assert fix.bounding_box()["y"] == pytest.approx(top, abs=2)
     fix.evaluate("() => getSelection().removeAllRanges()")
@@ -167,20 +171,26 @@ def test_killed_raised_and_hanging_fits_have_three_states(page, runs):
     store(runs / "run-c", made_running(last_step_at=ago(100)))
     tab = all_fits(page)
     for name, phase in (("run-a", "Killed"), ("run-b", "Ended early"), ("run-c", "Stalled")):
-        expect(tab.locator("tr", has_text=name)).to_contain_text(f"{phase}, last step at 20")
+        expect(tab.locator("tr", has_text=name)).to_contain_text(f"{phase} last step at 20")
         tab.get_by_role("link", name=name).click()
         expect(tab.locator(".status")).to_have_text(phase)
         expect(tab.locator("header")).to_contain_text("last step at 20")
         page.go_back()
 
 
-def assert_patch_can_be_taken(page, view):
+def assert_patch_can_be_taken(page, view, patch=PATCH):
     view.locator(".patch").click()
+    if view.get_by_text("press Ctrl+A").count():
+        page.keyboard.press("ControlOrMeta+a")
     page.keyboard.press("ControlOrMeta+c")
-    assert page.evaluate("navigator.clipboard.readText()") == PATCH
+    assert page.evaluate("navigator.clipboard.readText()") == patch
+    assert saved_patch(page, view) == patch.encode()
+
+
+def saved_patch(page, view):
     with page.expect_download() as download:
         view.get_by_role("link", name="save it").click()
-    assert Path(download.value.path()).read_bytes() == PATCH.encode()
+    return Path(download.value.path()).read_bytes()
 
 
 def test_the_tab_has_the_patch_its_verdict_the_trials_and_the_account(page, runs):
@@ -191,13 +201,10 @@ def test_the_tab_has_the_patch_its_verdict_the_trials_and_the_account(page, runs
     page.set_viewport_size({"width": 420, "height": 900})
     tab = open_run(page, "tried")
     expect(tab.locator(".start")).to_have_count(1)
-    for part in ("whole job is 2.50x as fast", "It trains the same", "By hand: Add workers=4"):
-        expect(tab.locator(".plan")).to_contain_text(part)
-    groups = ["Faster, and in the plan", "Faster, but not", "Not shown to be faster", "Not tried"]
-    expect(tab.locator(".trials")).to_contain_text(groups)
-    expect(tab.locator(".trials")).to_contain_text(
-        ["cache", "batch_size", "Not advised", "Time ran"]
-    )
+    for part in ("whole job is 2.50x as fast", "It trains the same", "By hand Add workers=4"):
+        expect(tab.locator("[data-key=plan]")).to_contain_text(part)
+    in_order = ["cache", "batch_size", "jit_compile", "prefetch"]
+    expect(tab.locator("td[data-label=Trial]")).to_have_text(in_order)
     for part in ("image = decode(path)", "The whole script: train.py", "fit at train.py:9"):
         expect(tab.locator("main")).to_contain_text(part)
     expect(tab.locator("main")).not_to_contain_text("A last prefetch")
@@ -205,11 +212,83 @@ def test_the_tab_has_the_patch_its_verdict_the_trials_and_the_account(page, runs
     assert_patch_can_be_taken(page, tab)
 
 
-def test_the_patch_can_be_taken_from_the_file(page):
-    html = page_html(made_report(trials=made_trials()), "run")
+def open_file(page, patch):
+    html = page_html(made_report(trials=made_trials(patch=patch)), "run")
     page.route("**/shared.html", lambda route: route.fulfill(body=html, content_type="text/html"))
     page.goto("shared.html")
-    assert_patch_can_be_taken(page, page)
+
+
+def test_a_copy_of_the_patch_has_its_unusual_spaces(page):
+    patch = PATCH.replace("é < 1", "全角\u3000a\u00a0b\u200cc\u2028d")
+    open_file(page, patch)
+    assert_patch_can_be_taken(page, page, patch)
+
+
+def test_the_patch_of_a_latin_1_file_is_readable_and_is_saved_as_its_bytes(page):
+    in_latin_1 = PATCH.encode("latin-1")
+    open_file(page, in_latin_1.decode("utf-8", "surrogateescape"))
+    expect(page.locator(".patch")).to_contain_text("# é < 1")
+    expect(page.locator("body")).to_contain_text("bytes that a copy would change")
+    assert saved_patch(page, page) == in_latin_1
+
+
+@pytest.mark.parametrize("by_run", [False, True], ids=["the newest", "a run's newest"])
+def test_a_reload_shows_the_same_fit_after_another_has_started(page, runs, by_run):
+    store(runs / "run", made_report(model_name="being read", started_at=ago(60)))
+    expect(all_fits(page).get_by_role("link", name="own/gpuwatch/run")).to_be_visible()
+    tab = viewing.open_tab(page, "/")
+    if by_run:
+        tab.locator("#run").select_option(label="even-48")
+        expect(tab.locator("header")).to_contain_text("net48")
+        tab.locator("#run").select_option(label="own/gpuwatch/run")
+    expect(tab.locator("header")).to_contain_text("being read")
+    store(runs / "run", made_running(model_name="just begun", started_at=ago(1)), number=2)
+    expect(tab.locator("#newer")).to_be_visible()
+    page.reload()
+    expect(tab.locator("header")).to_contain_text("being read")
+
+
+def test_a_selected_finding_stays_and_the_paused_page_gives_the_fits_state(page, runs):
+    report = made_running()
+    store(runs / "live", report)
+    tab = open_run(page, "live")
+    tab.locator("main").evaluate("node => getSelection().selectAllChildren(node)")
+    os.utime(store(runs / "live", replace(report, findings=())), (time.time() - 120,) * 2)
+    expect(tab.locator("#paused")).to_contain_text("is selected. The fit's state is now: Killed")
+    expect(tab.locator("main")).to_contain_text("Pass workers=4")
+    tab.locator("#paused").click()
+    expect(tab.locator(".status")).to_have_text("Killed")
+    expect(tab.locator("main")).not_to_contain_text("Pass workers=4")
+    expect(tab.locator("#paused")).to_be_hidden()
+
+
+def test_a_comparison_has_the_folders_names_and_can_be_swapped(page, runs):
+    for name, age_s, total_s in (("before", 60, 10.0), ("after", 30, 5.0)):
+        report = made_report(fit_id=name, started_at=ago(age_s), time_s=FitSeconds(total_s))
+        store(runs.parent / name / "gpuwatch" / "20250101-120000-made", report)
+    tab = all_fits(page)
+    for name in ("own/before", "own/after"):
+        tab.locator("tr", has_text=name).get_by_role("checkbox").check()
+    tab.locator("#compare").click()
+    expect(tab.locator("header")).to_contain_text("is 2.0x as fast")
+    expect(tab.locator("header")).to_contain_text("own/before against own/after")
+    tab.get_by_role("button", name="Swap").click()
+    expect(tab.locator("header")).to_contain_text("takes 2.0x as long")
+    expect(tab.locator("header")).to_contain_text("own/after against own/before")
+
+
+def test_folds_are_told_apart_and_every_column_shows_beside_a_long_name(page, runs):
+    for fold in range(5):
+        report = made_report(started_at=ago(100 - fold), source=Source("train.py:20"))
+        store(runs / f"2025-sequential-{fold}", report)
+    store(runs / ("n" * 100), made_running(last_step_at=ago(100)))
+    tab = all_fits(page)
+    turns = [f"fit at train.py:20, {turn} of 5" for turn in range(5, 0, -1)]
+    expect(tab.locator("td[data-label=Call]", has_text="train.py")).to_have_text(turns)
+    expect(tab.get_by_role("link", name="n" * 100)).to_be_visible()
+    assert tab.locator(".scroll").evaluate("node => node.scrollWidth <= node.clientWidth")
+    tab.get_by_role("link", name="sequential-2").click()
+    expect(tab.locator("header")).to_contain_text("call 3 of 5 from its line")
 
 
 def on_an_h100(name):
@@ -222,12 +301,21 @@ LOST = Trial("loader_workers", "Pass `workers=4`.", "slower", 0.8, 0.7, 0.9)
 @pytest.mark.parametrize(
     ("report", "right", "wrong"),
     [
-        (on_an_h100("tf-out-of-memory"), "5,362 MiB", "898 MiB"),
+        (on_an_h100("jax-tiny-model"), "process's peak is 5,262 MiB", "peaked at"),
+        (on_an_h100("tf-out-of-memory"), "The reason was not recorded", "between epochs"),
+        (made_running(steps=0, last_step_at=None, time_s=FitSeconds(1200.0)), "Stalled", "Running"),
         (on_an_h100("tf-starved-auto"), "48%", "90%"),
         (on_an_h100("jax-tiny-model"), "The steps are so small", "No findings"),
         (replace(fit(wait=30.0), trials=Trials(Baseline(), (LOST,))), "not advised", "Start here"),
     ],
-    ids=["peak memory", "one share", "today's judgement", "a fix that lost"],
+    ids=[
+        "peak memory",
+        "an unknown end",
+        "no first step",
+        "one share",
+        "today's judgement",
+        "a fix that lost",
+    ],
 )
 def test_the_tab_shows_the_right_figure(page, runs, report, right, wrong):
     store(runs / "judged", report)

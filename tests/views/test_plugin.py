@@ -120,7 +120,7 @@ def test_a_bad_report_takes_no_other_run_down(content, message):
     store("logs/2-bad", made_report()).write_text(content)
     tab = Tab()
     good, bad = tab.view(show="all")["rows"]
-    assert ["unreadable", None] in bad["cells"]
+    assert "unreadable" in [text for text, *_ in bad["cells"]]
     html = tab.view(show=bad["key"])["html"]
     assert message in html
     assert os.getcwd() not in html

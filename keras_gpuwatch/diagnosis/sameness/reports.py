@@ -4,8 +4,9 @@ A report has no samples and only one run, so it can never show that two fits are
 """
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
-from keras_gpuwatch.diagnosis.facts import epoch_steps, is_on_gpu
+from keras_gpuwatch.diagnosis.facts import batch_shape, epoch_steps, is_on_gpu
 from keras_gpuwatch.diagnosis.sameness.evidence import Evidence
 from keras_gpuwatch.diagnosis.sameness.losses import runs_agree
 from keras_gpuwatch.record.observation import Run
@@ -17,13 +18,27 @@ _CLEAR_GAP = 0.05  # of the first epoch's loss. A smaller one may come from thre
 
 
 def why_other_jobs(old: Report, new: Report) -> str | None:
-    """A clause, or None where nothing shows that they are different jobs."""
+    """Return a clause that shows these to be different jobs, or None if they can be one job."""
     if old.kind != new.kind:
         return f"one is a call of `{old.kind}`, and the other of `{new.kind}`"
-    (was, was_kinds), (now, now_kinds) = _model(old), _model(new)
-    if not was or not now or was == now:
+    was, now = _model(old), _model(new)
+    if was is None or now is None:
+        return _why_other_loops(old, new)
+    if was.size == now.size or _train_the_same_weights(old, new):
         return None
-    return f"one model has {was:,} parameters ({was_kinds}), and the other {now:,} ({now_kinds})"
+    return f"one model has {was.description}, and the other {now.description}"
+
+
+def why_models_differ(old: Report, new: Report) -> str | None:
+    """For two fits of one job, return a sentence on the frozen layers that only one of them has."""
+    was, now = _model(old), _model(new)
+    if was is None or now is None or was.size == now.size:
+        return None
+    return (
+        f"The model had {was.description}, and now has {now.description}. The weights that train "
+        "are as many and as large, so only frozen layers differ. Any time that went into "
+        "computing their output beforehand is in neither fit."
+    )
 
 
 def did_same_work(old: Report, new: Report) -> bool:
@@ -49,12 +64,42 @@ def judge_reports(old: Report, new: Report) -> Sameness:
     return Sameness(training, f"{why[0].upper()}{why[1:]}.")
 
 
-def _model(report: Report) -> tuple[int, str]:
+class _Model(NamedTuple):
+    size: tuple[int, int]  # the parameters of the layers that are listed, and how many are not
+    description: str
+
+
+def _model(report: Report) -> _Model | None:
+    """Return what a report shows of its model. A large one's list of layers is cut short."""
     placement = report.devices.placement
-    layers = placement.layers if placement and not placement.layers_omitted else ()
-    largest = sorted(layers, key=lambda layer: -layer.parameters)
+    if placement is None or not (parameters := sum(layer.parameters for layer in placement.layers)):
+        return None
+    largest = sorted(placement.layers, key=lambda layer: -layer.parameters)
     kinds = list(dict.fromkeys(layer.kind for layer in largest))
-    return sum(layer.parameters for layer in layers), ", ".join(kinds[:3])
+    count = f"over {parameters:,}" if placement.layers_omitted else f"{parameters:,}"
+    description = f"{count} parameters ({', '.join(kinds[:3])})"
+    return _Model((parameters, placement.layers_omitted), description)
+
+
+def _train_the_same_weights(old: Report, new: Report) -> bool:
+    """Whether their trainable weights are known to be as many, and to have as many bytes."""
+    was, now = (
+        (report.environment.settings.weight_tensors, report.memory.gradients_mib)
+        for report in (old, new)
+    )
+    return all(was) and was == now
+
+
+def _why_other_loops(old: Report, new: Report) -> str | None:
+    """Tell two jobs apart where a model was not seen, as in a hand-written loop."""
+    was, now = ([shape[1:] for shape in report.inputs.batch_shapes] for report in (old, new))
+    if was and now and was != now:
+        return f"one has batches of shape {batch_shape(old)}, and the other {batch_shape(new)}"
+    places = old.source.place, new.source.place
+    if places[0] != places[1] and not did_same_work(old, new):
+        lengths = f"{old.steps:,} and {new.steps:,} steps"
+        return f"they come from different lines, have {lengths}, and show no model in common"
+    return None
 
 
 def _batch_sizes(old: Report, new: Report) -> tuple[int, int]:

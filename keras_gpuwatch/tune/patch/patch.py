@@ -53,7 +53,7 @@ class Patch:
 
     @property
     def text(self) -> str | None:
-        return self.diff.decode("utf-8", "replace") or None
+        return self.diff.decode("utf-8", "surrogateescape") or None
 
 
 def make_patch(fits: Sequence[FitEdits], others: Sequence[Sites], read: Read) -> Patch:

@@ -15,12 +15,17 @@ const SHELL = `
   nav label[hidden], nav button[hidden] { display: none; }
   nav select { max-width: 70vw; margin-left: 6px; }
   select, button, input { padding: 3px 8px; font: inherit; }
-  #newer { position: fixed; right: 12px; bottom: 12px; z-index: 1; max-width: calc(100vw - 24px);
+  #paused { top: 12px; }
+  #newer { bottom: 12px; }
+  #newer, #paused { position: fixed; right: 12px; z-index: 1; max-width: calc(100vw - 24px);
     padding: 8px 14px; border: 0; border-radius: 6px; background: #1f5fa8; color: #fff;
-    cursor: pointer; }
+    cursor: pointer; user-select: none; }
   .gpuwatch.overview, body:has(.overview) nav.gpuwatch { max-width: none; }
   .gpuwatch.overview .scroll :is(th, td) { padding-right: 14px; }
-  .overview :is(th, td[data-label^="Start "], td:last-child) { white-space: nowrap; }
+  .overview td:last-child { white-space: nowrap; }
+  .gpuwatch.overview .scroll td:is([data-label=Run], [data-label=Call], [data-label=Device]) {
+    overflow-wrap: anywhere; }
+  .overview td .note { display: block; }
   .overview p { display: flex; flex-wrap: wrap; align-items: center; gap: 8px 16px; }
   .overview th button { padding: 0; border: 0; background: none; color: inherit; font-weight: 700;
     cursor: pointer; }
@@ -30,11 +35,13 @@ const SHELL = `
 </style>
 <nav class="gpuwatch">
   <button id="all" hidden>All fits, and compare</button>
+  <button id="swap" hidden>Swap before and after</button>
   <label hidden>Run <select id="run"></select></label>
   <label hidden>Fit <select id="fit"></select></label>
   <span id="offline" role="status" hidden>TensorBoard is not answering. Trying again.</span>
 </nav>
 <button id="newer" class="gpuwatch" hidden></button>
+<button id="paused" class="gpuwatch" role="status" hidden></button>
 <main></main>`;
 
 const host = window.parent;
@@ -57,6 +64,8 @@ export async function render() {
   guardAddress();
   document.querySelector("nav").addEventListener("change", ({ target }) => go(target.value));
   document.getElementById("all").addEventListener("click", () => go("all"));
+  document.getElementById("swap").addEventListener("click", swap);
+  document.getElementById("paused").addEventListener("click", () => getSelection().removeAllRanges());
   host.addEventListener("popstate", readAddress);
   document.getElementById("newer").addEventListener("click", ({ target }) => go(target.value));
   document.addEventListener("selectionchange", () => heldBack && showFit(heldBack));
@@ -65,12 +74,13 @@ export async function render() {
 }
 
 function go(choice) {
-  if (shown) amend({ "": shown }); // so that Back returns to this fit, and not to the newest
   rememberScroll();
   scrolls.delete(choice);
   visit({ "": choice });
   openView();
 }
+
+const swap = () => go(shown.split(",").reverse().join(","));
 
 function readAddress() {
   rememberScroll();
@@ -79,6 +89,8 @@ function readAddress() {
 
 function openView() {
   [shown, seen, heldBack] = [read(""), "", ""];
+  document.getElementById("paused").hidden = true;
+  document.getElementById("swap").hidden = !shown.includes(",");
   return update();
 }
 
@@ -125,6 +137,8 @@ function show(answer) {
   document.getElementById("all").hidden = answer.runs.length === 0;
   const main = document.querySelector("main");
   const isFirst = !seen;
+  // The address may have asked for the newest fit, or a run's. From now on it names this one.
+  if (answer.fit && answer.fit !== shown) amend({ "": answer.fit });
   shown = answer.fit || shown;
   seen = answer.searching ? "" : answer.version;
   if (isFirst) main.replaceChildren();
@@ -137,7 +151,12 @@ function show(answer) {
 
 function showFit(html) {
   const fresh = Object.assign(document.createElement("main"), { innerHTML: html });
+  const state = fresh.querySelector(".status")?.textContent ?? "Finished";
   heldBack = updateInPlace(document.querySelector("main"), fresh) ? "" : html;
+  Object.assign(document.getElementById("paused"), {
+    hidden: !heldBack,
+    textContent: `Paused while text is selected. The fit's state is now: ${state}. Resume`,
+  });
 }
 
 function offerNewer({ newest: [key, name] = [] }) {

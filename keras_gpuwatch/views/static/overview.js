@@ -10,7 +10,7 @@ const FRAME = `
     <span class="note" id="count" role="status"></span></p>
   <div class="scroll"><table><thead><tr></tr></thead><tbody></tbody></table></div>
 </div>`;
-const START = 3; // the column that says which of two fits came first
+const START = 4; // the column that says which of two fits came first
 
 // The order and the filter are in the address. The ticks outlast a visit to a fit.
 let ticked = [];
@@ -85,8 +85,10 @@ function tableRow({ key, cells }) {
   const box = element("input", { type: "checkbox", ariaLabel: "Compare" });
   const link = element("a", { href: addressWith({ "": key }), target: "_top" }, cells[0][0]);
   const row = element("tr", {}, element("td", {}, box));
-  cells.forEach(([text], column) => {
-    row.appendChild(element("td", {}, column ? text : link)).dataset.label = latest.header[column];
+  cells.forEach(([text, , remark], column) => {
+    const cell = row.appendChild(element("td", {}, column ? text : link));
+    cell.dataset.label = latest.header[column];
+    if (remark) cell.append(" ", element("span", { className: "note" }, remark));
   });
   Object.assign(row.dataset, { key, words: cells.map(([text]) => text.toLowerCase()).join(" ") });
   return row;

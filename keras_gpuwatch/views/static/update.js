@@ -1,7 +1,7 @@
 // Brings part of the page up to date in place, so that a selection, the focus, open folds and
 // the place being read all stay.
 
-// Returns false where selected text was left as it is, and so is out of date.
+// Returns false where something selected was left as it is, and so is out of date.
 export function updateInPlace(target, fresh) {
   const selection = getSelection();
   const range = selection.isCollapsed ? null : selection.getRangeAt(0);
@@ -31,12 +31,15 @@ export function updateInPlace(target, fresh) {
       if (!spare.has(keyOf(node))) spare.set(keyOf(node), []);
       spare.get(keyOf(node)).push(node);
     }
-    const nodes = [...wanted.childNodes].map((one) => {
-      const match = spare.get(keyOf(one))?.shift();
-      if (match) updateNode(match, one);
-      return match ?? one;
+    const nodes = [...wanted.childNodes].map((child) => {
+      const match = spare.get(keyOf(child))?.shift();
+      if (match) updateNode(match, child);
+      return match ?? child;
     });
-    for (const node of [...spare.values()].flat()) node.remove();
+    for (const node of [...spare.values()].flat()) {
+      if (isSelected(node)) isWhole = false;
+      else node.remove();
+    }
     // A node loses its selection and its focus if it is moved, so the others move around it.
     let next = parent.firstChild;
     for (const node of nodes) {
