@@ -3,7 +3,9 @@
 import re
 
 UNSHOWN = "?"
-WHY_NOT_COPY = "This patch has bytes that a copy would change, such as Latin-1 or Windows line ends."
+WHY_NOT_COPY = (
+    "This patch has bytes that a copy would change, such as Latin-1 or Windows line ends."
+)
 
 # Control characters, which a terminal would act on, but for tabs and line ends.
 _CONTROL = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")

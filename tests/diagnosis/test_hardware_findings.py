@@ -34,7 +34,7 @@ def card(name="Card", capability=8.6, samples=20, **readings):
         key: value if isinstance(value, Stat) else Stat(value, value, value, samples)
         for key, value in readings.items()
     }
-    return Gpu(0, name, "GPU-0", True, 8000.0, stats, capability, 2000.0)
+    return Gpu(0, name, "GPU-0", True, 8000.0, stats, capability, 2000.0, earlier_peak_mib=0.0)
 
 
 def report(gpu=None, *, placement=ON_GPU, wait=0.0, backend="tensorflow", jit=False, **devices):

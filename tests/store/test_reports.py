@@ -134,10 +134,10 @@ def test_every_fit_has_a_row_and_a_damaged_one_costs_only_its_own(tmp_path, caps
     store(tmp_path / "b", started_at="2026-01-01T00:00:00+00:00", kind="predict")
     store(tmp_path / "c").write_text("{")
     assert main(["report", ".", "--all"]) == 0
-    _, first, second, third = (line.split() for line in capsys.readouterr().out.splitlines())
-    assert (first[:3], second[:3]) == (["a", "1", "fit"], ["b", "1", "predict"])
-    assert "input_bound" in first
-    assert "unreadable" in third
+    _, _, *lines = capsys.readouterr().out.splitlines()
+    assert lines[0].startswith("a | 1 | fit") and "input_bound" in lines[1]
+    assert lines[-3].startswith("c | 1") and "unreadable" in lines[-2]
+    assert any(line.startswith("b | 1 | predict") for line in lines)
 
 
 def test_an_export_says_which_fit_it_is(tmp_path, capsys):
