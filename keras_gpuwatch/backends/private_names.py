@@ -108,7 +108,7 @@ _KERAS3 = (
     _keras3("keras.src.backend.common.global_state", "GLOBAL_STATE_TRACKER", Feature.TRYING),
     _keras3(_MODEL, "_jit_compile _dtype_policy", Feature.MODEL_TRIALS),
     _keras3(f"{_TRAINERS}.trainer", "model_supports_jit", Feature.MODEL_TRIALS),
-    Row("keras.src.utils.rng_utils", "get_random_seed", Feature.TRYING, since=(3, 13)),
+    Row("keras.src.utils.rng_utils", "get_random_seed", Feature.TRYING, since=(3, 10)),
 )
 
 _KERAS2_HANDLER = _in_keras2("engine.data_adapter:DataHandler")
@@ -187,6 +187,9 @@ _STAGES = (
     (_stage("shard_op", "ShardDataset"), "_num_shards"),
 )
 _COPIED_STAGES = (
+    (f"{_DATA}.structured_function:StructuredFunctionWrapper", "_input_structure"),
+    (_stage("map_op", "ParallelMapDataset"), "_deterministic"),
+    (f"{_TF}.data.experimental.ops.prefetching_ops:_CopyToDeviceDataset", "_source_device_string"),
     (_stage("cache_op", "CacheDataset"), "_filename"),
     (_stage("repeat_op", "RepeatDataset"), "_count"),
     (_stage("shuffle_op", "ShuffleDataset"), "_seed _seed2"),

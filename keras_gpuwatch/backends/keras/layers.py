@@ -42,7 +42,9 @@ _CUDNN_NEEDS = {
 @functools.lru_cache(maxsize=256)
 def _keras_bases(kind: type) -> frozenset[str]:
     packages = ("keras.", "tf_keras.", "tensorflow.python.keras.")
-    return frozenset(base.__name__ for base in kind.__mro__ if base.__module__.startswith(packages))
+    return frozenset(
+        base.__name__ for base in kind.__mro__ if str(base.__module__).startswith(packages)
+    )
 
 
 def is_keras(value: Any, *class_names: str) -> bool:

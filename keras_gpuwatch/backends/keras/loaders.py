@@ -55,11 +55,20 @@ def describe_loader(data: Any, arguments: dict[str, Any], backend: str | None) -
 
 
 def is_a(data: Any, package: str, name: str) -> bool:
-    """Whether `data` is of that class, or with no `name` of any, from a package of such a name."""
+    """Whether `data` is of that class, or with no `name` of any, from that package.
+
+    "keras" stands for `tf_keras` too.
+    """
+    packages = ("keras", "tf_keras") if package == "keras" else (package,)
     return any(
-        package in kind.__module__.partition(".")[0] and name in ("", kind.__name__)
-        for kind in type(data).__mro__
+        package_of(kind) in packages and name in ("", kind.__name__) for kind in type(data).__mro__
     )
+
+
+def package_of(kind: type) -> str:
+    """Return the top package of a class, or "" if it names none, as some of Cython's do not."""
+    module = getattr(kind, "__module__", None)
+    return module.partition(".")[0] if isinstance(module, str) else ""
 
 
 def _py_dataset(data: Any, name: str, arguments: dict[str, Any], prefetched: bool) -> Loader:

@@ -20,7 +20,7 @@ import numpy as np
 import psutil
 
 from keras_gpuwatch.backends.keras.layers import is_keras
-from keras_gpuwatch.backends.keras.loaders import is_a
+from keras_gpuwatch.backends.keras.loaders import is_a, package_of
 from keras_gpuwatch.backends.places import is_users
 from keras_gpuwatch.backends.private import private
 from keras_gpuwatch.backends.randomness import RandomGenerator, global_generators, random_generator
@@ -161,7 +161,7 @@ class ObjectState:
 
             if (held := held_by(value)) is not None:
                 return held
-        elif kind.__module__.partition(".")[0] in _NOT_WALKED:
+        elif package_of(kind) in _NOT_WALKED:
             return ()
         slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
         held = self._take_names(value, slots) if _is_users(value) else []

@@ -1,7 +1,6 @@
 """Builds a tf.data pipeline anew, with changes. The copy has its own shuffle state and cache."""
 
 import functools
-import inspect
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -9,7 +8,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from keras_gpuwatch.backends.private import private
+from keras_gpuwatch.backends.private import private, why_off
+from keras_gpuwatch.backends.private_names import Feature
 from keras_gpuwatch.backends.tensorflow.pipeline import (
     as_copy_of,
     describe_stage,
@@ -21,6 +21,7 @@ from keras_gpuwatch.backends.tensorflow.pipeline import (
 )
 from keras_gpuwatch.record import changes as kinds
 from keras_gpuwatch.record.changes import Change
+from keras_gpuwatch.tune.live.stage_arguments import arguments_of, keeping_traces
 from keras_gpuwatch.tune.live.variants import CannotApply
 
 # Given a node and its copy, it returns what takes that node's place.
@@ -155,9 +156,14 @@ def _rebuilt(dataset: Any, edit: Edit, scratch: str | None = None) -> Any:
         if name and not (scratch and os.path.exists(f"{name}.index")):
             folder = scratch or os.path.dirname(name)
             changes["filename"] = os.path.join(folder, f"cache-{os.urandom(4).hex()}")
-        return edit(node, _remade(node, {id(one): copy(one) for one in inputs_of(node)}, **changes))
+        remade = _remade(node, {id(source): copy(source) for source in inputs_of(node)}, **changes)
+        with keeping_traces(node):
+            return edit(node, remade)
 
-    return copy(dataset)
+    try:
+        return copy(dataset)
+    except RecursionError:
+        raise CannotApply("the pipeline has too many stages to be copied") from None
 
 
 def _on(node: Any, source: Any, **changes: Any) -> Any:
@@ -166,27 +172,28 @@ def _on(node: Any, source: Any, **changes: Any) -> Any:
 
 
 def _remade(node: Any, inputs: dict[int, Any] | None = None, **changes: Any) -> Any:
-    """Call a dataset's constructor again. TensorFlow keeps each argument `x` as `_x`."""
+    """Call a dataset's constructor again.
+
+    Args:
+        inputs: By the id of each of its input datasets, what takes that one's place.
+        **changes: Arguments that are to differ.
+
+    Raises:
+        CannotApply: The stage did not keep its arguments, or does not take them back.
+    """
 
     def swapped(value: Any) -> Any:
         return (inputs or {}).get(id(value), value)
 
-    arguments = {}
-    for name, parameter in list(inspect.signature(type(node).__init__).parameters.items())[1:]:
-        value = changes.get(name)
-        value = private(node, f"_{name}._func", f"_{name}") if value is None else value
-        if name in ("input_dataset", "dataset") and value is None:
-            value = inputs_of(node)[0]
-        if name == "deterministic" and isinstance(value, str):
-            value = {"true": True, "false": False}.get(value)
-        if name == "seed" and (own := private(node, "_seed2")) is not None:
-            # `_seed` is the global one. A stage without a seed gets one that all its copies have.
-            value = int(own) if int(own) or int(private(node, "_seed")) else hash(node) % 2**31
-        if name == "options":
-            value = node.options()
-        if value is None and parameter.default is parameter.empty and name != "deterministic":
-            raise CannotApply(f"the pipeline's `{kind_of(node)}` stage cannot be built again")
-        if value is not None or parameter.default is parameter.empty:
+    if reason := why_off(Feature.PIPELINE_COPY):
+        raise CannotApply(reason)
+    try:
+        arguments = {**arguments_of(node), **changes}
+        for name, value in arguments.items():
             is_nest = name in ("datasets", "data_inputs")
             arguments[name] = tf.nest.map_structure(swapped, value) if is_nest else swapped(value)
-    return as_copy_of(node, type(node)(**arguments))
+        with keeping_traces(node):
+            copy = type(node)(**arguments)
+    except Exception as error:
+        raise CannotApply(f"the pipeline's `{kind_of(node)}` stage cannot be copied") from error
+    return as_copy_of(node, copy)
