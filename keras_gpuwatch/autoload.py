@@ -3,13 +3,14 @@
 With KERAS_GPUWATCH set, `keras_gpuwatch.pth` calls `from_environment` as Python starts.
 """
 
+import atexit
 import functools
 import os
 import sys
 from typing import Any
 
 from keras_gpuwatch import options
-from keras_gpuwatch.console import Console
+from keras_gpuwatch.console import Console, notebook
 
 _enabled: bool | None = None  # None follows the flag
 
@@ -54,6 +55,7 @@ def from_environment() -> None:
             take_over()
         elif options.flag():
             _hook_keras()
+            atexit.register(_say_if_nothing_was_watched)
 
 
 @functools.cache
@@ -69,9 +71,28 @@ def _around_call(kind: Any, method: Any, model: Any, args: Any, kwargs: Any) -> 
     return method(model, *args, **kwargs)
 
 
-def _on_begin(kind: Any, callback_list: Any) -> None:
+def _on_begin(kind: Any, callback_list: Any) -> Any:
     if flag := _flag_module():
-        flag.on_begin(kind, callback_list)
+        return flag.on_begin(kind, callback_list)
+    return callback_list
+
+
+def _say_if_nothing_was_watched() -> None:
+    """At the end of a script that imported Keras and ran to its end."""
+    call_sites = sys.modules.get("keras_gpuwatch.watch.call_sites")
+    processes = sys.modules.get("multiprocessing.process")
+    if _enabled is False or hasattr(sys, "last_value") or notebook() is not None:
+        return
+    if sys.modules.keys().isdisjoint({"keras", "tf_keras"}) or (call_sites and call_sites.sites()):
+        return
+    if processes is not None and processes.parent_process() is not None:  # a loader's worker
+        return
+    with Console().guard("KERAS_GPUWATCH"):
+        Console(bool(options.resolve(options.Options()).verbose)).say(
+            "nothing was watched, as this script never called `fit`, `evaluate` or `predict`. To "
+            "watch a loop of your own, put it under `with keras_gpuwatch.GPUWatch().training(model)"
+            " as run:` and take its batches from `run.batches(data)`."
+        )
 
 
 def _flag_module() -> Any:

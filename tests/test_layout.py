@@ -12,7 +12,7 @@ from keras_gpuwatch.backends.private_names import TABLE
 
 PACKAGE = Path(keras_gpuwatch.__file__).parent
 OF_NAMED_TUPLES = {"_replace", "_make", "_asdict", "_fields"}
-OF_PYTHON = {"_getframe", "_exit", "_repr_html_"}
+OF_PYTHON = {"_getframe", "_current_frames", "_exit", "_repr_html_"}
 # Strings that look like private names, and are Python's own or no attribute at all.
 OF_NO_FRAMEWORK = {
     *("_poll", "_winapi", "_get_code_from_file", "_lru_cache_wrapper", "_pytest"),
@@ -163,7 +163,9 @@ def test_the_accessor_is_used_only_where_frameworks_are_known():
     assert users == {"backends", "tune"}
 
 
-def test_nothing_changes_the_interpreter_or_reads_other_threads_stacks():
+def test_nothing_changes_the_interpreter_and_one_module_reads_other_threads_stacks():
     """But for the script's process under `try`, which is thrown away."""
     names = {getattr(node, "attr", None) for path, node in nodes() if path.name != "child.py"}
-    assert not names & {"setswitchinterval", "_current_frames", "PyDLL", "pythonapi", "freeze"}
+    assert not names & {"setswitchinterval", "PyDLL", "pythonapi", "freeze"}
+    readers = {path for path, node in nodes() if getattr(node, "attr", None) == "_current_frames"}
+    assert readers == {Path("system/stacks.py")}

@@ -1,12 +1,16 @@
 """What the callbacks share: they name a plan, and the run does the work."""
 
+import sys
 from typing import TYPE_CHECKING, Any
 
 from keras_gpuwatch import options
+from keras_gpuwatch.backends.keras.call import list_being_made
+from keras_gpuwatch.backends.keras.hooks import before_first_hook
 from keras_gpuwatch.backends.keras.imports import import_keras
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.record.report import CallKind, Report
 from keras_gpuwatch.store import files
+from keras_gpuwatch.watch import flag
 from keras_gpuwatch.watch.attach import Member, attach
 from keras_gpuwatch.watch.run import Outcome
 
@@ -18,6 +22,7 @@ else:
 
 class WatchCallback(Member, Callback):  # type: ignore[misc]
     async_safe = True  # or Keras would wait for the device after every step
+    _has_attached = False  # to the fit that is about to begin
 
     def __init__(self, given: options.Options) -> None:
         super().__init__()
@@ -39,8 +44,23 @@ class WatchCallback(Member, Callback):  # type: ignore[misc]
         super().set_model(model)
         self.trained = model  # reading `self.model` would force a state sync on JAX
 
+    def set_params(self, params: Any) -> None:
+        """Arrange to watch from before the first hook, so that earlier callbacks are timed too."""
+        super().set_params(params)
+        self._has_attached = False
+        with Console().guard("Watching"):
+            callback_list = list_being_made(sys._getframe(1))
+            if callback_list is not None and self.enabled and not flag.is_in_a_call():
+                before_first_hook(callback_list, self._attach_early)
+
+    def _attach_early(self, callback_list: Any) -> None:
+        self._has_attached = True
+        self._attach("fit", callback_list)
+
     def on_train_begin(self, logs: Any = None) -> None:
-        self._attach("fit")
+        if not self._has_attached:
+            self._attach("fit")
+        self._has_attached = False
 
     def on_test_begin(self, logs: Any = None) -> None:
         if self.bare_hooks and self.outcome.run:
@@ -51,9 +71,9 @@ class WatchCallback(Member, Callback):  # type: ignore[misc]
     def on_predict_begin(self, logs: Any = None) -> None:
         self._attach("predict")
 
-    def _attach(self, kind: CallKind) -> None:
+    def _attach(self, kind: CallKind, callback_list: Any = None) -> None:
         with Console().guard("Watching"):
-            attach(kind, self)
+            attach(kind, self, callback_list)
 
     # These hooks matter only where the run could not hook into Keras's callback list.
 

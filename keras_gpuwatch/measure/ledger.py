@@ -85,9 +85,14 @@ class Ledger:
         """It counts only from when the device had finished the steps queued before it."""
         self._restart_s += max(stop.end - max(stop.start, self.end), 0.0)
 
+    @property
+    def waited_s(self) -> float:
+        """All the wait for input so far, validation's included."""
+        return self.all.wait_s + self._restart_s + self._validation.wait_s
+
     def fill(self, report: Report, total_s: float) -> Report:
         """Return `report` with everything about time filled in."""
-        time_s, detail = self._account(total_s)
+        time_s, detail = self._account(report, total_s)
         if self.steady.is_split:
             ms_per_step = 1000 / self.steady.steps
             detail = replace(
@@ -136,9 +141,18 @@ class Ledger:
             self.all.shorten(lost_s)
             self.steady.shorten(lost_s)
 
-    def _account(self, total_s: float) -> tuple[FitSeconds, TimeDetail]:
+    def _unfinished_s(self, until: float) -> float:
+        """The time in training steps that have not ended, or that failed."""
+        watch, began = self._stopwatch, self._stopwatch.steps_began
+        if began is None or watch.validating:
+            return watch.failed_s
+        return max(until - max(began, self.end) - watch.in_callback_s(until), watch.failed_s)
+
+    def _account(self, report: Report, total_s: float) -> tuple[FitSeconds, TimeDetail]:
         watch, is_split = self._stopwatch, self.all.is_split
-        callbacks = self._callbacks()
+        until = watch.started + total_s
+        callbacks = self._callbacks(until)
+        unfinished_s = 0.0 if report.complete else self._unfinished_s(until)
         callbacks_s = sum(callback.total_s for callback in callbacks)
         compile_s, profiler_s = self.compiles.first_s(), self._profiled.overhead_s(self.steady)
         recompile_s, recompiles = self.compiles.later() if is_split else (0.0, None)
@@ -150,9 +164,10 @@ class Ledger:
             wait_s = self.all.wait_s + restart_s
             compute_s = max(self.all.compute_s - compile_s - recompile_s, 0.0)
             profiler_s = profiler_s and min(profiler_s, compute_s)
-            compute_s += watch.failed_s - (profiler_s or 0.0)
-        elif not self.all.steps:
-            compile_s = watch.failed_s
+            compute_s -= profiler_s or 0.0
+        hangs_in_loader = is_split and report.standstill and report.standstill.during == "input"
+        if hangs_in_loader:
+            wait_s += unfinished_s
         watcher_s = watch.watcher_s + (profiler_s or 0.0)
 
         in_validation_s = max(watch.validation_so_far_s() - self._backlog.seconds, 0.0)
@@ -165,8 +180,10 @@ class Ledger:
         compute_s = max(min(compute_s, total_s - parts_s), 0.0)
         other_s = max(total_s - parts_s - compute_s, 0.0)
         setup_s = watch.setup_s and min(watch.setup_s, other_s)
-        between_s = total_s - self.all.total_s - watch.failed_s - in_validation_s - watch.watcher_s
+        between_s = total_s - self.all.total_s - unfinished_s - in_validation_s - watch.watcher_s
         between_s -= restart_s + (callbacks_s - self._costly_hooks_s) + (setup_s or 0.0)
+        unnamed_s = other_s - (setup_s or 0.0)
+        unfinished_s = 0.0 if hangs_in_loader else min(unfinished_s, unnamed_s)
         time_s = FitSeconds(
             total=total_s,
             compile=compile_s,
@@ -181,13 +198,14 @@ class Ledger:
         return time_s, TimeDetail(
             epochs=self._epochs,
             first_epoch_steps=self._first_epoch_steps,
-            between_epochs_s=min(max(between_s, 0.0), other_s - (setup_s or 0.0)),
+            between_epochs_s=min(max(between_s, 0.0), unnamed_s - unfinished_s),
             callbacks=callbacks,
             validation=self._validation_detail(validation_s) if watch.validations else None,
             recompiles=recompiles,
             steady_steps=self.steady.steps,
             capture_drag_s=profiler_s,
             setup_s=setup_s,
+            unfinished_step_s=unfinished_s,
             input_restart_s=restart_s if is_split else None,
             iterator_stalls=watch.stalls or None,
             iterator_stalls_s=watch.stalls_s or None,
@@ -195,8 +213,15 @@ class Ledger:
 
     def _validation_detail(self, validation_s: float) -> Validation:
         watch, totals = self._stopwatch, self._validation
+        later_run_s = watch.later_validation_s()
+        if later_run_s is not None:  # less what is the training steps' backlog, and the stalls
+            apart_s = self._backlog.seconds + watch.validation_stalls_s
+            later_run_s = max(later_run_s - apart_s / watch.validations, 0.0)
         detail = Validation(
-            watch.validations, totals.steps, stalls_s=watch.validation_stalls_s or None
+            watch.validations,
+            totals.steps,
+            stalls_s=watch.validation_stalls_s or None,
+            later_run_s=later_run_s,
         )
         if not totals.is_split:
             return detail
@@ -221,13 +246,15 @@ class Ledger:
             starting_s=left_s,
         )
 
-    def _callbacks(self) -> tuple[CallbackTime, ...]:
+    def _callbacks(self, until: float) -> tuple[CallbackTime, ...]:
         """Batch hooks count only as far as the device stood idle for them."""
         costly = self._costly_hooks_s / self._hooks_s if self._hooks_s else 1.0
+        ended_s = self._stopwatch.hook_seconds.copy()
         by_name: dict[str, dict[str, float]] = {}
-        for (name, hook), seconds in self._stopwatch.hook_seconds.copy().items():
-            scale = costly if hook.startswith("on_train_batch") else 1.0
+        for (name, hook), seconds in self._stopwatch.callback_seconds(until).items():
+            if hook.startswith("on_train_batch"):
+                seconds -= (1 - costly) * ended_s.get((name, hook), 0.0)
             if seconds:
-                by_name.setdefault(name, {})[hook] = seconds * scale
+                by_name.setdefault(name, {})[hook] = seconds
         times = [CallbackTime(name, sum(hooks.values()), hooks) for name, hooks in by_name.items()]
         return tuple(sorted(times, key=lambda callback: -callback.total_s))

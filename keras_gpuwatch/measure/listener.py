@@ -10,7 +10,8 @@ class Listener(Protocol):
     clock: Callable[[], float]
     follows_launch: bool  # whether the open step needs `step_launched`
 
-    def epoch_began(self) -> None: ...
+    def epoch_began(self, epoch: int | None = None) -> None:
+        """`epoch` is its number from 0, where Keras tells."""
 
     def step_began(self, fetched_already: bool) -> float:
         """Return the step's start, which is where the one before it ended.
@@ -54,6 +55,8 @@ class Listener(Protocol):
 
     def epoch_ended(self, epoch: int, loss: Any, val_loss: Any) -> None:
         """Keras has waited for these by now, so reading them waits for no device."""
+
+    def callback_began(self, name: str, hook: str, began: float) -> None: ...
 
     def callback_ran(self, name: str, hook: str, seconds: float) -> None: ...
 

@@ -6,11 +6,28 @@ import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_gpuwatch.measure.step import Fetches, Flight, InputStop, Step
 
 _LEAST_STALL_S = 0.05
+_EPOCHS_LISTED = 8
+
+
+class OpenHook(NamedTuple):
+    """A callback's hook that is running on the training thread."""
+
+    name: str
+    hook: str
+    began: float
+
+
+class Epochs(NamedTuple):
+    """The epochs that have ended."""
+
+    ended: int = 0
+    steps: int = 0
+    first_steps: tuple[int, ...] = ()  # of each of the first few
 
 
 class Stopwatch:
@@ -28,7 +45,11 @@ class Stopwatch:
         self.loader_hooks_s = 0.0
         self.stalls, self.stalls_s = 0, 0.0  # in freeing the iterators of past epochs
         self.setup_s: float | None = None
-        self.failed_s = 0.0  # in steps that raised, or that failed on the device
+        self.steps_began: float | None = None  # of the epoch or validation whose steps are running
+        self.epochs = Epochs()
+        self.first_epoch: int | None = None  # its number, where Keras tells
+        self.loading_cpu_s = 0.0  # the training thread's own, inside the loader, where that is seen
+        self.failed_s = 0.0  # in steps that failed on the device
         # The batches trained before a step failed on the device. Keras may launch many more.
         self.spoilt_from: float = math.inf
         # When the last reference to an epoch's tf.data iterator went.
@@ -39,10 +60,11 @@ class Stopwatch:
         self.hooks_s = 0.0  # in all callbacks so far
         # By callback and hook.
         self.hook_seconds: dict[tuple[str, str], float] = collections.defaultdict(float)
+        self.in_callback: OpenHook | None = None
         self.validations = 0
         self.validating = False
         self.validation_stalls_s = 0.0
-        self._validation_s = 0.0
+        self._validation_s = self._first_validation_s = 0.0
         self._validation_mark = 0.0
         self._restart_s = 0.0
 
@@ -56,7 +78,23 @@ class Stopwatch:
 
     def begin_epoch(self) -> None:
         self.first_of_epoch, self._ran_out = True, None
-        self.mark = self.clock()
+        self.mark = self.steps_began = self.clock()
+
+    def end_epoch(self) -> None:
+        before = self.epochs
+        first_steps = (*before.first_steps, self.steps - before.steps)[:_EPOCHS_LISTED]
+        self.epochs = Epochs(before.ended + 1, self.steps, first_steps)
+
+    def callback_seconds(self, until: float) -> dict[tuple[str, str], float]:
+        """For any thread: the time by callback and hook, with that of a hook that still runs."""
+        seconds = collections.defaultdict(float, self.hook_seconds.copy())
+        if (running := self.in_callback) is not None:
+            seconds[running.name, running.hook] += max(until - running.began, 0.0)
+        return seconds
+
+    def in_callback_s(self, until: float) -> float:
+        running = self.in_callback
+        return max(until - running.began, 0.0) if running else 0.0
 
     def begin_step(self, fetched_already: bool = False) -> None:
         """`fetched_already` says that the time since the last step went on this one's batch."""
@@ -110,6 +148,7 @@ class Stopwatch:
 
     def end_input(self) -> None:
         """No more steps follow, so the time from the last one until then went on the input."""
+        self.steps_began = None
         if self._ran_out is not None and self._ran_out > self.mark:
             self.finished.append(InputStop(self.mark, self._ran_out))
             self.mark = self._ran_out
@@ -137,6 +176,8 @@ class Stopwatch:
     def begin_validation(self) -> None:
         """Setting validation up counts too, where it is known when the training input ended."""
         began = self.clock() if self._ran_out is None or self.runs_ahead else self.mark
+        if self.validations == 1:
+            self._first_validation_s = self._validation_s
         self.validations += 1
         self._validation_mark = began - self.hooks_s
         self.validating = True
@@ -144,7 +185,7 @@ class Stopwatch:
 
     def end_validation(self) -> None:
         so_far_s, self.validating = self.validation_so_far_s(), False
-        self._validation_s = so_far_s
+        self._validation_s, self.steps_began = so_far_s, None
         self.mark = self.clock()
 
     def extend_validation(self, seconds: float, only_freeing: bool) -> None:
@@ -155,7 +196,18 @@ class Stopwatch:
     def validation_so_far_s(self) -> float:
         if not self.validating:
             return self._validation_s
-        return self._validation_s + max(self.clock() - self.hooks_s - self._validation_mark, 0.0)
+        now = self.clock()
+        in_hooks_s = self.hooks_s + self.in_callback_s(now)
+        return self._validation_s + max(now - in_hooks_s - self._validation_mark, 0.0)
+
+    @property
+    def ended_validations(self) -> int:
+        return self.validations - self.validating
+
+    def later_validation_s(self) -> float | None:
+        """The mean of the validations that have ended, without the first, which may compile."""
+        later = self.ended_validations - 1
+        return (self._validation_s - self._first_validation_s) / later if later > 0 else None
 
     @contextmanager
     def watcher_time(self) -> Iterator[None]:

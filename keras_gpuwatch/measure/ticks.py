@@ -20,9 +20,19 @@ def ticks(
     """
     draw = random.Random()  # the module's own generator is the user's, who may have seeded it
     while True:
-        sleep_s = mean_s() * draw.uniform(0.5, 1.5)
-        due, blocked = clock() + sleep_s, times_blocked()
-        if wait(sleep_s):
+        waited_s = gil_wait_after(mean_s() * draw.uniform(0.5, 1.5), wait, clock)
+        if waited_s is None:
             return
-        # The sleep blocks once, and a wait for the GIL again. A wait for a core does not.
-        yield clock() - due > _PROMPT_S and times_blocked() - blocked > 1
+        yield waited_s > _PROMPT_S
+
+
+def gil_wait_after(
+    sleep_s: float, wait: Callable[[float], bool], clock: Callable[[], float] = time.perf_counter
+) -> float | None:
+    """Sleep in `wait`, and return how long it then took to get the GIL. None if it returns True."""
+    due, blocked = clock() + sleep_s, times_blocked()
+    if wait(sleep_s):
+        return None
+    late_s = clock() - due
+    # The sleep blocks once, and a wait for the GIL again. A wait for a core does not.
+    return late_s if times_blocked() - blocked > 1 else 0.0

@@ -19,6 +19,7 @@ class SlowLine:
     during: Activity | None = None
     callback: str | None = None  # its class
     seconds: float | None = None  # for which it held up the call
+    whole_function: bool = False  # plain Python anywhere in the function that begins at this line
 
 
 @dataclass(frozen=True)

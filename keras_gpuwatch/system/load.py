@@ -27,7 +27,8 @@ class _Counters(NamedTuple):
     busy_s: float = 0.0
     disk_bytes: float = 0.0
     file_bytes: float = 0.0
-    training_s: float = 0.0  # CPU time, like the next two
+    training_s: float = 0.0  # CPU time, like the next three
+    loading_s: float = 0.0  # part of `training_s`
     new_threads_s: float = 0.0
     children_s: float = 0.0
     wakes: float = 0.0
@@ -42,9 +43,11 @@ class LoadMeter:
 
     Args:
         native_loader: Whether the input may run on threads that Python did not start.
+        loading_s: Gives the training thread's CPU time inside the loader, as far as that is seen.
     """
 
-    def __init__(self, native_loader: bool) -> None:
+    def __init__(self, native_loader: bool, loading_s: Callable[[], float] = float) -> None:
+        self._loading_s = loading_s
         self._process = psutil.Process()
         self._cpus = _allowed_cpus(self._process)
         self._training_thread = threading.get_native_id()
@@ -94,8 +97,8 @@ class LoadMeter:
         per_mib_s = 1 / (2**20 * sums.wall_s)
         ours_s = sums.process_s + sums.children_s
         # What the training thread computes while the model waits for input is the loader's work.
-        in_process = sums.new_threads_s + max(sums.training_s - (1 - wait_share) * sums.wall_s, 0)
-        in_process /= sums.wall_s
+        in_waits_s = max(sums.training_s - (1 - wait_share) * sums.wall_s, sums.loading_s)
+        in_process = (sums.new_threads_s + in_waits_s) / sums.wall_s
         sees_gil = threads.IS_KNOWN and sums.wakes >= _LEAST_WAKES
         taken = sums.late_wakes / sums.wakes if sees_gil else None
         # Without a clock for each thread, only a loader that has its own processes can be seen.
@@ -130,6 +133,7 @@ class LoadMeter:
         return _Counters(
             *(time.perf_counter(), time.process_time(), busy_s, disk, file),
             training_s=threads.cpu_seconds(self._training_thread) or 0.0,
+            loading_s=self._loading_s(),
             new_threads_s=new_threads_s,
             children_s=sum(self._children_s.values()),
             wakes=self._wakes,

@@ -9,7 +9,7 @@ from keras_gpuwatch import options
 from keras_gpuwatch.backends.keras import call as keras_call
 from keras_gpuwatch.backends.keras.call import FrameEnd, KerasCall
 from keras_gpuwatch.backends.keras.feed import Feed
-from keras_gpuwatch.backends.keras.hooks import ListHooks, is_hooked
+from keras_gpuwatch.backends.keras.hooks import ListHooks, hooks_of
 from keras_gpuwatch.backends.private import require
 from keras_gpuwatch.backends.private_names import Feature
 from keras_gpuwatch.backends.registry import check_private_names
@@ -84,7 +84,7 @@ def attach(
         if restarts or run.has_ended():
             run.finish(complete=False)
     is_inside_fit = call.is_validation or (member is not None and member.outcome.run is not None)
-    if is_hooked(call.callback_list) or (kind != "fit" and is_inside_fit):
+    if hooks_of(call.callback_list) or (kind != "fit" and is_inside_fit):
         return None
 
     listed = call.callback_list is not None

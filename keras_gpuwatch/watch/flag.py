@@ -5,6 +5,7 @@ import threading
 from typing import Any
 
 from keras_gpuwatch.backends.keras import call as keras_call
+from keras_gpuwatch.backends.keras.hooks import hooks_of, timed_for_first_hook
 from keras_gpuwatch.backends.keras.short_calls import StepsOnly
 from keras_gpuwatch.backends.places import users_frame
 from keras_gpuwatch.console import Console
@@ -59,7 +60,20 @@ def around_call(kind: CallKind, method: Any, model: Any, args: Any, kwargs: Any)
     return result
 
 
-def on_begin(kind: CallKind, callback_list: Any) -> None:
+def is_in_a_call() -> bool:
+    """Whether this thread is in a call that the flag is about to watch."""
+    call: _Call | None = getattr(_thread, "call", None)
+    return call is not None and not call.begun
+
+
+def on_begin(kind: CallKind, callback_list: Any) -> Any:
+    """Start watching, and return the list on which to run the call's first hook."""
+    was_watched = hooks_of(callback_list) is not None  # as when validation begins
+    _watch(kind, callback_list)
+    return callback_list if was_watched else timed_for_first_hook(callback_list, kind)
+
+
+def _watch(kind: CallKind, callback_list: Any) -> None:
     call: _Call | None = getattr(_thread, "call", None)
     try:
         if call is None or call.begun or call.kind != kind:

@@ -47,6 +47,7 @@ def report_header(
         kind=call.kind if call else "fit",
         model_name=name,
         worker=worker.rank,
+        progress=keras_call.plan_of(call) if call else None,
         environment=Environment(_versions(), settings, socket.gethostname()),
         source=source_of(call.frame if call and call.frame else sys._getframe(), is_fit),
     )

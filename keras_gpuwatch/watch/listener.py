@@ -17,11 +17,11 @@ class RunListener(StepListener):
         self.losses = Losses()
         self._began = False
 
-    def epoch_began(self) -> None:
+    def epoch_began(self, epoch: int | None = None) -> None:
         self._leave_open_step(counts=False)
         self.failure = None
         if not self._began:
-            self._began = True
+            self._began, self._stopwatch.first_epoch = True, epoch
             with self._stopwatch.watcher_time():
                 self._owner.before_first_epoch()
         self._stopwatch.begin_epoch()
@@ -52,6 +52,7 @@ class RunListener(StepListener):
         return self._owner.epoch_figures()
 
     def epoch_ended(self, epoch: int, loss: Any, val_loss: Any) -> None:
+        self._stopwatch.end_epoch()
         self.losses.add(epoch, loss, val_loss)
 
     def loader_hook_ran(self, seconds: float) -> None:
@@ -61,13 +62,10 @@ class RunListener(StepListener):
         self._owner.finish(complete=True)
 
     def close(self) -> None:
-        """For the supervisor, once the call has ended: a step that is still open has failed."""
-        stopwatch, was_open, hooks_s = self._stopwatch, self._is_open, self._hooks_s
+        """For the supervisor, once the call has ended."""
         self._leave_open_step(counts=False)
         self._adapter.release()
         self.failure = self.device_failure or self.failure
-        if was_open and self.failure is not None and not stopwatch.validating:
-            stopwatch.failed_s += max(self.failure.moment - stopwatch.mark - hooks_s, 0.0)
 
     def wait_for_device(self) -> None:
         if self.completions is not None:

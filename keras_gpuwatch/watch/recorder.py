@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import replace
 from datetime import datetime, timezone
+from types import FrameType
 from typing import Any
 
 from keras_gpuwatch.diagnosis.diagnose import diagnose
@@ -23,8 +24,10 @@ from keras_gpuwatch.record.devices import Devices, OpTime
 from keras_gpuwatch.record.inputs import Inputs, Loader, Padding, SlowStage
 from keras_gpuwatch.record.model import FrozenPart, LayerTime, Memory
 from keras_gpuwatch.record.report import Capture, Report
+from keras_gpuwatch.record.timing import Progress
 from keras_gpuwatch.system.load import LoadMeter
 from keras_gpuwatch.watch.failure import Failure
+from keras_gpuwatch.watch.line_sampler import LineSampler
 
 _SOME_WAIT = 0.02  # of a step
 _KNOWN_AFTER_S = 2.5  # of steady steps
@@ -40,6 +43,7 @@ class Recorder:
     Args:
         header: The report's fixed fields.
         write: Takes a step on the scalars' axis, a Unix time, and values by tag.
+        call: The frame of the Keras call, or None for a hand-written loop.
     """
 
     def __init__(
@@ -48,6 +52,7 @@ class Recorder:
         stopwatch: Stopwatch,
         update_freq: UpdateFreq | None,
         write: Callable[[int, float, dict[str, float]], None],
+        call: FrameType | None = None,
     ) -> None:
         settings = header.environment.settings
         per_shape = None
@@ -61,11 +66,12 @@ class Recorder:
         self.frozen: FrozenPart | None = None
         self.padding: Padding | None = None
         self._stopwatch, self._write = stopwatch, write
+        self.lines = LineSampler(stopwatch, call)
         self._ledger = Ledger(stopwatch, per_shape)
         self._points = Points(update_freq, self._write_point) if update_freq else None
         self._batches, self.triggers = BatchSizes(), Triggers()
         # torch starts the threads of its own pool as it needs them.
-        self._load = LoadMeter(native_loader=settings.backend != "torch")
+        self._load = LoadMeter(settings.backend != "torch", lambda: stopwatch.loading_cpu_s)
         self._last_end, self._last_was_profiled = stopwatch.started, False
         # With the step and the Unix time of each.
         self._readings: collections.deque[tuple[int, float, dict[str, float]]] = collections.deque()
@@ -100,12 +106,14 @@ class Recorder:
         waits = (steady.wait_share or 0.0) >= _SOME_WAIT or not steady.steps
         may_hide = self.loader.overlapped and not self.loader.in_memory
         is_young = steady.total_s < _KNOWN_AFTER_S
-        return (is_young and (waits or may_hide)) or self._load.late_wakes_are_few
+        needs_looks = self._load.late_wakes_are_few or self.lines.is_learning
+        return (is_young and (waits or may_hide)) or needs_looks
 
     def set_input(self, loader: Loader, validation: Loader | None) -> None:
         self.loader = self._ledger.splitter.loader = loader
         self._load.counts_children = loader.processes or loader.kind == "grain"
         self.header = replace(self.header, inputs=Inputs(loader, validation_loader=validation))
+        self.lines.inputs = self.header.inputs
 
     def set_settings(self, **changes: Any) -> None:
         self.header = _with_settings(self.header, **changes)
@@ -136,6 +144,15 @@ class Recorder:
 
     def woke(self, late: bool) -> None:
         self._load.woke(late)
+
+    def sample_lines(self, rest: Callable[[float], bool]) -> bool:
+        """Look where the user's code stands. Return True if `rest` did, between two looks."""
+        ledger = self._ledger
+        batches = self.header.environment.settings.steps_per_execution
+        self.lines.note_standstill(
+            ledger.end, batches * (ledger.steady.mean_ms().total or 0) / 1000
+        )
+        return self.lines.tick(ledger.waited_s, rest)
 
     def take_reason(self) -> str | None:
         """Return why an automatic capture would be worth taking now, if it would."""
@@ -181,6 +198,10 @@ class Recorder:
         """`more` are further fields of the report."""
         total_s = (ended or self._stopwatch.clock()) - self._stopwatch.started
         header = _with_settings(self.header, batch_size=self._ledger.batch_size)
+        standstill = None if complete else self.lines.standstill
+        header = replace(
+            header, complete=complete, standstill=standstill, progress=self._progress()
+        )
         report, batches = self._ledger.fill(header, total_s), self._batches
         load = self._load.load(report.input_wait_share or 0.0)
         last = self._ledger.end
@@ -188,7 +209,7 @@ class Recorder:
         return diagnose(
             replace(
                 report,
-                complete=complete,
+                slow_lines=self.lines.slow_lines(report),
                 ended_early=ended is not None and not complete,
                 ended_by=failure.name if failure else None,
                 step_offset=self.step_offset or 0,
@@ -212,6 +233,20 @@ class Recorder:
                 and replace(out_of_memory, earlier_shape=batches.largest),
                 **more,
             )
+        )
+
+    def _progress(self) -> Progress | None:
+        planned, stopwatch = self.header.progress, self._stopwatch
+        if planned is None:
+            return None
+        epochs = stopwatch.epochs
+        return replace(
+            planned,
+            planned_epochs=planned.planned_epochs - (stopwatch.first_epoch or 0),
+            ended_epochs=epochs.ended,
+            ended_steps=epochs.steps,
+            ended_validations=stopwatch.ended_validations,
+            epoch_steps=epochs.first_steps,
         )
 
     def _take_readings(self) -> None:

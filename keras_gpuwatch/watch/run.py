@@ -31,6 +31,7 @@ from keras_gpuwatch.watch.writer import Writer
 
 _QUICK_TICK_S, _SLOW_TICK_S = 0.05, 0.25
 _LEAST_IMPLICIT_STEPS = 3  # a smaller call that nobody asked to watch leaves no output
+_SILENT_S, _SILENT_COMPILING_S = 10.0, 60.0  # unless it stands still for longer than this
 _CLOSE_LIMIT_S = 120.0  # each part's own limit is shorter
 
 _running: list["Run"] = []
@@ -102,7 +103,13 @@ class Run:
         self._writer = Writer(
             folders, plan, console, origin.site.alerts if plan.implicit else set()
         )
-        self.recorder = Recorder(header, stopwatch, plan.update_freq, self._writer.add_scalars)
+        self.recorder = Recorder(
+            header,
+            stopwatch,
+            plan.update_freq,
+            self._writer.add_scalars,
+            call.frame if call else None,
+        )
         self._capturing = Capturing(plan, adapter, self.recorder, self._writer, console)
         self._values = BatchValues(adapter, self.recorder)
         listener.captures = self._capturing.captures(
@@ -263,8 +270,23 @@ class Run:
                 if self._writer.wants_report:
                     with self.console.guard("Logging"):
                         self._writer.add_report(self.report())
+                if self._sample_lines():
+                    break
         self._is_ending = True
         self._close()
+
+    def _sample_lines(self) -> bool:
+        """Return whether the run was ended meanwhile."""
+        with self.console.guard("Finding the slow lines"):
+            was_woken = self.recorder.sample_lines(self.supervisor.serve)
+            standstill = self.recorder.lines.standstill
+            if standstill is not None and self.recorder.header.worker == 0:
+                may_compile = standstill.during == "step"
+                if standstill.seconds > (_SILENT_COMPILING_S if may_compile else _SILENT_S):
+                    self._writer.start()
+                    self.console.release()
+            return was_woken
+        return False
 
     def _tick_s(self) -> float:
         """Each wake costs the training thread a little, so wake less once the fit is known."""

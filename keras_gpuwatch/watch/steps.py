@@ -1,6 +1,7 @@
 """The part of the listener that follows each step, on the training thread."""
 
 import math
+import time
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -10,7 +11,7 @@ from keras_gpuwatch.measure.captures import Captures
 from keras_gpuwatch.measure.completion import Completions, Fence
 from keras_gpuwatch.measure.quick_calls import QuickCalls
 from keras_gpuwatch.measure.step import Fetches, Flight, StepPlace
-from keras_gpuwatch.measure.stopwatch import Stopwatch
+from keras_gpuwatch.measure.stopwatch import OpenHook, Stopwatch
 from keras_gpuwatch.watch.failure import Failure, note_failure
 
 _MAY_HAVE_COMPILED_S = 0.01  # after a longer step, the framework is asked
@@ -82,10 +83,14 @@ class StepListener:
         return stopwatch.mark
 
     def fetch(self, batches: Iterator[Any]) -> Any:
-        if not self.captures.armed:
-            return next(batches)
-        with self.captures.fetch_marker():
-            return next(batches)
+        began = time.thread_time()
+        try:
+            if not self.captures.armed:
+                return next(batches)
+            with self.captures.fetch_marker():
+                return next(batches)
+        finally:
+            self._stopwatch.loading_cpu_s += time.thread_time() - began
 
     def step_launched(self, logs: Any) -> None:
         if not self._is_open:
@@ -141,8 +146,12 @@ class StepListener:
         quick.follow(start, stopwatch.mark, seen, most)
         self._after_run, self.follows_launch = False, self.follows_launch and not quick.room
 
+    def callback_began(self, name: str, hook: str, began: float) -> None:
+        self._stopwatch.in_callback = tuple.__new__(OpenHook, (name, hook, began))  # quicker
+
     def callback_ran(self, name: str, hook: str, seconds: float) -> None:
         stopwatch = self._stopwatch
+        stopwatch.in_callback = None
         stopwatch.hook_seconds[name, hook] += seconds
         stopwatch.hooks_s += seconds
         if self._is_open:
@@ -152,6 +161,8 @@ class StepListener:
     def failed(self, error: BaseException) -> None:
         with self._console.guard("Explaining the error"):
             fetches, stopwatch = self._collect()[0], self._stopwatch
+            if (running := stopwatch.in_callback) is not None:
+                self.callback_ran(running.name, running.hook, self.clock() - running.began)
             is_known = self.failure is not None and self.failure.error_id == id(error)
             if not is_known and not isinstance(error, (StopIteration, GeneratorExit)):
                 step = self._place(fetches) if self._is_open else None

@@ -14,6 +14,7 @@ from keras_gpuwatch.store.folder import ReportFile, RunFolder
 from keras_gpuwatch.system.background import Background
 from keras_gpuwatch.views import terminal
 from keras_gpuwatch.views.placement import placement_markdown
+from keras_gpuwatch.watch.notices import Notices
 from keras_gpuwatch.watch.plan import Plan
 
 _FLUSH_S = 1.0
@@ -49,7 +50,7 @@ class Writer:
         self._points = collections.deque(maxlen=_MAX_POINTS)
         self._thread = Background(self._run, "gpuwatch-writer")
         self._placement_text = ""
-        self._announced = announced
+        self._announced, self._notices = announced, Notices()
         self._limit_s = _QUICK_S
         self._jobs: list[Callable[[], None]] = []  # that have yet to finish
         self._report_due = math.inf
@@ -158,7 +159,7 @@ class Writer:
         if self._plan.summary and last:
             texts += events.text_record("gpuwatch/summary", step, terminal.as_markdown(report))
         elif self._plan.summary and not self._jobs:
-            for line in terminal.new_alerts(report, self._announced):
+            for line in self._notices.news(report) + terminal.new_alerts(report, self._announced):
                 self._console.say(line)
         self._flush(texts)
         due, now = self._working(remote=False), time.monotonic()

@@ -30,7 +30,7 @@ class Fit:
         return step, self.ledger.add(step)[0]
 
     def report(self):
-        return self.ledger.fill(Report("id", "now"), self.now)
+        return self.ledger.fill(Report("id", "now", complete=True), self.now)
 
 
 def test_steady_state_leaves_out_compilation_and_profiling_but_the_whole_fit_does_not():

@@ -1,6 +1,7 @@
 """What can be learned about a running `fit`, `evaluate` or `predict` from its frame."""
 
 import gc
+import numbers
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from keras_gpuwatch.backends.places import in_framework
 from keras_gpuwatch.backends.private import private, require
 from keras_gpuwatch.backends.private_names import Feature
 from keras_gpuwatch.record.report import CallKind
+from keras_gpuwatch.record.timing import Progress
 
 MODES: dict[CallKind, str] = {"fit": "train", "evaluate": "test", "predict": "predict"}
 
@@ -66,6 +68,31 @@ def find_call(kind: CallKind, callback: Any, callback_list: Any = None) -> Keras
         known, is_stock = {}, False
     arguments = {name: known[name] for name in _ARGUMENTS if name in known}
     return KerasCall(kind, callback_list, frame, arguments, is_stock)
+
+
+def list_being_made(frame: FrameType) -> Any:
+    """Return the `CallbackList` that Keras's own `fit` is making, if `frame` is its method's."""
+    constructor = frame.f_back
+    maker = constructor.f_back if constructor else None
+    if maker is None or maker.f_code.co_name != "fit":
+        return None
+    is_keras = in_framework(maker.f_code.co_filename) and in_framework(frame.f_code.co_filename)
+    owner = frame.f_locals.get("self") if is_keras else None
+    return owner if type(owner).__name__ == "CallbackList" else None
+
+
+def plan_of(call: KerasCall) -> Progress | None:
+    """Return what the call means to do, where Keras's own loop will do it."""
+    params = getattr(call.callback_list, "params", None) or {}
+    epochs, steps = params.get("epochs"), params.get("steps")
+    if not call.is_stock or not isinstance(epochs, numbers.Integral):
+        return None
+    is_known = isinstance(steps, numbers.Integral) and int(steps) > 0
+    return Progress(
+        planned_epochs=int(epochs),
+        planned_epoch_steps=int(params["steps"]) if is_known else None,
+        validates=call.arguments.get("val_x") is not None,
+    )
 
 
 def is_for_validation(keywords: dict[str, Any]) -> bool:

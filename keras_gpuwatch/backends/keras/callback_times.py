@@ -28,21 +28,24 @@ class CallbackTimes:
         self.untimed_twin.__dict__ = self._fields
 
     def each(self) -> Iterator[Any]:
-        clock, ran = self._listener.clock, self._listener.callback_ran
+        clock, listener = self._listener.clock, self._listener
         hook = self.hook if threading.get_ident() == self._thread else None
         for callback in self._fields["callbacks"]:
-            began = clock()
+            name, began = type(callback).__name__, clock()
+            if hook is None:
+                yield callback
+                self.background_s[name] += clock() - began
+                continue
             if hook == "on_epoch_end" and self.first_began is None:
                 self.first_began = began
+            listener.callback_began(name, hook, began)
             yield callback
-            if hook is None:
-                self.background_s[type(callback).__name__] += clock() - began
-            else:
-                ran(type(callback).__name__, hook, clock() - began)
+            listener.callback_ran(name, hook, clock() - began)
 
     def as_one(self, hook: Any, name: str, *args: Any, **kwargs: Any) -> None:
         """Run a hook of a list of the user's own class, which counts as a single callback."""
         began, hook_name = self._listener.clock(), self.hook
+        self._listener.callback_began(name, hook_name, began)
         hook(*args, **kwargs)
         self._listener.callback_ran(name, hook_name, self._listener.clock() - began)
 

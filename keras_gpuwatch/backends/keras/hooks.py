@@ -22,6 +22,7 @@ from keras_gpuwatch.backends.private import require
 from keras_gpuwatch.backends.private_names import Feature
 from keras_gpuwatch.console import AlreadySaid, Console
 from keras_gpuwatch.measure.listener import Listener
+from keras_gpuwatch.record.report import CallKind
 
 _Slot = tuple[dict[str, Any], str]  # where Keras looks up the function that it is about to call
 
@@ -30,9 +31,32 @@ class _Wrapper(functools.partial[Any]):
     """Stands in for Keras's function, and can be told from any other by its type."""
 
 
-def is_hooked(callback_list: Any) -> bool:
+def hooks_of(callback_list: Any) -> "ListHooks | None":
+    """Return what watches this list, if anything does."""
     hook = getattr(callback_list, "__dict__", {}).get("on_epoch_end")
-    return isinstance(getattr(getattr(hook, "func", None), "__self__", None), ListHooks)
+    owner = getattr(getattr(hook, "func", None), "__self__", None)
+    return owner if isinstance(owner, ListHooks) else None
+
+
+def timed_for_first_hook(callback_list: Any, kind: CallKind) -> Any:
+    """Return the list on which to run the call's first hook, so that each callback is timed."""
+    hooks = hooks_of(callback_list)
+    if hooks is None or not is_keras_own(type(callback_list)):
+        return callback_list
+    return hooks.twin_for(f"on_{MODES[kind]}_begin")
+
+
+def before_first_hook(callback_list: Any, start_watching: Callable[[Any], None]) -> None:
+    """Have `start_watching` called with the list, before any callback's `on_train_begin`."""
+    list_ref = weakref.ref(callback_list)
+
+    def on_train_begin(*args: Any, **kwargs: Any) -> Any:
+        owner: Any = list_ref()
+        del vars(owner)["on_train_begin"]
+        start_watching(owner)
+        return type(owner).on_train_begin(timed_for_first_hook(owner, "fit"), *args, **kwargs)
+
+    vars(callback_list).setdefault("on_train_begin", on_train_begin)
 
 
 class ListHooks:
@@ -97,6 +121,11 @@ class ListHooks:
         except (AlreadySaid, NameMoved) as error:
             self._lose_sight_of_fetch(error)
 
+    def twin_for(self, hook: str) -> Any:
+        """Return the list's twin, which times its callbacks, for a run of that hook."""
+        self._times.hook = hook
+        return self._times.twin
+
     def has_ended(self) -> bool:
         return self._list() is None or self._frame_ended()
 
@@ -155,7 +184,7 @@ class ListHooks:
         if self._epoch_ended is not None:  # Keras 2 has just restarted the input
             self._listener.input_restarted(self._epoch_ended)
         original(*args, **kwargs)
-        self._begin_steps()
+        self._begin_steps(args[0] if args and type(args[0]) is int else None)
 
     def _epoch_end(self, original: Any, epoch: int, logs: Any = None) -> None:
         listener, times = self._listener, self._times
@@ -199,9 +228,9 @@ class ListHooks:
         original(*args, **kwargs)
         self._listener.finished()
 
-    def _begin_steps(self) -> None:
+    def _begin_steps(self, epoch: int | None = None) -> None:
         self._choose_batch_hooks()
-        self._listener.epoch_began()
+        self._listener.epoch_began(epoch)
 
     def _end_steps(self) -> None:
         self._unwrap()

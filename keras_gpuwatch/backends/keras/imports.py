@@ -33,14 +33,14 @@ def import_keras() -> ModuleType:
 
 
 def patch_keras(
-    around_call: Callable[..., Any], on_begin: Callable[["CallKind", Any], None]
+    around_call: Callable[..., Any], on_begin: Callable[["CallKind", Any], Any]
 ) -> None:
     """Once Keras is imported, send every `fit`, `evaluate` and `predict` through `around_call`.
 
     Args:
         around_call: Takes the kind, Keras's own method, the model, the arguments and the keywords.
-        on_begin: Takes the kind and the `CallbackList`, before its first hook. A subclass's own
-            `fit` gets only this far.
+        on_begin: Takes the kind and the `CallbackList`, before its first hook, and returns the
+            list to run that on. A subclass's own `fit` gets only this far.
     """
 
     def patch_kind(keras: ModuleType, kind: "CallKind", mode: str) -> None:
@@ -53,8 +53,7 @@ def patch_keras(
 
         @functools.wraps(hook)
         def begin(self: Any, *args: Any, **kwargs: Any) -> Any:
-            on_begin(kind, self)
-            return hook(self, *args, **kwargs)
+            return hook(on_begin(kind, self), *args, **kwargs)
 
         setattr(keras.Model, kind, watched)
         setattr(lists, name, begin)
