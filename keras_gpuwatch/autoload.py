@@ -1,6 +1,8 @@
 """The flag, `enable()` and `disable()`: watching calls that name no callback.
 
-With KERAS_GPUWATCH set, `keras_gpuwatch.pth` calls `from_environment` as Python starts.
+With KERAS_GPUWATCH set, `keras_gpuwatch.pth` calls `from_environment` as Python starts, and from
+Python 3.15 `keras_gpuwatch.start` does. Other packages may not be on the path by then, so nothing
+but the standard library is imported until the program imports Keras.
 """
 
 import atexit

@@ -14,9 +14,16 @@ _HOOKS = os.path.join(_HOME, "tune", "contain")
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
 
+def plugged_backend() -> str:
+    """Return the package that holds Keras's backend if that is a plug-in, such as `keras_mlx`."""
+    backend = getattr(sys.modules.get("keras.src.backend.config"), "backend", str)
+    return f"keras_{backend()}"
+
+
 @functools.lru_cache(maxsize=1024)
 def in_framework(filename: str) -> bool:
-    files = (getattr(sys.modules.get(name), "__file__", None) for name in _PACKAGES)
+    packages = (*_PACKAGES, plugged_backend())
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in packages)
     folders = tuple(os.path.dirname(file) + os.sep for file in files if file)
     return filename.startswith(folders) or "__autograph_generated_file" in filename
 

@@ -80,6 +80,7 @@ _CONTEXT = f"{_TF}.eager.context"
 _TRACING = f"{_TF}.eager.polymorphic_function"
 
 _KERAS3 = (
+    _keras3("keras.src.backend.config", "backend", Feature.WATCHING),
     _keras3(_LIST, "_model", Feature.FLAG),
     _keras3(_LIST, "_async_train _async_test", Feature.INPUT_WAIT),
     _keras3(f"{_MODEL}.fit", "epoch_iterator", Feature.INPUT_WAIT),
