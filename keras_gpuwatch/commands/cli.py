@@ -52,15 +52,20 @@ def _parser() -> argparse.ArgumentParser:
     add("doctor", "say whether Keras will use a GPU, or why not")
 
     def add_command(option: Callable[..., object]) -> None:
-        how_long = "time for measuring, without start-up or verifying a patch; default: 120"
+        how_long = "the most time to spend on measuring; default: 120"
         option("--seconds", metavar="N", type=_above_zero(float), help=how_long)
-        option("--fit", metavar="N", type=_above_zero(int), default=1, help="which fit; default: 1")
+        one_fit = "measure only the Nth fit, and run the earlier ones in full"
+        option("--fit", metavar="N", type=_above_zero(int), help=one_fit)
+        all_fits = "go on past the first fit even where connections cannot all be stopped"
+        option("--all-fits", action="store_true", help=all_fits)
         option("--allow-network", action="store_true", help="let the loader read from a server")
         what = "your script and its arguments, as train.py --epochs 9, or any command after --"
         option("command", metavar="COMMAND", nargs=argparse.REMAINDER, help=what)
 
     option = add(
-        "try", "run your script up to its fit, and find what makes it faster", "try_command"
+        "try",
+        "run your script briefly, and find what makes it faster",
+        "try_command",
     )
     writing = commands.choices["try"].add_mutually_exclusive_group().add_argument
     writing("--diff", action="store_true", help="print the verified patch, and write nothing")

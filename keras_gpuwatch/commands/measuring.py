@@ -53,12 +53,13 @@ def users_command(words: list[str], arguments: Namespace) -> Iterator[Command]:
         if signal.getsignal(number) != signal.SIG_IGN
     }
     try:
-        with contained(words, arguments.fit, arguments.allow_network) as command:
+        with contained(
+            words, arguments.fit, arguments.allow_network, arguments.all_fits
+        ) as command:
             yield command
     except CommandFailed as error:
-        print(
-            "\n".join(map(printable, error.output.splitlines())), file=sys.stderr
-        ) if error.output else None
+        for line in error.output.splitlines():
+            print(printable(line), file=sys.stderr)
         raise Refusal(str(error)) from None
     except CannotContain as error:
         raise Refusal(str(error)) from None

@@ -9,10 +9,12 @@ from keras_gpuwatch.commands.cli import Refusal
 from keras_gpuwatch.commands.measuring import INTERRUPTED, users_command, words_of
 from keras_gpuwatch.console import show, tell
 from keras_gpuwatch.tune.offer import Offer
-from keras_gpuwatch.tune.parent import Parent
-from keras_gpuwatch.tune.patch.patch import has_more_fits, reader
+from keras_gpuwatch.tune.orders import Order
+from keras_gpuwatch.tune.patch.patch import reader
 from keras_gpuwatch.tune.progress import SECONDS, parse_only
 from keras_gpuwatch.tune.results import results_of
+from keras_gpuwatch.tune.trying import Trying
+from keras_gpuwatch.tune.verify import not_reached_note
 
 
 def run(arguments: Namespace) -> int:
@@ -24,37 +26,33 @@ def run(arguments: Namespace) -> int:
         raise Refusal(str(error)) from None
     if arguments.unsafe_fixes and not wants_patch:
         raise Refusal("--unsafe-fixes goes with --diff or --fix.")
-    tell(
-        "keras-gpuwatch: your script runs only up to its fit, and what it does to files is undone."
-    )
+    tell("keras-gpuwatch: your script's fits are cut short, and what it does to files is undone.")
     offer, status = Offer(), 0
     with users_command(words, arguments) as command:
-        parent = Parent(command, only, seconds)
+        trying = Trying(command, Order("search", seconds, only, wants_all_calls=wants_patch))
         try:
-            parent.run()
+            trying.run()
             if wants_patch:
-                offer.make(command, parent.progress, read, arguments.unsafe_fixes, seconds)
+                calls = [call.sites for call in trying.survey.calls]
+                offer.make(command, trying.searched, calls, read, arguments.unsafe_fixes, seconds)
         except KeyboardInterrupt:
-            parent.why_not_run, status = "Interrupted.", INTERRUPTED
-    progress = parent.progress
-    if progress.report is None:
+            status = INTERRUPTED
+    if not trying.searched:
         raise Refusal("interrupted before the fit was measured. Your files are as they were.")
     if arguments.fix:
         offer.write()
-    notes = [*offer.notes, *progress.notes, *command.guard.notes()]
-    if has_more_fits(progress.sites, reader(0)):
-        this, following = arguments.fit, f"`--fit {arguments.fit + 1}`"
-        notes.append(
-            f"This was fit {this} of a script that has more. For the next, add {following}."
-        )
-    results = results_of(progress, only, parent.why_not_run).with_trials(
+    results = results_of(trying.searched, only, why_not_run="Interrupted.")
+    notes = [*offer.notes, *results.trials.notes, *command.guard.notes()]
+    if note := not_reached_note(trying.survey):
+        notes.append(note)
+    results = results.with_trials(
         notes=tuple(dict.fromkeys(notes)),
         patch=offer.patch and offer.patch.text,
         verified=offer.verified,
         by_hand=offer.by_hand,
         written=offer.written,
     )
-    results = results.saved(progress.log_dir)
+    results = results.saved(trying.searched[0].log_dir)
     if arguments.json:
         show(json.dumps(results.to_dict(), indent=2))
     elif arguments.diff:  # standard output is the patch alone, byte for byte

@@ -11,6 +11,7 @@ from keras_gpuwatch.commands.measuring import INTERRUPTED, users_command, words_
 from keras_gpuwatch.console import show, tell
 from keras_gpuwatch.diagnosis.facts import listed
 from keras_gpuwatch.record.codec import encode
+from keras_gpuwatch.tune.observe.edit import ChangedFile
 from keras_gpuwatch.tune.patch import git
 from keras_gpuwatch.tune.progress import SECONDS
 from keras_gpuwatch.tune.verify import verify
@@ -26,7 +27,11 @@ def run(arguments: Namespace) -> int:
     )
     try:
         with users_command(words, arguments) as command:
-            result = verify(command, earlier, {}, arguments.seconds or SECONDS)
+            edit = [
+                ChangedFile(path, old, Path(path).read_bytes() if os.path.exists(path) else None)
+                for path, old in earlier.items()
+            ]
+            result = verify(command, edit, arguments.seconds or SECONDS)
     except KeyboardInterrupt:
         tell("keras-gpuwatch: interrupted. Your files are as they were.")
         return INTERRUPTED

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from keras_gpuwatch.diagnosis.changes.catalog import TRIALS
 from keras_gpuwatch.record.report import Finding, Report
-from keras_gpuwatch.record.trials import LIKELY_GAIN, Trial
+from keras_gpuwatch.record.trials import Trial
 
 _RESULTS = {
     "no_gain": "was no faster",
@@ -16,8 +16,7 @@ _RESULTS = {
 
 def speaks_against(trial: Trial) -> bool:
     role = TRIALS[trial.id].role if trial.id in TRIALS else "question"
-    is_uncertain = trial.outcome == "no_gain" and (trial.speedup or 0.0) > LIKELY_GAIN
-    if role == "question" or trial.outcome == "skipped" or is_uncertain:
+    if role == "question" or trial.outcome == "skipped" or trial.is_hidden_by_noise:
         return False
     return trial.outcome != "faster" or (role == "fix" and bool(trial.changes_training))
 

@@ -25,8 +25,19 @@ class Sameness:
 
 
 @dataclass(frozen=True)
+class FitVerification:
+    """One line that fits. The seconds are those of all its calls."""
+
+    place: str
+    calls: int
+    before_s: float | None
+    after_s: float | None
+    training: Training
+
+
+@dataclass(frozen=True)
 class Verification:
-    """The seconds run from the command's start to the end of the fit."""
+    """The seconds run from the command's start to the end of its last Keras call."""
 
     training: Training
     why: str
@@ -38,7 +49,11 @@ class Verification:
     high: float | None = None
     assumed: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
-    place: str | None = None  # of the fit
+    place: str | None = None  # of the first fit
+    fits: tuple[FitVerification, ...] = ()
+    not_covered: tuple[str, ...] = ()  # a sentence for each part of the edit that was not compared
+    # Where a fit may stop early: the epoch from which the edit has made up for what it costs.
+    pays_from_epoch: int | None = None
 
     @property
     def is_same(self) -> bool:
@@ -67,13 +82,19 @@ class Trial:
     why: str | None = None
     covered: str | None = None
     left_out: str | None = None  # why a trial that is faster is not part of `best`
+    place: str | None = None  # of the fit, in a script with several that got trials
+
+    @property
+    def is_hidden_by_noise(self) -> bool:
+        """Whether it looks like a gain, though its interval still includes 1."""
+        return self.outcome == "no_gain" and (self.speedup or 0.0) > LIKELY_GAIN
 
 
 @dataclass(frozen=True)
 class Trials:
     baseline: Baseline
     trials: tuple[Trial, ...] = ()
-    best: Trial | None = None  # the winners that train the same, measured together
+    best: Trial | None = None  # the plan, each of its fixes measured on top of those before
     slow_lines: tuple[SlowLine, ...] = ()  # costliest first
     notes: tuple[str, ...] = ()  # such as what was stopped, and what was kept
     plan: tuple[str, ...] = ()  # the edits that make up `best`, the one that saves most first
@@ -81,3 +102,4 @@ class Trials:
     verified: Verification | None = None  # of the patched script
     written: tuple[str, ...] = ()  # the files that `--fix` changed
     by_hand: tuple[str, ...] = ()  # edits that could not be made for the user, each with its reason
+    needs_seconds: int | None = None  # about how many to allow, if no fix fitted in the time

@@ -1,5 +1,6 @@
-"""The user's script under `try` or `verify`: it runs up to its fit, and never gets past it."""
+"""The user's script under `try` or `verify`: hands its Keras calls to what measures them."""
 
+import atexit
 import contextlib
 import functools
 import gc
@@ -9,19 +10,21 @@ import threading
 import time
 import traceback
 from collections.abc import Callable, Iterator
-from types import FrameType, ModuleType, SimpleNamespace
-from typing import Any, NoReturn
+from types import ModuleType, SimpleNamespace
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from keras_gpuwatch.after_import import after_import
 from keras_gpuwatch.tune.contain.inside import Inside, enter
+from keras_gpuwatch.tune.observe.witness import Witness
 from keras_gpuwatch.tune.orders import Message, Order
 
-_BEAT_S = 0.5
+if TYPE_CHECKING:
+    from keras_gpuwatch.tune.script_calls import ScriptCalls
 
 
 @functools.cache  # Python reads a virtual environment's .pth files twice
 def take_over() -> None:
-    """Called as Python starts, so it imports nothing heavy until the script does."""
+    """Guard this process as Python starts. Nothing heavy is imported until the script does so."""
     try:
         _Child(enter()).install()
     except Exception:  # noqa: BLE001
@@ -31,146 +34,136 @@ def take_over() -> None:
 
 class _Child:
     def __init__(self, inside: Inside) -> None:
-        self._inside, self._ask = inside, inside.ask
-        self._beaten, self._is_in_trials = 0.0, False
-        self._order: Order = self._ask(Message("hello"))
-        self._restore_entropy: Callable[[], None] = lambda: None
+        self._inside = inside
+        order: Order = inside.ask(Message("hello"))
+        self._order = order
+        self._witness = Witness(
+            order.edit,
+            order.side,
+            order.scratch,
+            order.observes,
+            order.is_worker,
+            inside.audit_handlers,
+        )
+        self._calls: ScriptCalls | None = None  # once measuring has begun
+        # It is held during a call. One that is made meanwhile, as by a callback, runs as usual.
+        self._in_call = threading.Lock()
+        self._pid = 0
 
     def install(self) -> None:
-        from keras_gpuwatch.backends import randomness, sites
+        from keras_gpuwatch.backends import sites
         from keras_gpuwatch.backends.keras.imports import patch_keras
-        from keras_gpuwatch.tune.observe import stand_ins
 
-        order = self._order
         patch_keras(self._around_call, lambda kind, callbacks: None)
         after_import("keras_gpuwatch.callbacks.gpu_watch", self._patch_loops)
-        stand_ins.install(
-            order.sources,
-            self._inside.audit_handlers,
-            lambda path: self._ask(Message("used", path)),
-        )
-        if order.task == "try":
+        if self._order.task == "search":
             sites.note_sites()
-        elif not order.is_worker:
-            self._restore_entropy = randomness.seed_from_the_start()
-        for name in ("keras", "tf_keras") if order.policy else ():
-            after_import(name, lambda k: k.mixed_precision.set_global_policy(order.policy))
+        if self._order.policy:
+            after_import("keras", self._set_policy)
+            after_import("tf_keras", self._set_policy)
+        if self._order.hides_gpu:
+            _hide_gpu()
 
-    def _is_the_fit(self) -> bool:
-        """A fit that a callback makes runs as usual. Any other process that reaches one waits."""
-        return not self._is_in_trials and bool(self._ask(Message("fit", os.getpid())))
+    def _set_policy(self, keras: ModuleType) -> None:
+        keras.mixed_precision.set_global_policy(self._order.policy)
 
-    def _around_call(self, kind: str, method: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    def _around_call(self, kind: Any, method: Any, model: Any, args: Any, kwargs: Any) -> Any:
         called_at = time.time()
-        if kind != "fit" or not self._is_the_fit():
+        if not self._in_call.acquire(blocking=False):
             return method(model, *args, **kwargs)
-        frame = sys._getframe()
+        try:
+            calls = self._measuring(kind)
+            if calls is None:
+                return method(model, *args, **kwargs)
+            with self._ending_on_error():
+                return calls.make(kind, method, model, args, kwargs, sys._getframe(), called_at)
+        finally:
+            self._in_call.release()
 
-        def make_job() -> Any:
-            from keras_gpuwatch.tune.live.fit_setup import arguments_of
-            from keras_gpuwatch.tune.live.job import fit_runner
+    def _measuring(self, kind: str) -> "ScriptCalls | None":
+        """Return what takes this call, or None if it comes before the first fit to measure.
 
-            arguments = {"epochs": 1, **arguments_of(method, model, args, kwargs)}
-            return self._job(
-                model, arguments, frame, called_at, fit_runner(model, method, self._beat)
-            )
+        The command lets one process measure. Any other that reaches a fit is left waiting.
+        """
+        if self._pid == os.getpid():
+            return self._calls
+        if kind != "fit" or not self._inside.ask(Message("fit", os.getpid())):
+            return None
+        self._inside.hide_output()
+        with self._ending_on_error():
+            from keras_gpuwatch.tune.script_calls import ScriptCalls
 
-        self._begin()
-        self._run(make_job)
+            self._calls = ScriptCalls(self._order, self._witness, self._inside.ask, self._end)
+        self._pid = os.getpid()
+        atexit.register(self._at_exit)
+        gc.freeze()  # each timing begins with a collection, which need not go through the framework
+        return self._calls
+
+    def _at_exit(self) -> None:
+        if self._pid == os.getpid():
+            self._inside.ask(Message("exit", self._witness.trace()))
 
     def _patch_loops(self, module: ModuleType) -> None:
+        """Have a hand-written loop run its body on whatever batches the trials give it."""
         original = module.GPUWatch.training
 
         @contextlib.contextmanager
         def training(watch: Any, model: Any = None) -> Iterator[Any]:
-            called_at = time.time()
-            if not self._is_the_fit():
+            calls = None if self._in_call.locked() else self._measuring("fit")
+            if calls is None:
                 with original(watch, model) as loop:
                     yield loop
                 return
-            self._begin()
-            if self._order.task == "verify":
-                self._end(
-                    "refused", "it trains in a hand-written loop, and only `fit` can be verified."
-                )
-            from keras_gpuwatch.tune.live.loop_runner import LoopRunner
-
-            runner, started = LoopRunner(model, original, self._beat), list[Any]()
-
-            def batches(data: Any) -> Iterator[Any]:
-                if not started:
-                    frame = sys._getframe()
-                    job = functools.partial(
-                        self._job,
-                        model,
-                        {"x": data, "callbacks": [watch]},
-                        frame,
-                        called_at,
-                        lambda _: runner,
-                    )
-                    started.append(threading.Thread(target=self._run, args=(job,), daemon=True))
-                    started[0].start()
-                return runner.batches()
-
-            try:
-                yield SimpleNamespace(batches=batches)
-            except BaseException:  # noqa: BLE001
-                self._end("failed", traceback.format_exc())
+            if self._order.task != "search":
+                why = "it trains in a hand-written loop, and only `fit` can be verified."
+                self._end("refused", why)
+            self._in_call.acquire()
+            with self._ending_on_error():
+                yield SimpleNamespace(batches=self._loop_batches(calls, original, watch, model))
             self._end("refused", "the loop ended before it could be timed.")
 
         module.GPUWatch.training = training
 
-    def _job(
-        self, model: Any, arguments: dict[str, Any], frame: FrameType, called_at: float, runner: Any
-    ) -> Any:
-        from keras_gpuwatch.backends import sites
-        from keras_gpuwatch.tune.live.callbacks import is_stock
-        from keras_gpuwatch.tune.live.job import Job, Origin
+    def _loop_batches(
+        self, calls: "ScriptCalls", training: Any, watch: Any, model: Any
+    ) -> Callable[[Any], Iterator[Any]]:
+        """The loop keeps its own thread, so the search runs on another."""
+        from keras_gpuwatch.tune.live.loop_runner import LoopRunner
 
-        order = self._order
-        data = {"training": arguments.get("x"), "validation": arguments.get("validation_data")}
-        found = sites.source_of(frame), sites.sites_of(frame, model, data)
-        origin = Origin(*found, called_at - order.launched_at, sites.is_under_main_guard(frame))
-        # With the network open, a tracker's own threads could log the trials.
-        runs = is_stock if order.allow_network else lambda callback: True
-        return Job(model, arguments, origin, order.scratch, runner, runs)
+        runner, started = LoopRunner(model, training, calls.sign_of_life), threading.Event()
 
-    def _begin(self) -> None:
-        self._is_in_trials = True
-        self._restore_entropy()
-        self._inside.hide_output()
-        gc.freeze()  # each timing begins with a collection, which need not go through the framework
+        def search(start_search: Callable[[], None]) -> None:
+            with self._ending_on_error():
+                start_search()
+            self._end("done")
 
-    def _run(self, make_job: Callable[[], Any]) -> NoReturn:
-        order = self._order
+        def batches(data: Any) -> Iterator[Any]:
+            if not started.is_set():
+                started.set()
+                start_search = calls.loop_search(runner, model, data, watch, sys._getframe())
+                threading.Thread(target=search, args=(start_search,), daemon=True).start()
+            return runner.batches()
+
+        return batches
+
+    @contextlib.contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        """The script must not catch an error of a call that we made in our own way."""
         try:
-            from keras_gpuwatch.tune.live.job import Distributed
-
-            try:
-                job = make_job()
-            except Distributed as why:
-                self._end("refused", str(why))
-            if order.task == "verify":
-                from keras_gpuwatch.tune.side import run_side
-
-                self._end("done", run_side(job, order))
-            from keras_gpuwatch.tune.session import Session
-
-            tell = lambda progress: self._ask(Message("news", progress))  # noqa: E731
-            Session(job, order.only, order.seconds, tell, self._ask(Message("progress"))).run()
+            yield
         except BaseException:  # noqa: BLE001
             self._end("failed", traceback.format_exc())
-        self._end("done")
-
-    def _beat(self) -> None:
-        if time.monotonic() - self._beaten > _BEAT_S:
-            self._beaten = time.monotonic()
-            self._ask(Message("news"))
 
     def _end(self, how: Any, value: Any = None) -> NoReturn:
-        """The command then kills this process, so that no `finally` or `atexit` runs."""
+        """Wait for the command to kill this process, so that no `finally` or `atexit` runs."""
         with contextlib.suppress(BaseException):
-            self._ask(Message(how, value))
+            self._inside.ask(Message(how, value))
         while True:
             with contextlib.suppress(BaseException):
                 time.sleep(1)
+
+
+def _hide_gpu() -> None:
+    """Use each framework's own switch, since a script may set CUDA_VISIBLE_DEVICES itself."""
+    os.environ.update(CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu", KERAS_TORCH_DEVICE="cpu")
+    after_import("tensorflow", lambda tf: tf.config.set_visible_devices([], "GPU"))

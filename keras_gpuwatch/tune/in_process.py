@@ -8,17 +8,17 @@ from typing import Any
 
 from keras_gpuwatch.backends import sites
 from keras_gpuwatch.console import tell
-from keras_gpuwatch.tune.best import best_ids
 from keras_gpuwatch.tune.contain.this_process import contained_here
 from keras_gpuwatch.tune.live.callbacks import is_stock
 from keras_gpuwatch.tune.live.fit_setup import is_arrays
 from keras_gpuwatch.tune.live.job import Job, Origin, fit_runner
 from keras_gpuwatch.tune.live.object_state import ObjectState
 from keras_gpuwatch.tune.live.variants import CannotApply
-from keras_gpuwatch.tune.patch.patch import FitEdits, make_patch, read_cell
-from keras_gpuwatch.tune.progress import NO_TIME, SECONDS, Progress, parse_only
-from keras_gpuwatch.tune.results import Results, edits_of, results_of
-from keras_gpuwatch.tune.session import Session
+from keras_gpuwatch.tune.offer import patch_of
+from keras_gpuwatch.tune.patch.patch import read_cell
+from keras_gpuwatch.tune.progress import SECONDS, Progress, parse_only
+from keras_gpuwatch.tune.results import Results, results_of
+from keras_gpuwatch.tune.search import Search
 from keras_gpuwatch.watch.history import set_aside
 
 _COMMAND = "`keras-gpuwatch try -- python train.py`"
@@ -75,20 +75,20 @@ def try_changes(
             shown.add(progress.running)
             tell(f"keras-gpuwatch: {progress.describe()}")
 
-    why_not_run = NO_TIME
+    why_not_run = f"It needs the script run again, so use {_COMMAND}."
     with contextlib.ExitStack() as stack:
         keeper = stack.enter_context(contained_here(allow_network))
         stack.callback(state.restore)
         stack.enter_context(state.large_arrays_locked())
         stack.enter_context(set_aside(model))
-        session = None
+        search = None
         try:
             runner = fit_runner(model, type(model).fit, lambda: None)
             job = Job(model, arguments, origin, keeper.scratch, runner, is_stock, must_copy=True)
-            session = Session(job, ids, seconds, show, Progress())
-            session.run()
+            search = Search(job, ids, show, Progress())
+            search.run(seconds)
         except KeyboardInterrupt:
-            if session is None or session.progress.report is None:
+            if search is None or search.progress.report is None:
                 raise
             why_not_run = "Interrupted."
         except Exception as error:
@@ -98,15 +98,8 @@ def try_changes(
                     f"try_changes cannot leave this job as it was. {why} Run {_COMMAND}."
                 ) from error
             raise
-        notes = (*session.progress.notes, *keeper.notes())
-    progress = session.progress
-    assert progress.report is not None
-    if progress.finished:
-        why_not_run = f"It needs the script run again, so use {_COMMAND}."
-    patch = make_patch(
-        [FitEdits(progress.sites, progress.report, edits_of(progress, best_ids(progress)))],
-        (),
-        read_cell,
-    )
-    results = results_of(progress, ids, why_not_run).with_trials(notes=notes, patch=patch.text)
+        notes = (*search.progress.notes, *keeper.notes())
+    progress = search.progress
+    patch = patch_of([progress], progress.plan, (), read_cell)
+    results = results_of([progress], ids, why_not_run).with_trials(notes=notes, patch=patch.text)
     return results.saved(progress.log_dir)

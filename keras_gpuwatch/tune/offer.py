@@ -1,28 +1,26 @@
-"""Turns the plan into a patch, and offers that only once it is verified over the whole job."""
+"""Turns the plan into a patch, and offers that only once it is verified over the whole script."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from keras_gpuwatch.console import tell
 from keras_gpuwatch.diagnosis.facts import listed
+from keras_gpuwatch.record.source import Sites
 from keras_gpuwatch.record.trials import Verification
-from keras_gpuwatch.tune.best import best_ids, plan_of
 from keras_gpuwatch.tune.command import Command, CommandFailed
-from keras_gpuwatch.tune.pairs import WORTHWHILE
+from keras_gpuwatch.tune.observe.edit import ChangedFile
 from keras_gpuwatch.tune.patch import git
 from keras_gpuwatch.tune.patch.patch import FitEdits, Patch, Read, make_patch, shown, write
 from keras_gpuwatch.tune.patch.source_file import ByHand
-from keras_gpuwatch.tune.progress import Progress
-from keras_gpuwatch.tune.results import edits_of
-from keras_gpuwatch.tune.verify import verify
+from keras_gpuwatch.tune.progress import Kept, Progress
+from keras_gpuwatch.tune.verify import Verifier
 
-_LEAST_SECONDS = 40.0
-# Each edit has been shown to speed up an epoch, so such a gain counts though its interval is wide.
-_OFFERED_GAIN = 1.15
+_LEAST_SECONDS = 40.0  # for verifying. With less, no gain under 1.4x could be shown.
 
 
 @dataclass
 class Offer:
-    """Where there is no patch, the notes say why."""
+    """A patch, once there is one. Where there is none, the notes say why."""
 
     patch: Patch | None = None
     verified: Verification | None = None
@@ -31,32 +29,41 @@ class Offer:
     notes: list[str] = field(default_factory=list)
 
     def make(
-        self, command: Command, progress: Progress, read: Read, unsafe: bool, seconds: float
+        self,
+        command: Command,
+        searched: Sequence[Progress],
+        calls: Sequence[Sites],
+        read: Read,
+        unsafe: bool,
+        seconds: float,
     ) -> None:
-        assert progress.report is not None
-        every = plan_of(progress, unsafe=True).ids
-        altering = [one for one in progress.trials if one.id in every and one.changes_training]
-        ids = every if unsafe else best_ids(progress)
-        whole, first = (
-            make_patch(
-                [FitEdits(progress.sites, progress.report, edits_of(progress, chosen))], (), read
-            )
-            for chosen in (ids, ids[:1])
-        )
+        """Make one patch for the plans of all fits, and verify it.
+
+        Args:
+            searched: The fits that got trials, costliest first.
+            calls: All that the script was seen to make.
+            unsafe: Whether to add the fixes that are known to alter training.
+        """
+        altering = [kept for progress in searched for kept in progress.unsafe]
+        fixes = [kept for progress in searched for kept in progress.plan]
+        if unsafe:
+            fixes += altering
+        elif altering:
+            names = listed(list(dict.fromkeys(kept.trial.id for kept in altering)))
+            self.notes.append(f"`--unsafe-fixes` would add what alters training: {names}.")
+        whole = patch_of(searched, fixes, calls, read)
         self.by_hand = whole.by_hand
-        # One edit may spoil the patch for all, so the one that saves most is tried alone too.
-        for patch in (whole, first) if first.files != whole.files else (whole,):
-            made = [one for one in altering if one.change in patch.made]
-            if patch.files and self._verify(command, patch, bool(made), seconds):
-                self.notes += [
-                    f"`{one.id}` alters training. {one.changes_training}" for one in made
-                ]
-                break
         if not whole.files:
             self.notes.append("There is nothing to write.")
-        if altering and not unsafe:
-            names = listed([one.id for one in altering])
-            self.notes.append(f"`--unsafe-fixes` would add what alters training: {names}.")
+            return
+        if self._verify(command, whole, altering, seconds):
+            return
+        # One edit may spoil the patch for all, so the likeliest fix is tried alone too.
+        made = [kept for kept in fixes if kept.advice.text in whole.made]
+        likeliest = [kept for kept in made if kept.trial.id == made[0].trial.id]
+        alone = patch_of(searched, likeliest, calls, read)
+        if alone.files and alone.files != whole.files:
+            self._verify(command, alone, altering, seconds)
 
     def write(self) -> None:
         if self.patch is None:
@@ -70,22 +77,48 @@ class Offer:
         where = f"kept as {', '.join(map(shown, backups))}" if backups else "in git"
         self.notes.append(f"The version from before is {where}.")
 
-    def _verify(self, command: Command, patch: Patch, may_alter: bool, seconds: float) -> bool:
+    def _verify(
+        self, command: Command, patch: Patch, altering: Sequence[Kept], seconds: float
+    ) -> bool:
+        """Take the patch as the offer if it trains the same and surely ends the job sooner."""
         tell("keras-gpuwatch: verifying the patch over the whole job")
-        after = {path: new for path, (_, new) in patch.files.items()}
+        made = {kept.trial.id: kept.trial for kept in altering if kept.advice.text in patch.made}
+        edit = [ChangedFile(path, old, new) for path, (old, new) in patch.files.items()]
+        verifier = Verifier(command, edit, max(seconds, _LEAST_SECONDS), announced=made)
+        which = "A patch" if self.verified is None else "A smaller patch"
         try:
-            result = self.verified = verify(command, {}, after, max(seconds, _LEAST_SECONDS))
+            is_admitted = verifier.judge().is_admitted
+            if is_admitted:
+                verifier.time(is_warm=True)
         except CommandFailed as why:
             error = "".join(why.output.strip().splitlines()[-1:])
-            self.notes.append(f"A patch is not offered, since {why} {error}")
+            self.notes.append(f"{which} is not offered, since {why} {error}".rstrip())
             return False
-        speedup, low = result.speedup or 0.0, result.low or 0.0
-        if not result.is_same and not may_alter:
+        result = self.verified = verifier.verification()
+        if not is_admitted:
             why_not = f"it was not shown to train the same. {result.why}"
-        elif speedup < WORTHWHILE or (low <= 1 and speedup < _OFFERED_GAIN):
-            why_not = f"over the whole job it gave {speedup:.2f}x, which shows no gain."
+        elif (result.low or 0.0) <= 1:
+            why_not = (
+                f"over the whole job it gave {result.speedup:.2f}x ({result.low:.2f} to "
+                f"{result.high:.2f}), which shows no gain."
+            )
         else:
             self.patch = patch
+            self.notes += [f"`{name}` alters training. {trial.why}" for name, trial in made.items()]
             return True
-        self.notes.append(f"A patch is not offered, since {why_not}")
+        self.notes.append(f"{which} is not offered, since {why_not}")
         return False
+
+
+def patch_of(
+    searched: Sequence[Progress], fixes: Sequence[Kept], calls: Sequence[Sites], read: Read
+) -> Patch:
+    """Write each of these fixes for the fit on which it was found."""
+    fits = []
+    for progress in searched:
+        assert progress.report is not None
+        own = [kept for kept in fixes if kept in (*progress.plan, *progress.unsafe)]
+        edits = [(kept.advice.text, kept.advice.changes) for kept in own]
+        fits.append(FitEdits(progress.sites, progress.report, edits))
+    others = [sites for sites in calls if all(sites != fit.sites for fit in fits)]
+    return make_patch(fits, others, read)

@@ -1,75 +1,116 @@
-"""How far the trials have got. It outlives the process that a trial brings down."""
+"""How far the trials of one fit have got. It outlives the process that a trial brings down."""
 
-from dataclasses import dataclass, field
+import functools
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from keras_gpuwatch.diagnosis.changes.advice import Advice
 from keras_gpuwatch.diagnosis.changes.catalog import TRIALS
+from keras_gpuwatch.record.changes import Change, Data
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.source import Sites
-from keras_gpuwatch.record.trials import SlowLine, Trial
+from keras_gpuwatch.record.trials import Outcome, Trial
+from keras_gpuwatch.tune.interval import Speedup
+from keras_gpuwatch.tune.measurement import CallTime
 
-BEST, SECONDS = "best", 120.0
-NO_TIME = "It did not fit in the time. Allow more seconds."
-
-
-@dataclass(frozen=True)
-class JobSeconds:
-    """The parts of the user's whole job, as it is."""
-
-    start_s: float = 0.0  # up to the fit, and its compilation
-    first_step_s: float = 0.0  # of training and of validation, once compiled
-    training_s: float = 0.0  # of one epoch
-    validation_s: float = 0.0
-    epochs: int | None = None
-    compile_s: float = 0.0
-
-    @property
-    def epoch_s(self) -> float:
-        return self.training_s + self.validation_s
+SECONDS = 120.0
+BASELINE = "baseline"  # in place of a trial's id, while the fit is watched as it is
 
 
 @dataclass(frozen=True)
-class Measured:
+class Kept:
+    """A fix that pays on top of those that were kept before it.
+
+    Attributes:
+        gain: Of an epoch after the first.
+        time: The fit's, with this fix and those before it.
+    """
+
+    trial: Trial
     advice: Advice
-    more_compile_s: float = 0.0
-    on_top_of: tuple[str, ...] = ()  # the trials whose changes both sides had
+    gain: Speedup
+    time: CallTime
 
 
 @dataclass(frozen=True)
 class Progress:
-    report: Report | None = None  # the baseline's
-    job: JobSeconds = field(default_factory=JobSeconds)
+    """All but the first group of fields changes as the trials go.
+
+    Attributes:
+        report: The baseline's, and `time` and `parts_s` what it shows of the whole fit.
+        first_steps_s: Its first step of training and of validation, if they had been compiled.
+        log_dir: That of the user's own `GPUWatch`.
+        plan: The fixes that train the same, and `unsafe` those that pay but do not.
+        lacked_time: The trials that did not fit in the time.
+        left_s: Of the time for trials, as this was told.
+        needs_s: About how many seconds the baseline and one trial take.
+    """
+
+    report: Report | None = None
+    time: CallTime | None = None
+    parts_s: dict[Data, float] = field(default_factory=dict)
+    first_steps_s: float = 0.0
+    epochs: int | None = None
+    logs: dict[str, Any] = field(default_factory=dict)
     sites: Sites = field(default_factory=Sites)
-    log_dir: str | None = None  # that of the user's own `GPUWatch`
+    log_dir: str | None = None
+
     planned: tuple[str, ...] = ()
     trials: tuple[Trial, ...] = ()
-    measured: dict[str, Measured] = field(default_factory=dict)
-    together: tuple[tuple[str, ...], Trial] | None = None  # the winners, and how they did
-    slow_lines: tuple[SlowLine, ...] = ()
+    plan: tuple[Kept, ...] = ()
+    unsafe: tuple[Kept, ...] = ()
+    lacked_time: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     running: str | None = None
+    left_s: float | None = None
+    needs_s: float | None = None
     finished: bool = False
 
     @property
     def pending(self) -> list[str]:
-        return [one for one in self.planned if all(trial.id != one for trial in self.trials)]
+        done = {*(trial.id for trial in self.trials), *self.lacked_time}
+        return [trial_id for trial_id in self.planned if trial_id not in done]
+
+    @property
+    def changes(self) -> tuple[Change, ...]:
+        """All those of the plan."""
+        every = (change for kept in self.plan for change in kept.advice.changes)
+        return tuple(dict.fromkeys(every))
+
+    @property
+    def gain(self) -> Speedup:
+        """The plan's, for an epoch after the first."""
+        return functools.reduce(Speedup.then, (kept.gain for kept in self.plan), Speedup(1, 1, 1))
+
+    def with_trial(self, trial: Trial) -> "Progress":
+        return replace(self, trials=(*self.trials, trial))
 
     def describe(self) -> str:
         if self.running in self.planned:
             number = self.planned.index(self.running) + 1
             return f"trial {number} of {len(self.planned)}: {self.running}"
-        return "the winners together" if self.running == BEST else "watching the fit as it is"
+        return "watching the fit as it is"
+
+
+def not_measured(trial_id: str, note: str, outcome: Outcome = "skipped", change: str = "") -> Trial:
+    why = "It was not measured, and so not compared."
+    change = change or TRIALS[trial_id].title
+    return Trial(
+        trial_id, change, outcome, changes_training=why, note=note, training="unknown", why=why
+    )
+
+
+def sentence(clause: str) -> str:
+    return f"{clause[:1].upper()}{clause[1:].rstrip('.')}."
 
 
 def parse_only(only: Any) -> tuple[str, ...] | None:
-    """Takes ids in a list, or as text with commas or spaces between them."""
+    """Check the trials' ids, given in a list, or as text with commas or spaces between them."""
     if only is None:
         return None
-    ids = only.replace(",", " ").split() if isinstance(only, str) else list(only)
-    ids = [str(one).lower().replace("-", "_") for one in ids]
-    if not ids or (unknown := [one for one in ids if one not in TRIALS]):
-        raise ValueError(
-            f"there is no trial {unknown[0] if ids else ''!r}. Use {', '.join(TRIALS)}."
-        )
+    words = only.replace(",", " ").split() if isinstance(only, str) else list(only)
+    ids = [str(word).lower().replace("-", "_") for word in words]
+    for trial_id in ids or [""]:
+        if trial_id not in TRIALS:
+            raise ValueError(f"there is no trial {trial_id!r}. Use {', '.join(TRIALS)}.")
     return tuple(dict.fromkeys(ids))

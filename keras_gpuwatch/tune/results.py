@@ -1,6 +1,7 @@
 """What `try` and `try_changes` give: the trials, the plan, and findings that agree with both."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -8,16 +9,17 @@ from keras_gpuwatch import options
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.diagnosis.changes.catalog import TRIALS
 from keras_gpuwatch.diagnosis.diagnose import diagnose
+from keras_gpuwatch.diagnosis.facts import listed
 from keras_gpuwatch.diagnosis.overruled import overruled_by, speaks_against
-from keras_gpuwatch.record.changes import Cache, Change
 from keras_gpuwatch.record.codec import encode
 from keras_gpuwatch.record.report import Finding, Report, Worker
-from keras_gpuwatch.record.trials import Baseline, Outcome, Trial, Trials
+from keras_gpuwatch.record.trials import Baseline, Trial, Trials
 from keras_gpuwatch.store import files
 from keras_gpuwatch.store.folder import RunFolder
-from keras_gpuwatch.tune.best import best_ids, checked_trials, plan_of
-from keras_gpuwatch.tune.progress import Progress
+from keras_gpuwatch.tune.progress import Progress, not_measured
 from keras_gpuwatch.views.trials import trials_summary
+
+_NO_TIME = "It did not fit in the time. Allow more seconds."
 
 
 @dataclass(frozen=True, repr=False)
@@ -60,64 +62,100 @@ class Results:
         return self.report._repr_html_()
 
 
-def results_of(progress: Progress, only: tuple[str, ...] | None, why_not_run: str) -> Results:
-    assert progress.report is not None
-    report, plan = _without_start(_without_cut_parts(progress.report)), plan_of(progress)
-    trials = [replace(one, left_out=plan.left_out.get(one.id)) for one in checked_trials(progress)]
-    trials += [not_measured(one, why_not_run) for one in progress.pending]
-    trials.sort(key=lambda trial: (only or progress.planned).index(trial.id))
-    by_id, chosen = {trial.id: trial for trial in trials}, best_ids(progress)
-    findings = tuple(_as_measured(one, by_id, chosen, progress) for one in report.findings)
-    baseline = Baseline(report.samples_per_s, report.step_ms.total)
-    edits = tuple(by_id[one].change for one in chosen)
+def results_of(
+    searched: Sequence[Progress], only: Sequence[str] | None, why_not_run: str
+) -> Results:
+    """Gather the trials of all fits under the report of the first, which is the costliest.
+
+    Args:
+        why_not_run: What to say of the trials that are still pending.
+    """
+    main = searched[0]
+    assert main.report is not None
+    report = _without_start(_without_cut_parts(main.report))
+    trials = []
+    for progress in searched:
+        assert progress.report is not None
+        place = progress.report.source.place if len(searched) > 1 else None
+        trials += [replace(trial, place=place) for trial in _trials_of(progress, only, why_not_run)]
+    edits = (kept.trial.change for progress in searched for kept in progress.plan)
+    notes = (note for progress in searched for note in progress.notes)
     found = Trials(
-        baseline, tuple(trials), plan.best, progress.slow_lines, progress.notes, plan=edits
+        Baseline(report.samples_per_s, report.step_ms.total),
+        tuple(trials),
+        best=next(filter(None, map(_best_of, searched)), None),
+        slow_lines=report.slow_lines,
+        notes=tuple(dict.fromkeys(notes)),
+        plan=tuple(dict.fromkeys(edits)),
+        needs_seconds=_needs_seconds(searched),
     )
+    findings = tuple(_as_measured(finding, main) for finding in report.findings)
     return Results(replace(report, findings=findings, trials=found))
 
 
-def not_measured(trial_id: str, note: str, outcome: Outcome = "skipped", change: str = "") -> Trial:
-    why = "It was not measured, and so not compared."
-    change = change or TRIALS[trial_id].title
-    return Trial(
-        trial_id, change, outcome, changes_training=why, note=note, training="unknown", why=why
+def _trials_of(progress: Progress, only: Sequence[str] | None, why_not_run: str) -> list[Trial]:
+    trials = [*progress.trials]
+    trials += [not_measured(trial_id, _NO_TIME) for trial_id in progress.lacked_time]
+    trials += [not_measured(trial_id, why_not_run) for trial_id in progress.pending]
+    order = [*(only or ()), *progress.planned]
+    return sorted(trials, key=lambda trial: order.index(trial.id))
+
+
+def _best_of(progress: Progress) -> Trial | None:
+    """The last fix that was kept was judged together with all before it."""
+    if not progress.plan:
+        return None
+    ids = [kept.trial.id for kept in progress.plan]
+    note = f"That is {listed(ids, len(ids))}, each measured on top of those before it."
+    value, low, high = progress.gain
+    return replace(
+        progress.plan[-1].trial,
+        id="best",
+        change=" ".join(kept.trial.change for kept in progress.plan),
+        speedup=value,
+        low=low,
+        high=high,
+        note=note if len(ids) > 1 else f"That is `{ids[0]}` alone.",
     )
 
 
-def edits_of(progress: Progress, ids: tuple[str, ...]) -> list[tuple[str, tuple[Change, ...]]]:
-    """For each of those trials, its words and its changes."""
-    return [
-        (progress.measured[one].advice.text, progress.measured[one].advice.changes) for one in ids
-    ]
+def _needs_seconds(searched: Sequence[Progress]) -> int | None:
+    """Return how many seconds to ask for, if the time ran out before any fix was measured."""
+    trials = [trial for progress in searched for trial in progress.trials]
+    if any(trial.speedup and TRIALS[trial.id].role == "fix" for trial in trials):
+        return None
+    if not any(progress.lacked_time for progress in searched):
+        return None
+    return 10 * math.ceil(sum(progress.needs_s or 0.0 for progress in searched) / 10) or None
 
 
-def _as_measured(
-    finding: Finding, trials: dict[str, Trial], chosen: tuple[str, ...], progress: Progress
-) -> Finding:
+def _as_measured(finding: Finding, progress: Progress) -> Finding:
     """A fix that was tried is advised in the form that won, or no longer advised at all."""
-    trial = trials.get(finding.trial or "")
-    of_input = "wait" if finding.trial and TRIALS[finding.trial].loss else None
-    if of_input or finding.evidence.get("remedy") or finding.id == "cpu_saturated":
-        winners = (
-            trials[one] for one in chosen if TRIALS[one].loss and finding.id != "validation_heavy"
-        )
-        trial = next(winners, trial)
-    if (
-        trial is None
-        or trial.outcome == "skipped"
-        or finding.evidence.get("callback", "") not in trial.change
-    ):
+    trial = _trial_for(finding, progress)
+    if trial is None or trial.outcome == "skipped":
         return finding
-    role = TRIALS[trial.id].role
+    if finding.evidence.get("callback", "") not in trial.change:
+        return finding
     if speaks_against(trial):
         return overruled_by(finding, trial)
-    if trial.speedup is None or (trial.outcome == "no_gain" and role != "question"):
+    is_question = TRIALS[trial.id].role == "question"
+    if trial.speedup is None or (trial.outcome == "no_gain" and not is_question):
         return finding
-    speedup, epochs = trial.speedup, progress.job.epochs
-    if epochs and any(isinstance(one, Cache) for one in progress.measured[trial.id].advice.changes):
-        speedup = epochs / (1 + (epochs - 1) / speedup)
-    fix = finding.fix if role == "question" else trial.change
-    return replace(finding, fix=fix, trial=trial.id, speedup=speedup, speedup_basis="measured")
+    fix = finding.fix if is_question else trial.change
+    return replace(
+        finding, fix=fix, trial=trial.id, speedup=trial.speedup, speedup_basis="measured"
+    )
+
+
+def _trial_for(finding: Finding, progress: Progress) -> Trial | None:
+    """Any finding about training's input takes the plan's fix for that input."""
+    is_of_input = bool(finding.trial and TRIALS[finding.trial].loss)
+    is_of_input |= bool(finding.evidence.get("remedy")) or finding.id == "cpu_saturated"
+    if is_of_input and finding.id != "validation_heavy":
+        for kept in progress.plan:
+            if TRIALS[kept.trial.id].loss:
+                return kept.trial
+    return next((trial for trial in progress.trials if trial.id == finding.trial), None)
 
 
 def _without_start(report: Report) -> Report:

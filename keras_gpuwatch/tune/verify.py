@@ -1,130 +1,169 @@
 """`verify`: is an edited script the same training, and how much sooner does it end?"""
 
-import math
-import os
-import statistics
-import tempfile
+import bisect
 import time
-from collections.abc import Mapping
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Collection, Sequence
 
-from keras_gpuwatch.console import tell
-from keras_gpuwatch.record.observation import Observation
-from keras_gpuwatch.record.trials import Sameness, Verification
-from keras_gpuwatch.tune.command import Command, CommandFailed
-from keras_gpuwatch.tune.judge.judge import differing_settings, judge
-from keras_gpuwatch.tune.orders import Observes, Order
-from keras_gpuwatch.tune.pairs import Speedup
-from keras_gpuwatch.tune.side_result import JobTime, SideResult
-
-Sources = Mapping[str, bytes]  # by the path of a Python file, what stands in for it
-
-_BEFORE, _AFTER = "the script as it was", "the edited script"
+from keras_gpuwatch.diagnosis.facts import listed
+from keras_gpuwatch.record.trials import FitVerification, Verification
+from keras_gpuwatch.tune.command import Command
+from keras_gpuwatch.tune.compare import Result, compare
+from keras_gpuwatch.tune.judge.script import Judgement, judge_script
+from keras_gpuwatch.tune.measurement import Line, Measurement
+from keras_gpuwatch.tune.observe.edit import ChangedFile
+from keras_gpuwatch.tune.orders import Order
+from keras_gpuwatch.tune.script import Script
 
 
-def verify(command: Command, before: Sources, after: Sources, seconds: float) -> Verification:
-    """Each side runs twice if there is time, in the order before, after, after, before."""
-    began, used = time.monotonic(), set[str]()
-    stored = {_BEFORE: _store(command, before), _AFTER: _store(command, after)}
+class Verifier:
+    """Runs a script as it was and as edited. `judge` comes first, and then `time`.
 
-    def run(name: str, observes: Observes | None = None) -> SideResult:
-        tell(f"keras-gpuwatch: running {name}{'' if observes in ('before', 'after') else ' again'}")
-        order = Order("verify", seconds, sources=stored[name], observes=observes)
-        return _side(command, order, name, used=used)
+    Args:
+        seconds: After which no further run is begun. Each version runs once in any case.
+        announced: The ids of the trials whose differences the user has accepted.
+    """
 
-    olds = [run(_BEFORE, "before")]
-    if before and not used:
-        raise CommandFailed("the command uses none of the Python files that differ, up to its fit.")
-    news = [run(_AFTER, "after")]
-    old, new = (side[0].observation or Observation() for side in (olds, news))
-    sameness, has_time = judge(old, new), time.monotonic() - began < 0.7 * seconds
-    # The script may make other data or another model each time, in ways that no seed governs.
-    may_be_chance = sameness.training == "different" and not any(differing_settings(old, new))
-    if has_time:
-        news.append(run(_AFTER))
-    if has_time or may_be_chance:
-        olds.append(run(_BEFORE, "again" if may_be_chance else None))
-    if may_be_chance and (itself := judge(old, olds[1].observation or old)).training == "different":
-        why = f"Two runs of {_BEFORE} differ too, so this shows nothing. {itself.why}"
-        sameness = replace(sameness, training="unknown", why=why)
-    return _verification(sameness, olds, news, command)
+    def __init__(
+        self,
+        command: Command,
+        edit: Sequence[ChangedFile],
+        seconds: float,
+        announced: Collection[str] = (),
+    ) -> None:
+        self._command, self._edit, self._announced = command, tuple(edit), tuple(announced)
+        self._deadline = time.monotonic() + seconds
+        as_it_was = Order("measure", seconds, edit=self._edit, side="before")
+        edited = Order("measure", seconds, edit=self._edit, side="after")
+        self._before = Script(command, "the script as it was", as_it_was)
+        self._after = Script(command, "the edited script", edited, following=self._before)
+        self._is_warm = False
 
+    def judge(self) -> Judgement:
+        """Observe each version once, which also gives the first pair of timings."""
+        old, new = self._before.measure(observes=True), self._after.measure(observes=True)
+        unreached = tuple(dict.fromkeys((*new.not_reached, *old.not_reached)))
+        arguments = (self._edit, old.trace, new.trace, unreached, self._announced)
+        self._judgement = judge_script(*arguments)
+        if self._judgement.may_be_chance:
+            # The script may make other data or another model each time, whatever its seeds.
+            old, self._is_warm = self._before.measure(observes=True), True
+            self._judgement = judge_script(*arguments, again=old.trace)
+        self._result = Result(()).with_pair(old, new)
+        return self._judgement
 
-def time_side(
-    command: Command, order: Order, name: str, environment: Mapping[str, str] | None = None
-) -> JobTime:
-    return _side(command, order, name, environment).time
+    def time(self, is_warm: bool = False) -> None:
+        """Time more pairs, until the answer is clear or the time is up.
 
+        The very first run may have read Python's files and the data from a cold disk. So it is
+        timed again, always if it would make the edit look faster, and otherwise if there is time.
 
-def speedup_of_epochs(before: JobTime, after: JobTime) -> Speedup:
-    half_width = math.hypot(before.half_width(False), after.half_width(False))
-    return Speedup.around(before.epoch_s / after.epoch_s, half_width)
+        Args:
+            is_warm: Whether the command has been run before this verification.
+        """
+        old, new = self._result.pairs[0]
+        has_time = time.monotonic() + old.took_s < self._deadline
+        looks_faster = self._result.speedup.outcome == "faster"
+        if not is_warm and not self._is_warm and (has_time or looks_faster):
+            self._result = Result(()).with_pair(self._before.measure(), new)
+        self._result = compare(self._before, self._after, self._deadline, self._result)
 
-
-def _store(command: Command, sources: Sources) -> dict[str, str]:
-    """Put each in the scratch folder under its own name, and return the paths."""
-    paths = {}
-    for path, data in sources.items():
-        folder = tempfile.mkdtemp(dir=command.guard.scratch)
-        paths[path] = os.path.join(folder, os.path.basename(path))
-        Path(paths[path]).write_bytes(data)
-    return paths
-
-
-def _side(
-    command: Command,
-    order: Order,
-    name: str,
-    environment: Mapping[str, str] | None = None,
-    used: set[str] | None = None,
-) -> SideResult:
-    ending = command.run(order, environment=environment)
-    if ending.how != "done":
-        failure = command.failure(ending, name)
-        for real, other in order.sources.items():
-            failure.output = failure.output.replace(other, real)
-        raise failure
-    if used is not None:
-        used |= ending.used
-    result: SideResult = ending.value
-    return result
-
-
-def _verification(
-    sameness: Sameness, olds: list[SideResult], news: list[SideResult], command: Command
-) -> Verification:
-    is_known = all(side.time.is_known for side in (*olds, *news))
-    totals = [
-        [one.time.total_s if is_known else one.time.epoch_s for one in side]
-        for side in (olds, news)
-    ]
-    before_s, after_s = map(statistics.fmean, totals)
-    # Epochs differ within a run, and a machine's speed drifts from one run to the next.
-    half_widths = [
-        max(
-            statistics.fmean(one.time.half_width(is_known) for one in side) / math.sqrt(len(side)),
-            abs(math.log(seconds[0] / seconds[-1])),
+    def verification(self) -> Verification:
+        result, judgement = self._result, self._judgement
+        old, new = result.pairs[0]
+        before_s, after_s = result.means(Measurement.seconds)
+        notes = [note for call in (*old.calls, *new.calls) for note in call.notes]
+        notes += filter(None, (not_reached_note(new) or not_reached_note(old),))
+        return Verification(
+            judgement.training,
+            judgement.why,
+            judgement.covered,
+            before_s if result.is_of_whole_job else None,
+            after_s if result.is_of_whole_job else None,
+            *result.speedup,
+            assumed=_assumed(result),
+            notes=tuple(dict.fromkeys([*notes, *self._command.guard.notes()])),
+            place=new.calls[0].place,
+            fits=_fits(result, judgement),
+            not_covered=judgement.not_covered,
+            pays_from_epoch=_pays_from_epoch(result),
         )
-        for side, seconds in zip((olds, news), totals, strict=True)
-    ]
-    result = Speedup.around(before_s / after_s, math.hypot(*half_widths))
-    assumed = ["The fit runs all of its planned epochs, with no early stopping."]
-    if not all(side.time.ran_all for side in (*olds, *news)):
-        assumed.append("The steps and epochs that were not run take as long as those that were.")
-    if not is_known:
-        assumed = ["An epoch's length is not known, so the speed-up is that of the steps alone."]
-    if len(news) == 1:
-        assumed.append("The machine's speed is steady: there was time to run each version once.")
-    notes = [*olds[0].notes, *news[0].notes, *command.guard.notes()]
-    return Verification(
-        sameness.training,
-        sameness.why,
-        f"{sameness.covered} Nothing after the fit was run.",
-        before_s if is_known else None,
-        after_s if is_known else None,
-        *result,
-        tuple(assumed),
-        tuple(dict.fromkeys(notes)),
-        news[0].place,
+
+
+def verify(command: Command, edit: Sequence[ChangedFile], seconds: float) -> Verification:
+    verifier = Verifier(command, edit, seconds)
+    verifier.judge()
+    verifier.time()
+    return verifier.verification()
+
+
+def not_reached_note(measurement: Measurement) -> str | None:
+    if not measurement.not_reached:
+        return None
+    places = listed(list(measurement.not_reached), len(measurement.not_reached))
+    return (
+        f"Further Keras calls at {places} were not reached, and may be missing from the times, "
+        f"since {measurement.stopped_by}."
     )
+
+
+def _fit_lines(measurement: Measurement) -> list[list[Line]]:
+    """Group the lines that fit by their place, which a helper's callers share."""
+    by_place: dict[str, list[Line]] = {}
+    for line in measurement.lines():
+        if line.first.kind == "fit":
+            by_place.setdefault(line.first.place, []).append(line)
+    return list(by_place.values())
+
+
+def _fits(result: Result, judgement: Judgement) -> tuple[FitVerification, ...]:
+    """The versions' lines are matched in the order in which they first fit."""
+    fits = []
+    for index, lines in enumerate(_fit_lines(result.pairs[0][1])):
+
+        def seconds(measurement: Measurement, index: int = index) -> float:
+            found = _fit_lines(measurement)[index : index + 1]
+            return sum(line.in_calls_s() for group in found for line in group)
+
+        times = result.means(seconds) if result.is_of_whole_job else (0.0, 0.0)
+        training = judgement.by_fit[index] if index < len(judgement.by_fit) else "unknown"
+        calls = sum(line.count for line in lines)
+        fits.append(
+            FitVerification(
+                lines[0].first.place, calls, times[0] or None, times[1] or None, training
+            )
+        )
+    return tuple(fits)
+
+
+def _pays_from_epoch(result: Result) -> int | None:
+    """Return the first epoch at which the fits may stop, and the edited job still end sooner."""
+    epochs = [call.epochs for call in result.pairs[0][1].fits if call.may_stop_early]
+    if not epochs or not result.is_of_whole_job or result.speedup.outcome != "faster":
+        return None
+
+    def pays(epoch: int) -> bool:
+        before_s, after_s = result.means(lambda measurement: measurement.seconds(epoch))
+        return after_s < before_s
+
+    first = 1 + bisect.bisect_left(range(1, max(epochs) + 1), True, key=pays)
+    return first if first <= max(epochs) else None
+
+
+def _assumed(result: Result) -> tuple[str, ...]:
+    if not result.is_of_whole_job:
+        return ("An epoch's length is not known, so the speed-up is that of the steps alone.",)
+    calls = [call for measurement in result.pairs[0] for call in measurement.calls]
+    assumed = []
+    if any(call.watched_epochs not in (None, call.epochs) for call in calls):
+        assumed.append("Each fit stops as early as it did in the last watched run.")
+    elif not all(call.watched_epochs for call in calls if call.kind == "fit"):
+        assumed.append("Each fit runs all of its planned epochs, with no early stopping.")
+    if not all(call.time.ran_all for call in calls if call.time):
+        assumed.append("The steps and epochs that were not run take as long as those that were.")
+    if not all(call.time for call in calls):
+        assumed.append("The later calls from one line take as long as those that were timed.")
+    if len(result.pairs) == 1:
+        assumed.append(
+            "A run is good to about 5%, since there was time to measure each version only once."
+        )
+    return tuple(assumed)

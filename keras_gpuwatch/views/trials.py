@@ -5,7 +5,7 @@ from dataclasses import replace
 from keras_gpuwatch.diagnosis import next_steps
 from keras_gpuwatch.diagnosis.changes.catalog import TRIALS
 from keras_gpuwatch.record.report import Finding, Report
-from keras_gpuwatch.record.trials import Trial, Trials, Verification
+from keras_gpuwatch.record.trials import FitVerification, Trial, Trials, Verification
 from keras_gpuwatch.views import summary, text, words
 from keras_gpuwatch.views.blocks import Block, Card, Heading, Line, Mood, Patch, Row, Table
 from keras_gpuwatch.views.conclusions import Conclusions, conclude
@@ -120,7 +120,8 @@ def _line(trial: Trial, trials: Trials) -> Line:
     remarks.append(("Note", trial.note or ""))
     outcome = _OUTCOMES.get(trial.outcome, trial.outcome)
     rows = [Row(label, remark, is_minor=True) for label, remark in remarks]
-    return Line((trial.id, outcome, result, training), rows)
+    name = f"{trial.id} ({trial.place})" if trial.place else trial.id
+    return Line((name, outcome, result, training), rows)
 
 
 def plan(report: Report) -> Card:
@@ -165,6 +166,13 @@ def _plan_sentence(trials: Trials) -> str:
         return "These edits won their trials, but not the check of the whole job."
     if verified and verified.before_s and verified.speedup:
         return f"With this patch, the whole job is {verified.speedup:.2f}x as fast."
+    if trials.needs_seconds:
+        return (
+            "No fix was measured, since the time ran out first. That takes about "
+            f"{trials.needs_seconds} seconds, so allow at least as many."
+        )
+    if not any(trial.speedup for trial in trials.trials):
+        return "No fix was measured, since none of the standard ones could be tried on this fit."
     if trials.best is None:
         return "No change that trains the same was shown to be faster."
     sentence = f"An epoch is {words.trial_result(trials.best)} as fast with this."
@@ -174,9 +182,12 @@ def _plan_sentence(trials: Trials) -> str:
 
 
 def _verification_rows(result: Verification) -> list[Row]:
+    fits = result.fits if len(result.fits) > 1 else ()
     return [
         Row("Whole job", _whole_job_sentence(result)),
+        *(Row("Fit", _fit_sentence(fit), is_minor=True) for fit in fits),
         Row("Training", training_sentence(result.training, result.why)),
+        *(Row("Not seen", part) for part in result.not_covered if part not in result.why),
         Row("Covered", result.covered, is_minor=True),
         Row("Assumed", " ".join(result.assumed), is_minor=True),
     ]
@@ -190,7 +201,18 @@ def _whole_job_sentence(result: Verification) -> str:
         sentence = f"Its steps are {gain}."
     else:
         times = f"from {words.duration(result.before_s)} to {words.duration(result.after_s)}"
-        sentence = f"{gain}: {times}, counted from the command's start to the end of the fit."
+        sentence = f"{gain}: {times}, counted from the command's start to its last Keras call."
     if result.low <= 1 <= result.high:
         sentence += " That interval includes 1.0, so the gain is not certain."
+    if result.pays_from_epoch == 1:
+        sentence += " It pays however early training stops."
+    elif result.pays_from_epoch:
+        sentence += f" If training stops early, it pays from epoch {result.pays_from_epoch} on."
     return sentence
+
+
+def _fit_sentence(fit: FitVerification) -> str:
+    parts = [f"{fit.calls} calls"] if fit.calls > 1 else []
+    if fit.before_s and fit.after_s:
+        parts.append(f"from {words.duration(fit.before_s)} to {words.duration(fit.after_s)}")
+    return f"{fit.place}: {', '.join([*parts, fit.training])}."

@@ -19,9 +19,9 @@ NOISE = np.random.default_rng(0)
 
 @pytest.fixture(autouse=True)
 def few_short_pairs(monkeypatch):
-    monkeypatch.setattr("keras_gpuwatch.tune.pairs._MOST_PAIRS", 4)
-    monkeypatch.setattr("keras_gpuwatch.tune.timing._WINDOW_S", (0.1, 0.1))
-    monkeypatch.setattr("keras_gpuwatch.tune.timing._WHOLE_EPOCH_S", 0.4)
+    monkeypatch.setattr("keras_gpuwatch.tune.compare._MOST_PAIRS", 4)
+    monkeypatch.setattr("keras_gpuwatch.tune.live.version._WINDOW_S", (0.1, 0.1))
+    monkeypatch.setattr("keras_gpuwatch.tune.live.version._WHOLE_EPOCH_S", 0.4)
     monkeypatch.setattr("keras_gpuwatch.tune.baseline._MOST_S", 0.4)
 
 

@@ -40,12 +40,9 @@ def test_fix_writes_a_verified_patch_and_then_finds_nothing_more():
     assert b"workers" in edited
     assert edited.count(b"\n") == edited.count(b"\r\n")
     assert (result["written"], Path("train.py.orig").read_bytes()) == (["train.py"], original)
-    assert result["slow_lines"][0] | {"share": 1} == {
-        "file": "train.py",
-        "line": 6,
-        "text": "time.sleep(0.04)  # the slow line",
-        "share": 1,
-    }
+    slowest = result["slow_lines"][0]
+    assert (slowest["file"], slowest["line"]) == ("train.py", 6)
+    assert slowest["text"] == "time.sleep(0.04)  # the slow line"
     assert load_report("logs").trials.patch == result["patch"]
     again = run_json("try", "--fix", "--only=loader_workers", "--seconds=8")
     assert (again["patch"], Path("train.py").read_bytes()) == (None, edited)

@@ -2,7 +2,9 @@
 
 import copy
 import functools
+import inspect
 import os
+import tempfile
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -25,7 +27,9 @@ _PATHS = {
     "CSVLogger": "filename",
     "TensorBoard": "log_dir",
     "BackupAndRestore": "backup_dir",
+    "OrbaxCheckpoint": "directory",
 }
+_MADE_ANEW = ("BackupAndRestore", "OrbaxCheckpoint")  # they work out their paths as they are made
 
 
 def callback_for(model: Any, **hooks: Callable[[], None]) -> Any:
@@ -46,6 +50,13 @@ def only_writes(callback: Any) -> bool:
     return is_stock(callback) and is_keras(callback, *_PATHS)
 
 
+def _made_anew(callback: Any, **changed: Any) -> Any:
+    """Keras's callbacks keep each of their arguments under its own name."""
+    names = inspect.signature(type(callback)).parameters
+    kept = {name: getattr(callback, name) for name in names if hasattr(callback, name)}
+    return type(callback)(**kept | changed)
+
+
 class Callbacks:
     """Makes a fresh copy of each for every run. One that fails is left out from then on.
 
@@ -58,17 +69,20 @@ class Callbacks:
         self.failed: dict[str, str] = {}
 
     def copies(self, callbacks: Iterable[Any]) -> list[Any]:
-        return [self._copy(one) for one in callbacks if type(one).__name__ not in self.failed]
+        return [self._copy(callback) for callback in self.working(callbacks)]
+
+    def working(self, callbacks: Iterable[Any]) -> list[Any]:
+        return [callback for callback in callbacks if type(callback).__name__ not in self.failed]
 
     def _copy(self, callback: Any) -> Any:
         twin = copy.copy(callback)
-        for attribute in (name for kind, name in _PATHS.items() if is_keras(callback, kind)):
-            folder = os.path.join(self._scratch, os.urandom(4).hex())
-            os.mkdir(folder)
-            if is_keras(callback, "BackupAndRestore"):  # it works out its paths as it is made
-                return type(callback)(folder, save_freq=callback.save_freq)
-            name = os.path.basename(os.path.normpath(getattr(twin, attribute)))
-            setattr(twin, attribute, os.path.join(folder, name))
+        for kind, attribute in _PATHS.items():
+            if is_keras(callback, kind):
+                folder = tempfile.mkdtemp(dir=self._scratch)
+                if kind in _MADE_ANEW:
+                    return _made_anew(callback, **{attribute: folder})
+                name = os.path.basename(os.path.normpath(getattr(twin, attribute)))
+                setattr(twin, attribute, os.path.join(folder, name))
         for name in HOOKS:
             if has_hook(twin, name):
                 setattr(twin, name, functools.partial(self._run, twin, name, getattr(twin, name)))

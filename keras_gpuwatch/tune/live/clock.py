@@ -23,6 +23,7 @@ class Limits:
     least_epochs: int = 1
     most_epochs: int = 100_000
     least_steps: int = 0  # in all, if that takes no longer than `cut_s`
+    enough_s: float = math.inf  # after which two epochs do, in place of `least_epochs`
     expects_cut: bool = True
 
 
@@ -119,7 +120,6 @@ class EpochClock:
         spent_s -= first.training.first_s + first.validation.first_s
         steps = sum(one.training.steps for one in self.epochs)
         has_steps = steps >= limits.least_steps or spent_s >= limits.cut_s
-        is_enough = (
-            spent_s >= limits.seconds and len(self.epochs) >= limits.least_epochs and has_steps
-        )
+        least_epochs = limits.least_epochs if spent_s < limits.enough_s else 2
+        is_enough = spent_s >= limits.seconds and len(self.epochs) >= least_epochs and has_steps
         return is_enough or training.step_s is not None or len(self.epochs) >= limits.most_epochs

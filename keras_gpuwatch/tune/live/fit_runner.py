@@ -8,17 +8,23 @@ import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+import numpy as np
 
 from keras_gpuwatch import options
 from keras_gpuwatch.backends.keras.call import optimizer_steps
 from keras_gpuwatch.backends.registry import adapter_for
+from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.record.changes import Data
 from keras_gpuwatch.tune.live.callbacks import Callbacks, callback_for
 from keras_gpuwatch.tune.live.clock import Epoch, EpochClock, Limits, Meter, Part
-from keras_gpuwatch.tune.live.fit_setup import FitSetup, Remembered
-from keras_gpuwatch.tune.live.variants import Variants, stop_validating
+from keras_gpuwatch.tune.live.fit_setup import FitSetup
+from keras_gpuwatch.tune.live.remembered import Remembered
+from keras_gpuwatch.tune.live.variants import Variant, Variants, stop_validating
+
+_FUNCTIONS = ("train_function", "test_function")
 
 # Takes which data a batch is of, and the batch. Returns whether to stop that pass.
 Reader = Callable[[Data, Any], bool]
@@ -28,7 +34,11 @@ Reader = Callable[[Data, Any], bool]
 class Timed:
     epochs: list[Epoch]
     outside_s: float = 0.0  # the call's set-up and its end
-    is_finite: bool = True  # whether the last loss is
+    logs: dict[str, Any] = field(default_factory=dict)  # as the last epoch's end had them
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.logs.get("loss", 0.0))
 
 
 class FitRunner:
@@ -51,10 +61,18 @@ class FitRunner:
             began, timer = time.monotonic(), _Timer(self._model, setup, limits, self._on_step)
             more = [*filter(None, [watch]), timer.callback]
             history = self.fit(setup, limits.most_epochs, more)
-        outside_s = time.monotonic() - began - sum(one.seconds for one in timer.clock.epochs)
-        return Timed(
-            timer.clock.epochs, outside_s, all(map(math.isfinite, history.get("loss", ())[-1:]))
-        )
+        outside_s = time.monotonic() - began - sum(epoch.seconds for epoch in timer.clock.epochs)
+        logs = {name: _as_plain(values[-1]) for name, values in history.items()}
+        return Timed(timer.clock.epochs, outside_s, logs)
+
+    @contextlib.contextmanager
+    def with_models_functions(self) -> Iterator[None]:
+        """Use what earlier fits compiled, and leave what is compiled here, as a real fit does."""
+        self.variants.keep_functions()
+        yield
+        with self.variants.use(Variant()):
+            compiled = {name: getattr(self._model, name) for name in _FUNCTIONS}
+        vars(self._model).update(compiled)
 
     def read(
         self, setup: FitSetup, epochs: int, reader: Reader, on_epoch: Callable[[], None]
@@ -65,9 +83,10 @@ class FitRunner:
         def read(batch: Any, is_training: bool) -> None:
             self._on_step()
             if reader("training" if is_training else "validation", batch):
-                vars(model).update(stop_training=True) if is_training else stop_validating(
-                    model, True
-                )
+                if is_training:
+                    vars(model).update(stop_training=True)
+                else:
+                    stop_validating(model, True)
 
         hooks = callback_for(
             model,
@@ -93,6 +112,13 @@ class FitRunner:
     def evaluate(self, data: Any) -> dict[str, float]:
         with _quietly():
             return dict(self._model.evaluate(data, verbose=0, return_dict=True))
+
+
+def _as_plain(figure: Any) -> Any:
+    """Return a logged figure in a form that can be sent to the command, without its framework."""
+    with ignoring(TypeError, ValueError):
+        return float(figure)
+    return np.asarray(figure)
 
 
 @contextlib.contextmanager

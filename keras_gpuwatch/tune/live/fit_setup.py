@@ -1,12 +1,9 @@
 """One way to call `fit`, and short or ready-made stand-ins for its data."""
 
-import copy
 import functools
 import inspect
-import itertools
 import math
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,13 +11,12 @@ from keras_gpuwatch.backends.keras.loaders import is_a
 from keras_gpuwatch.backends.keras.model import keras_of
 from keras_gpuwatch.measure.step import leaves
 from keras_gpuwatch.record.changes import Data
-from keras_gpuwatch.tune.live.variants import Variant
+from keras_gpuwatch.tune.live.variants import CannotApply, Variant
 
 MANY_STEPS = 1_000_000
 
 _STEPS: dict[Data, str] = {"training": "steps_per_epoch", "validation": "validation_steps"}
 _WORKER_SETTINGS = ("workers", "use_multiprocessing", "max_queue_size")
-_REMEMBERED_BYTES = 2**28
 
 
 @dataclass(frozen=True)
@@ -106,34 +102,6 @@ def length_of(data: Any) -> int | None:
         return None
 
 
-class Remembered:
-    """Stands in for an iterator, so that its first batches can be read more than once."""
-
-    def __init__(self, source: Iterator[Any]) -> None:
-        self.source, self._batches, self._bytes = source, list[Any](), 0
-        self._lock = threading.Lock()  # an earlier fit's prefetching may still be inside it
-
-    def onwards(self) -> Iterator[Any]:
-        while batch := self._take():
-            yield batch[0]
-
-    def from_start(self) -> Iterator[Any]:
-        for index in itertools.count():
-            if index == len(self._batches) and (
-                self._bytes > _REMEMBERED_BYTES or not self._take()
-            ):
-                return
-            yield self._batches[index]
-
-    def _take(self) -> list[Any]:
-        with self._lock:
-            batch = list(itertools.islice(self.source, 1))
-            if batch and self._bytes <= _REMEMBERED_BYTES:
-                self._batches.append(copy.deepcopy(batch[0]))  # a generator may reuse its arrays
-                self._bytes += sum(getattr(leaf, "nbytes", 2**16) for leaf in leaves(batch))
-            return batch
-
-
 def shortened(setup: FitSetup, which: Data, model: Any, samples: int, size: int) -> FitSetup | None:
     """The same, on about the first `samples` of its source. Each pass still runs to its end, as a
     cache needs. None where the data has no source to shorten.
@@ -146,7 +114,10 @@ def shortened(setup: FitSetup, which: Data, model: Any, samples: int, size: int)
     if is_pipeline(data):
         from keras_gpuwatch.tune.live import rebuild
 
-        data = rebuild.with_short_sources(data, samples, size)
+        try:
+            data = rebuild.with_short_sources(data, samples, size)
+        except CannotApply:
+            return None
         return setup.with_data(which, data).with_step_limit(
             which, batches if rebuild.is_endless(data) else None
         )
@@ -169,12 +140,15 @@ def shortened(setup: FitSetup, which: Data, model: Any, samples: int, size: int)
 def remade(data: Any, times: int) -> tuple[Iterable[Any], list[Any]]:
     """Batches that are each made anew from the same samples, and what a pipeline makes them from.
 
-    A generator gives none.
+    A generator gives none, and nor does a pipeline that cannot be copied.
     """
     if is_pipeline(data):
         from keras_gpuwatch.tune.live import rebuild
 
-        batches, elements = rebuild.on_one_element(data)
+        try:
+            batches, elements = rebuild.on_one_element(data)
+        except CannotApply:
+            return (), []
         return batches.take(times), elements
     if is_indexed(data):
         return (data[0] for _ in range(times)), []

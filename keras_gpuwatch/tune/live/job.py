@@ -2,30 +2,34 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from keras_gpuwatch.backends.devices import look
 from keras_gpuwatch.backends.keras.call import members_of
 from keras_gpuwatch.backends.keras.layers import every_layer
-from keras_gpuwatch.backends.keras.loaders import describe_loader, is_a
+from keras_gpuwatch.backends.keras.loaders import describe_loader
 from keras_gpuwatch.backends.keras.model import is_keras2, keras_of
-from keras_gpuwatch.backends.registry import adapter_for
+from keras_gpuwatch.backends.private import why_off
+from keras_gpuwatch.backends.private_names import Feature
+from keras_gpuwatch.backends.registry import adapter_for, devices_for
 from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.diagnosis.changes.advice import Refused
 from keras_gpuwatch.diagnosis.facts import listed
 from keras_gpuwatch.measure.step import leaves, samples_in, shapes_of
-from keras_gpuwatch.record.changes import Change, Data, ReadyBatches, Workers
+from keras_gpuwatch.record.changes import Change, Data, ReadyBatches
 from keras_gpuwatch.record.inputs import Loader
 from keras_gpuwatch.record.source import Sites, Source
 from keras_gpuwatch.tune.live import fit_setup
-from keras_gpuwatch.tune.live.callbacks import Callbacks, is_stock
+from keras_gpuwatch.tune.live.callbacks import Callbacks
 from keras_gpuwatch.tune.live.changed import changed
 from keras_gpuwatch.tune.live.clock import Epoch
 from keras_gpuwatch.tune.live.fit_runner import FitRunner
-from keras_gpuwatch.tune.live.fit_setup import FitSetup, Remembered
+from keras_gpuwatch.tune.live.fit_setup import FitSetup
 from keras_gpuwatch.tune.live.loop_runner import LoopRunner
 from keras_gpuwatch.tune.live.object_state import ObjectState
+from keras_gpuwatch.tune.live.remembered import Remembered
 from keras_gpuwatch.tune.live.variants import CannotApply, Variant
 from keras_gpuwatch.tune.live.weights import StartingWeights, has_read_to_build
 from keras_gpuwatch.tune.observe.sketch import on_host
@@ -39,8 +43,8 @@ class Failed(Exception):
     """A trial ran, and its result cannot be used. The message is a clause that says why."""
 
 
-class Distributed(ValueError):
-    pass
+class Unsupported(ValueError):
+    """This fit cannot be tried at all. The message is a clause that says why."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,6 @@ class Origin:
 
     source: Source
     sites: Sites
-    start_s: float = 0.0  # from the command's start
     can_spawn: bool = False  # whether a spawned worker would stop short of the fit
 
 
@@ -71,15 +74,16 @@ class Job:
         runs: Callable[[Any], bool],
         must_copy: bool = False,
     ) -> None:
-        refuse_distributed(model)
+        _refuse_unsupported(model)
         given: dict[str, Any] = {
-            k: Remembered(v) if isinstance(v, Iterator) else v for k, v in arguments.items()
+            name: Remembered(value) if _is_read_once(value) else value
+            for name, value in arguments.items()
         }
         epochs, first = given.pop("epochs", None), given.pop("initial_epoch", 0)
         frequency, every = given.pop("validation_freq", 1), given.pop("callbacks", None) or []
         every = list(members_of(every) if hasattr(every, "callbacks") else leaves(every))
         ours = [one for one in every if isinstance(one, Member)]
-        self._must_copy, self.stands_in_for_cache = must_copy, False
+        self._must_copy = must_copy
         self.model, self.origin, self.scratch = model, origin, scratch
         self.epochs: int | None = epochs and epochs - first
         self.validation_freq = frequency
@@ -128,19 +132,10 @@ class Job:
     def variant(self, changes: Sequence[Change]) -> Variant:
         return changed(FitSetup({}), changes, self.scratch).variant
 
-    def without_workers(self) -> FitSetup:
-        busy = [which for which in self.users.parts if self.users.workers(which)[1]]
-        on_torch = any(is_a(self.users.data(which), "torch", "DataLoader") for which in busy)
-        return self.setup([Workers(which, 0 if on_torch else 1) for which in busy])
-
     @property
-    def has_own_callbacks(self) -> bool:
-        return not all(map(is_stock, self.users.callbacks))
-
-    @property
-    def has_cache(self) -> bool:
-        loaders = (self.loader(self.users, which) for which in self.users.parts)
-        return any(stage.kind == "Cache" for loader in loaders for stage in loader.stages)
+    def may_stop_early(self) -> bool:
+        """Whether it has an `EarlyStopping`, or a callback that is made like one."""
+        return any(hasattr(callback, "stopped_epoch") for callback in self.all_callbacks)
 
     def notes(self) -> tuple[str, ...]:
         """Which callbacks are missing from the timings, and why."""
@@ -201,27 +196,56 @@ class Job:
         share = 1 / frequency if isinstance(frequency, int) else len(frequency) / (self.epochs or 1)
         return epoch.seconds - validated + rests[0], share * (validated + sum(rests[1:]))
 
-    def with_full_caches(self, setup: FitSetup, is_long: dict[Data, bool]) -> FitSetup:
-        """Where there is no time to fill a cache, a few batches stand for all that it holds."""
+    def with_full_caches(self, setup: FitSetup, long_parts: Collection[Data]) -> FitSetup | None:
+        """Where there is no time to fill a cache, have a few batches stand for all that it holds.
+
+        Return None if that applies to neither the training nor the validation data.
+        """
+        warm = None
         for which in setup.parts:
-            data, steps = setup.data(which), self.steps(setup, which)
-            if fit_setup.is_pipeline(data) and (is_long[which] or setup.step_limit(which)):
-                if any(stage.kind == "Cache" for stage in self.loader(setup, which).stages):
-                    size = self.batch_size(which) * setup.batch_factor
-                    short = fit_setup.shortened(
-                        setup, which, self.model, 2 * _KEPT_BATCHES * size, size
-                    )
-                    data = (short or setup).data(which)
-                    for _ in data.take(4 * _KEPT_BATCHES):
-                        pass
-                    setup, self.stands_in_for_cache = setup.with_data(which, data.repeat()), True
-                    setup = setup.with_step_limit(which, steps or _NOMINAL_STEPS)
-            elif (
-                fit_setup.is_indexed(data) and is_long[which] and steps and _remembers(setup, which)
-            ):
-                view = fit_setup.view_of(self.model, data, steps, _KEPT_BATCHES)
-                setup, self.stands_in_for_cache = setup.with_data(which, view), True
-        return setup
+            if which in long_parts or setup.step_limit(which):
+                warm = self._warmed(warm or setup, which, which in long_parts) or warm
+        return warm
+
+    def _warmed(self, setup: FitSetup, which: Data, is_long: bool) -> FitSetup | None:
+        data, steps = setup.data(which), self.steps(setup, which)
+        if fit_setup.is_pipeline(data):
+            if any(stage.kind == "Cache" for stage in self.loader(setup, which).stages):
+                size = self.batch_size(which) * setup.batch_factor
+                short = fit_setup.shortened(
+                    setup, which, self.model, 2 * _KEPT_BATCHES * size, size
+                )
+                if short is None:
+                    return None
+                data = short.data(which)
+                for _ in data.take(4 * _KEPT_BATCHES):
+                    pass
+                setup = setup.with_data(which, data.repeat())
+                return setup.with_step_limit(which, steps or _NOMINAL_STEPS)
+        elif fit_setup.is_indexed(data) and is_long and steps and _remembers(setup, which):
+            return setup.with_data(which, fit_setup.view_of(self.model, data, steps, _KEPT_BATCHES))
+        return None
+
+    def pass_steps(self) -> float | None:
+        """Return the steps in one pass over the training data, where that is known."""
+        from keras_gpuwatch.tune.observe.streams import pass_steps
+
+        return pass_steps(self.loader(self.users, "training"))
+
+    def is_on_gpu(self) -> bool:
+        devices = devices_for(self.adapter.name)
+        placement = devices and look(devices, self.model, stepped=True)
+        return bool(placement and placement.on_gpu)
+
+    def restore_weights(self) -> None:
+        if self.weights is not None:
+            self.weights.restore()
+
+    def put_back(self, keeping: Sequence[Change]) -> None:
+        """After a trial, undo weights that it may have ruined, and free what it compiled."""
+        self.restore_weights()
+        if isinstance(self.runner, FitRunner):
+            self.runner.variants.forget({self.variant(()), self.variant(keeping)})
 
     def batch_size(self, which: Data) -> int:
         batches = self.first_batches(which)
@@ -237,16 +261,23 @@ class Job:
         return StartingWeights(self.model)
 
 
+def _is_read_once(data: Any) -> bool:
+    """What `flow_from_directory` returns is an iterator too, but can be read by index."""
+    return isinstance(data, Iterator) and not fit_setup.is_indexed(data)
+
+
 def clause_of(error: Exception) -> str:
     text = " ".join(str(error).split()).rstrip(".")
     is_ours = isinstance(error, (Refused, CannotApply, Failed))
     return text if is_ours else f"{type(error).__name__}: {text:.300}"
 
 
-def refuse_distributed(model: Any) -> None:
+def _refuse_unsupported(model: Any) -> None:
     adapter, spread = adapter_for(model, float), getattr(keras_of(model), "distribution", None)
     if adapter.worker().size > 1 or adapter.replicas() > 1 or (spread and spread.distribution()):
-        raise Distributed("this training is distributed, and trials run on one device only.")
+        raise Unsupported("this training is distributed, and trials run on one device only.")
+    if reason := why_off(Feature.TRYING):
+        raise Unsupported(reason)
 
 
 def fit_runner(

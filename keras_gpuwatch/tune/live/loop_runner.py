@@ -8,7 +8,8 @@ from keras_gpuwatch.backends.registry import adapter_for
 from keras_gpuwatch.tune.contain.hooks import repeated_code
 from keras_gpuwatch.tune.live.clock import EpochClock, Limits, Meter, Part
 from keras_gpuwatch.tune.live.fit_runner import Reader, Timed
-from keras_gpuwatch.tune.live.fit_setup import FitSetup, Remembered, is_indexed
+from keras_gpuwatch.tune.live.fit_setup import FitSetup, is_indexed
+from keras_gpuwatch.tune.live.remembered import Remembered
 
 _Feeding = Generator[Any, None, Any]
 

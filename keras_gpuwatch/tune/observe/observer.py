@@ -8,19 +8,21 @@ from typing import Any
 import numpy as np
 
 from keras_gpuwatch.backends.randomness import seed_globally, watching_draws
-from keras_gpuwatch.console import ignoring
+from keras_gpuwatch.console import ignoring, pass_on_interruption
 from keras_gpuwatch.diagnosis.sameness.evidence import in_same_order
 from keras_gpuwatch.diagnosis.sameness.losses import runs_agree
 from keras_gpuwatch.measure.step import shapes_of
 from keras_gpuwatch.record import changes as kinds
 from keras_gpuwatch.record.changes import Change, Data
 from keras_gpuwatch.record.observation import Computation, Observation, Run
+from keras_gpuwatch.record.trials import Sameness
+from keras_gpuwatch.tune.judge.judge import differing_settings, judge
 from keras_gpuwatch.tune.live import fit_setup
 from keras_gpuwatch.tune.live.callbacks import callback_for, only_writes
 from keras_gpuwatch.tune.live.clock import OutOfTime
 from keras_gpuwatch.tune.live.fit_runner import FitRunner
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
-from keras_gpuwatch.tune.live.job import Job
+from keras_gpuwatch.tune.live.job import Job, clause_of
 from keras_gpuwatch.tune.observe import streams
 from keras_gpuwatch.tune.observe.fit_settings import doubts_of, learning_rate, settings_of
 from keras_gpuwatch.tune.observe.sketch import sketch
@@ -57,6 +59,20 @@ class Observer:
     @staticmethod
     def reference_for(step_s: float, on_gpu: bool) -> Reference:
         return Reference(step_s > _SLOW_STEP_S, on_gpu)
+
+    def judge(self, changes: Sequence[Change], deadline: float) -> Sameness:
+        """Compare the fit with those changes against the fit as it is."""
+        before, after = self.settings(), self.settings(changes)
+        if any(differing_settings(before, after)):
+            return replace(judge(before, after), covered="The fit's settings were compared.")
+        try:
+            before = self.original(deadline, touches_model(changes))
+            return judge(before, self.changed(changes, deadline))
+        except OutOfTime:
+            raise
+        except Exception as error:  # noqa: BLE001
+            pass_on_interruption(error)
+            return Sameness("unknown", f"They could not be compared: {clause_of(error)}.")
 
     def settings(self, changes: Sequence[Change] = ()) -> Observation:
         job = self._job

@@ -1,0 +1,111 @@
+"""Measures two versions of a job in alternating pairs, until the answer is clear."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from keras_gpuwatch.tune.interval import Speedup, speedup_of
+from keras_gpuwatch.tune.live.clock import OutOfTime
+from keras_gpuwatch.tune.measurement import Measurement
+
+Pair = tuple[Measurement, Measurement]  # before and after
+
+_MOST_PAIRS = 12
+_PRECISE = 0.05  # half an interval's width, as a share
+_LOSING, _SMALLEST_GAIN = 0.9, 1.03
+
+
+class Version(Protocol):
+    """A fit with some changes made to its live objects, or a script with some files swapped."""
+
+    def measure(self) -> Measurement:
+        """Run it briefly, or raise `OutOfTime`."""
+
+
+@dataclass(frozen=True)
+class Result:
+    """Pairs of measurements, and the speed-up that they show.
+
+    Attributes:
+        of_epochs: Whether to compare a later epoch, and not the whole job.
+    """
+
+    pairs: tuple[Pair, ...]
+    of_epochs: bool = False
+
+    @property
+    def is_of_whole_job(self) -> bool:
+        is_known = all(measurement.is_known for pair in self.pairs for measurement in pair)
+        return is_known and not self.of_epochs
+
+    @property
+    def speedup(self) -> Speedup:
+        figure = Measurement.seconds if self.is_of_whole_job else Measurement.epoch_s
+        ratios = [figure(before) / figure(after) for before, after in self.pairs]
+        noises = [math.hypot(before.noise(), after.noise()) for before, after in self.pairs]
+        return speedup_of(ratios, statistics.fmean(noises))
+
+    def means(self, figure: Callable[[Measurement], float]) -> tuple[float, float]:
+        """Return a figure before and after. The means are geometric, as the speed-up is."""
+        before, after = zip(*self.pairs, strict=True)
+        return _mean(list(map(figure, before))), _mean(list(map(figure, after)))
+
+    def with_pair(self, before: Measurement, after: Measurement) -> "Result":
+        after = after.expecting_as(before)
+        return Result((*self.pairs, (before.expecting_as(after), after)), self.of_epochs)
+
+
+def compare(
+    before: Version,
+    after: Version,
+    deadline: float,
+    so_far: Result = Result(()),
+    clock: Callable[[], float] = time.monotonic,
+) -> Result:
+    """Add pairs until the answer is clear, or until one more would end after the deadline.
+
+    The versions take turns at going first, so that a machine whose speed drifts favours neither.
+    `OutOfTime` is passed on only if there is no pair at all.
+    """
+    result = so_far
+    while not result.pairs or _needs_more(result, deadline - clock()):
+        try:
+            result = result.with_pair(*_measure_pair(before, after, result.pairs))
+        except OutOfTime:
+            if not result.pairs:
+                raise
+            break
+    return result
+
+
+def is_clear(speedup: Speedup, pairs: int) -> bool:
+    """Whether more pairs would tell the user nothing more.
+
+    Looking after every pair must not favour "faster". So a gain ends the measuring only when it is
+    twice as far from 1.0 as it need be, and the rules that are more lenient end it with no gain.
+    """
+    if speedup.high < _LOSING or pairs >= _MOST_PAIRS:
+        return True
+    if pairs >= 3 and speedup.value < _SMALLEST_GAIN and speedup.half_width <= 2 * _PRECISE:
+        return True
+    distance = abs(math.log(speedup.value))
+    return pairs >= 2 and speedup.half_width <= max(_PRECISE, distance / 2)
+
+
+def _needs_more(result: Result, left_s: float) -> bool:
+    pair_s = sum(measurement.took_s for measurement in result.pairs[-1])
+    return pair_s < left_s and not is_clear(result.speedup, len(result.pairs))
+
+
+def _measure_pair(before: Version, after: Version, earlier: Sequence[Pair]) -> Pair:
+    if len(earlier) % 2 == 0:
+        return before.measure(), after.measure()
+    changed = after.measure()
+    return before.measure(), changed
+
+
+def _mean(values: list[float]) -> float:
+    return statistics.geometric_mean(values) if min(values) > 0 else 0.0

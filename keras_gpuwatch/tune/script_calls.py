@@ -1,0 +1,260 @@
+"""Takes the script from one Keras call to the next, each cut short, and ends it at the last."""
+
+import collections
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import Any, NoReturn
+
+from keras_gpuwatch.backends import sites
+from keras_gpuwatch.backends.keras.call import weight_shapes
+from keras_gpuwatch.record.report import CallKind
+from keras_gpuwatch.tune.earlier_run import EarlierRun
+from keras_gpuwatch.tune.later_calls import LaterCalls, later_calls, place_of, users_stack
+from keras_gpuwatch.tune.live import call_time
+from keras_gpuwatch.tune.live.callbacks import is_stock
+from keras_gpuwatch.tune.live.fit_setup import arguments_of
+from keras_gpuwatch.tune.live.job import Job, Origin, Unsupported, fit_runner
+from keras_gpuwatch.tune.live.loop_runner import LoopRunner
+from keras_gpuwatch.tune.live.pretend import pretend_fit
+from keras_gpuwatch.tune.measurement import Call, Made
+from keras_gpuwatch.tune.observe.witness import Witness
+from keras_gpuwatch.tune.orders import Message, Order, Precedent
+from keras_gpuwatch.tune.progress import Progress
+from keras_gpuwatch.tune.search import Search
+
+_SIGN_OF_LIFE_S = 0.5
+# The fits of one line that are timed, where they build the same model each time, and otherwise.
+_SAMPLES_OF_ONE_MODEL, _MOST_SAMPLES = 2, 3
+# How long a run goes on only to count calls: of fits, and of `evaluate` or `predict` alone.
+_LEAST_COUNTING_S, _COUNTING_OTHERS_S = 10.0, 2.0
+
+
+@dataclass
+class _Line:
+    number: int
+    calls: int = 0
+    models: list[int] = field(default_factory=list)  # the shapes of those that were timed
+    logs: dict[str, Any] = field(default_factory=dict)  # of the last that was
+
+    def samples(self, model: Any) -> bool:
+        """Whether to time this fit. It goes by no clock, so that every run decides alike."""
+        is_new_model = weight_shapes(model) not in self.models
+        return len(self.models) < (_MOST_SAMPLES if is_new_model else _SAMPLES_OF_ONE_MODEL)
+
+
+class ScriptCalls:
+    """Makes the Keras calls of the script's process, from the first fit that is measured.
+
+    Args:
+        ask: Sends a message to the command, and returns its answer.
+        end: Sends a last message.
+    """
+
+    def __init__(
+        self,
+        order: Order,
+        witness: Witness,
+        ask: Callable[[Message], Any],
+        end: Callable[[str, Any], NoReturn],
+    ) -> None:
+        self._order, self._witness, self._ask, self._end = order, witness, ask, end
+        self._precedent = order.precedent or Precedent()
+        self._earlier = EarlierRun()
+        self._lines: dict[tuple[str, ...], _Line] = {}
+        self._by_place: collections.Counter[str] = collections.Counter()
+        self._read_data: list[Any] = []  # that an earlier fit has read, and so has cached
+        self._shares = order.shares  # of the trials that are still to run
+        self._returned_at = order.launched_at
+        self._counting_s = 0.0  # since a call was last sampled
+        self._last_sign = 0.0
+
+    def make(
+        self,
+        kind: CallKind,
+        method: Any,
+        model: Any,
+        args: Any,
+        kwargs: Any,
+        frame: FrameType,
+        called_at: float,
+    ) -> Any:
+        """Make one call briefly, and return what the script expects of it."""
+        self._ask(Message("alive"))
+        stack = users_stack(frame)
+        key = (kind, *map(place_of, stack))
+        line = self._lines.setdefault(key, _Line(len(self._lines)))
+        place = place_of(stack[0])
+        call = Call(
+            kind,
+            place,
+            line.number,
+            number=self._by_place.total(),
+            before_s=called_at - self._returned_at,
+            watched_calls=self._earlier.counts.get(place),
+        )
+        line.calls += 1
+        self._by_place[place] += 1
+        later = self._later_calls(frame)
+        arguments = arguments_of(method, model, args, kwargs)
+        if kind == "fit":
+            call, result = self._fit(call, line, later, method, model, arguments, frame)
+        else:
+            call, result = self._other_call(call, later, method, model, arguments, frame)
+        is_sample = call.time is not None and (kind == "fit" or line.calls == 1)
+        self._counting_s = 0.0 if is_sample else self._counting_s + time.time() - self._returned_at
+        self._ask(Message("call", Made(call, later.places, self._witness.trace())))
+        self._end_if_last(call, later)
+        self._returned_at = time.time()
+        return result
+
+    def loop_search(
+        self, runner: LoopRunner, model: Any, data: Any, watch: Any, frame: FrameType
+    ) -> Callable[[], None]:
+        """Return what runs the trials on a hand-written loop, which is then the whole job."""
+        arguments = {"x": data, "callbacks": [watch]}
+        origin = _origin(frame, model, arguments)
+
+        def search() -> None:
+            job = self._job(model, arguments, origin, lambda callbacks: runner)
+            self._search(job, len(self._lines)).run(self._order.seconds)
+
+        return search
+
+    def sign_of_life(self) -> None:
+        if time.monotonic() - self._last_sign > _SIGN_OF_LIFE_S:
+            self._last_sign = time.monotonic()
+            self._ask(Message("alive"))
+
+    def _later_calls(self, frame: FrameType) -> LaterCalls:
+        """Add the lines that an earlier watched run reached, and that the source does not show."""
+        later = later_calls(frame)
+        if later.places:
+            return later
+        return replace(later, others=self._earlier.lines_after(self._by_place))
+
+    def _fit(
+        self,
+        call: Call,
+        line: _Line,
+        later: LaterCalls,
+        method: Any,
+        model: Any,
+        arguments: dict[str, Any],
+        frame: FrameType,
+    ) -> tuple[Call, Any]:
+        arguments = {"epochs": 1, **arguments}
+        self._witness.glance(model, arguments, call.place)
+        runner = fit_runner(model, method, self.sign_of_life)
+        job = self._job(model, arguments, _origin(frame, model, arguments), runner)
+        epochs = job.epochs or 0
+        call = replace(
+            call,
+            epochs=epochs,
+            may_stop_early=job.may_stop_early,
+            sites=job.origin.sites,
+            watched_epochs=self._earlier.epochs(call.place, arguments["epochs"]),
+        )
+        if epochs > 0 and line.samples(model):
+            line.models.append(weight_shapes(model))
+            if self._order.task == "search":
+                call = self._watch_or_search(job, call, line, later)
+            else:
+                call = self._measure(job, call, len(line.models))
+            line.logs = call.logs or line.logs
+        call = replace(call, logs=self._shared_logs(call.number, line.logs), notes=job.notes())
+        if self._is_last(later):
+            return call, None
+        return call, pretend_fit(job, arguments, call.logs, lambda: self._witness.hand_over(job))
+
+    def _measure(self, job: Job, call: Call, sample: int) -> Call:
+        """Timing comes first, while every cache is as cold as the real run finds it."""
+        timed = call_time.time_fit(
+            job, call_time.window_of(self._order.seconds) / sample, self._has_read(job)
+        )
+        if self._order.observes:
+            deadline = time.monotonic() + self._order.seconds + 100 * timed.step_s
+            self._witness.observe(job, call.place, timed.step_s, deadline)
+        return replace(call, time=timed.time, logs=timed.logs, on_gpu=job.is_on_gpu())
+
+    def _watch_or_search(self, job: Job, call: Call, line: _Line, later: LaterCalls) -> Call:
+        """A script's only fit gets its trials at once. Several are first weighed, in one run."""
+        if line.calls > 1:
+            return call
+        is_only_fit = call.number == 0 and (not later.fits or self._order.only_fit)
+        if self._shares is None and is_only_fit:
+            self._shares = {call.line: self._order.seconds}
+        search = self._search(job, call.line)
+        if self._shares is None:
+            search.watch(self._order.seconds)
+        elif call.line in self._shares:
+            search.run(self._shares.pop(call.line))
+        return replace(call, time=search.progress.time, logs=search.progress.logs)
+
+    def _other_call(
+        self,
+        call: Call,
+        later: LaterCalls,
+        method: Any,
+        model: Any,
+        arguments: dict[str, Any],
+        frame: FrameType,
+    ) -> tuple[Call, Any]:
+        """The script needs every row of a prediction, so only a last `predict` is cut short."""
+        may_cut = call.kind == "evaluate" or self._is_last(later)
+        result, taken = call_time.time_pass(
+            method, model, arguments, self._order.seconds, may_cut, self.sign_of_life
+        )
+        found = sites.sites_of(frame, model, {"training": arguments.get("x")})
+        return replace(call, time=taken, sites=found), result
+
+    def _job(self, model: Any, arguments: dict[str, Any], origin: Origin, runner: Any) -> Job:
+        # With the network open, a callback of the user's could log the trials to a tracker.
+        runs = is_stock if self._order.allow_network else lambda callback: True
+        try:
+            return Job(model, arguments, origin, self._order.scratch, runner, runs)
+        except Unsupported as why:
+            self._end("refused", str(why))
+
+    def _search(self, job: Job, line: int) -> Search:
+        def tell(progress: Progress) -> None:
+            self._ask(Message("trials", (line, progress)))
+
+        return Search(job, self._order.only, tell, self._ask(Message("progress", line)))
+
+    def _shared_logs(self, number: int, own: dict[str, Any]) -> dict[str, Any]:
+        """Prefer the first run's figures, since a tuner or the script may choose by them."""
+        shared = self._precedent.logs.get(number, {})
+        if not own:
+            return shared
+        return {name: shared.get(name, value) for name, value in own.items()}
+
+    def _has_read(self, job: Job) -> bool:
+        data = job.users.data("training")
+        has_read = any(data is earlier for earlier in self._read_data)
+        self._read_data = [*self._read_data[-3:], data]
+        return has_read
+
+    def _is_last(self, later: LaterCalls) -> bool:
+        has_searched_all = self._shares == {} and not self._order.wants_all_calls
+        return not later.places or self._order.only_fit is not None or has_searched_all
+
+    def _end_if_last(self, call: Call, later: LaterCalls) -> None:
+        if self._is_last(later):
+            self._end("done", None)
+        if self._order.precedent is not None:
+            has_counted_enough = call.number + 1 == self._precedent.calls
+        elif call.kind == "fit" or later.fits:
+            has_counted_enough = self._counting_s > max(self._order.seconds / 4, _LEAST_COUNTING_S)
+        else:
+            has_counted_enough = self._counting_s > _COUNTING_OTHERS_S
+        if has_counted_enough:
+            self._end("done", "there was no time to count all the calls of a loop")
+
+
+def _origin(frame: FrameType, model: Any, arguments: dict[str, Any]) -> Origin:
+    data = {"training": arguments.get("x"), "validation": arguments.get("validation_data")}
+    return Origin(
+        sites.source_of(frame), sites.sites_of(frame, model, data), sites.is_under_main_guard(frame)
+    )

@@ -1,0 +1,99 @@
+"""Pairs of measurements, their interval, and when they stop, on an injected clock."""
+
+import math
+import random
+import statistics
+
+import pytest
+from pytest import approx
+
+from keras_gpuwatch.tune.compare import compare
+from keras_gpuwatch.tune.interval import speedup_of, student
+from keras_gpuwatch.tune.live.clock import OutOfTime
+from keras_gpuwatch.tune.measurement import Call, CallTime, Measurement
+
+
+class Machine:
+    """Each measurement takes one second of its clock."""
+
+    def __init__(self, out_of_time_at=math.inf):
+        self.now, self.order, self.out_of_time_at = 0.0, [], out_of_time_at
+
+    def compare(self, before_s, after_s, deadline=100.0):
+        versions = Version(self, "before", before_s), Version(self, "after", after_s)
+        return compare(*versions, deadline, clock=lambda: self.now)
+
+
+class Version:
+    def __init__(self, machine, name, seconds):
+        self.machine, self.name, self.seconds = machine, name, seconds
+
+    def measure(self):
+        self.machine.now += 1
+        if self.machine.now > self.machine.out_of_time_at:
+            raise OutOfTime
+        self.machine.order.append(self.name)
+        time = CallTime(later_s=(self.seconds(self.machine.now),))
+        return Measurement((Call(time=time),), took_s=1.0)
+
+
+def test_the_table_is_students():
+    stats = pytest.importorskip("scipy.stats")
+    for degrees in range(1, 13):
+        assert student(degrees) == approx(stats.t.ppf(0.975, degrees), abs=0.001)
+    assert student(40) > stats.t.ppf(0.975, 40)
+
+
+def test_what_was_measured_once_has_no_narrow_interval():
+    once = speedup_of([1.11])
+    assert (once.low < 0.85, once.high > 1.45, once.outcome) == (True, True, "no_gain")
+
+
+def test_timings_that_agree_by_luck_have_no_narrow_interval():
+    assert speedup_of([1.08, 1.08]).low < 1
+
+
+def test_epochs_that_disagree_widen_the_interval():
+    assert speedup_of([2.0], noise=0.3).outcome == "no_gain"
+
+
+@pytest.mark.parametrize(
+    ("after_s", "outcome", "pairs"), [(0.5, "faster", 2), (2.0, "slower", 1), (1, "no_gain", 3)]
+)
+def test_a_clear_answer_ends_the_measuring(after_s, outcome, pairs):
+    result = Machine().compare(lambda now: 1.0, lambda now: after_s)
+    assert (result.speedup.outcome, result.speedup.value) == (outcome, approx(1 / after_s))
+    assert len(result.pairs) == pairs
+
+
+def test_a_machine_that_speeds_up_favours_neither():
+    machine = Machine()
+    result = machine.compare(lambda now: 0.97**now, lambda now: 0.97**now)
+    assert machine.order[:4] == ["before", "after", "after", "before"]
+    assert (result.speedup.outcome, result.speedup.value) == ("no_gain", approx(1, abs=0.011))
+
+
+@pytest.mark.parametrize("noise", [0.02, 0.05])
+@pytest.mark.parametrize("gain", [1.0, 1.15, 2.0])
+def test_the_interval_holds_the_truth_though_it_is_looked_at_after_every_pair(noise, gain):
+    draw = random.Random(0)
+
+    def timing(seconds):
+        return lambda now: seconds * draw.lognormvariate(0, noise)
+
+    results = [Machine().compare(timing(gain), timing(1.0)).speedup for _ in range(400)]
+    assert statistics.fmean(result.low <= gain <= result.high for result in results) > 0.94
+    assert statistics.fmean(result.low > gain for result in results) < 0.05
+
+
+def test_no_pair_is_begun_that_would_end_after_the_deadline():
+    machine = Machine()
+    machine.compare(lambda now: 1.06, lambda now: 1.0, deadline=5)
+    assert machine.now == 4
+
+
+def test_one_pair_gives_a_figure_and_half_of_one_gives_none():
+    result = Machine(out_of_time_at=3).compare(lambda now: 1.0, lambda now: 0.5)
+    assert result.speedup.value == approx(2)
+    with pytest.raises(OutOfTime):
+        Machine(out_of_time_at=1).compare(lambda now: 1.0, lambda now: 0.5)
