@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from keras_gpuwatch.callbacks.gpu_watch import GPUWatch
     from keras_gpuwatch.callbacks.profiler_trigger import ProfilerTrigger
     from keras_gpuwatch.callbacks.step_timer import StepTimer
+    from keras_gpuwatch.keeping import keep_decoded
     from keras_gpuwatch.record.codec import ReportError
     from keras_gpuwatch.record.report import Report
     from keras_gpuwatch.store.reports import load_report
@@ -26,6 +27,7 @@ __all__ = [
     "StepTimer",
     "disable",
     "enable",
+    "keep_decoded",
     "load_report",
     "try_changes",
 ]
@@ -41,6 +43,7 @@ _HOMES = {
     "StepTimer": "callbacks.step_timer",
     "disable": "autoload",
     "enable": "autoload",
+    "keep_decoded": "keeping",
     "load_report": "store.reports",
     "try_changes": "tune.in_process",
 }

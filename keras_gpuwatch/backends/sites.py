@@ -3,23 +3,30 @@
 import ast
 import collections
 import functools
+import inspect
+import os
 import sys
+import sysconfig
+import traceback
 import warnings
 from dataclasses import replace
-from types import FrameType, FunctionType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 from keras_gpuwatch.after_import import after_import
 from keras_gpuwatch.backends.keras.layers import is_keras
 from keras_gpuwatch.backends.keras.loaders import is_a
 from keras_gpuwatch.backends.keras.model import last_layers
-from keras_gpuwatch.backends.places import in_framework, place, users_frame
+from keras_gpuwatch.backends.places import in_framework, is_users, place, users_frame
 from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.record.source import Site, Sites, Source
 
 _NOTE = "gpuwatch_site"
 _LONGEST_NAME = 60
-_runs: collections.Counter[Site] = collections.Counter()
+_SETTINGS_SUFFIXES = (".yaml", ".yml", ".json", ".toml", ".ini", ".cfg")
+_MOST_SETTINGS_FILES = 200  # a data set may have one of JSON for each sample
+_routes: dict[Site, set[int]] = collections.defaultdict(set)
+_settings_files: set[str] = set()
 
 
 def call_at(frame: FrameType) -> ast.Call | None:
@@ -35,24 +42,60 @@ def call_at(frame: FrameType) -> ast.Call | None:
 
 def source_of(frame: FrameType, reads_names: bool = True) -> Source:
     """`frame` is that of `fit` or `try_changes`, or of any of the framework's code around it."""
-    frame = users_frame(frame)
-    where, call = place(frame.f_code.co_filename, frame.f_lineno), reads_names and call_at(frame)
-    if not call or _name(call) not in ("fit", "try_changes"):
-        return Source(where)
+    frame, called = _own_call(frame)
+    source = Source(place(frame.f_code.co_filename, frame.f_lineno))
+    if called is not None:
+        package = called.f_globals.get("__name__", "").partition(".")[0]
+        takes_any = bool(called.f_code.co_flags & inspect.CO_VARKEYWORDS)
+        source = replace(source, library=package, passes_arguments=takes_any)
+    call = call_at(frame) if reads_names else None
+    if call is None or not source.passes_arguments:
+        return source
+    if source.library is None and _name(call) not in ("fit", "try_changes"):
+        return source
     given = {keyword.arg: keyword.value for keyword in call.keywords}
-    parts = [*([getattr(call.func, "value", None)] if _name(call) == "fit" else []), *call.args]
-    model, data = (*parts, None, None)[:2]
-    nodes = given.get("model", model), given.get("x", data), given.get("validation_data")
-    texts = (
-        None if isinstance(node, ast.Starred) else node and ast.unparse(node) for node in nodes
+    parts: list[ast.expr | None] = [*call.args, None, None]
+    if _name(call) != "try_changes":
+        parts.insert(0, getattr(call.func, "value", None))
+    is_anothers = called is not None and not is_keras(called.f_locals.get("self"), "Model")
+    return replace(
+        source,
+        model=None if is_anothers else _quoted(given.get("model", parts[0])),
+        data=_quoted(given.get("x", parts[1])),
+        validation=_quoted(given.get("validation_data")),
     )
-    return Source(where, *(text if text and len(text) <= _LONGEST_NAME else None for text in texts))
+
+
+def _quoted(node: ast.expr | None) -> str | None:
+    if node is None or isinstance(node, ast.Starred):
+        return None
+    text = ast.unparse(node)
+    return text if len(text) <= _LONGEST_NAME else None
+
+
+def _own_call(frame: FrameType) -> tuple[FrameType, FrameType | None]:
+    """The user's frame that led here, and the frame that it called, if a library calls `fit`.
+
+    A program that is installed itself has no frame of the user's, so its own stands for one.
+    """
+    called = nearest = users_frame(frame)
+    if is_users(nearest.f_code.co_filename):
+        return nearest, None
+    while (caller := called.f_back) is not None:
+        filename = caller.f_code.co_filename
+        if is_users(filename) and os.path.dirname(filename) != sysconfig.get_path("scripts"):
+            return caller, called
+        called = caller
+    return nearest, None
 
 
 def site_of(frame: FrameType) -> Site | None:
     if in_framework(frame.f_code.co_filename) or (call := call_at(frame)) is None:
         return None
-    return Site(frame.f_code.co_filename, _name(call), call.end_lineno or 0, call.end_col_offset)
+    chain = [(each.f_code.co_filename, each.f_lasti) for each, _ in traceback.walk_stack(frame)]
+    route = hash(tuple(step for step in chain if is_users(step[0])))
+    end = call.end_lineno or 0, call.end_col_offset
+    return Site(frame.f_code.co_filename, _name(call), *end, route)
 
 
 def is_under_main_guard(frame: FrameType) -> bool:
@@ -80,6 +123,7 @@ def note_sites() -> None:
             if isinstance(method, FunctionType) and not name.startswith("_"):
                 _noting(module.DatasetV2, name, on_result=True)
 
+    sys.addaudithook(_note_settings_file)
     after_import("tensorflow.python.data.ops.dataset_ops", datasets)
     after_import("torch.utils.data", lambda data: _noting(data.DataLoader, "__init__"))
     for name in ("keras", "tf_keras"):
@@ -88,20 +132,45 @@ def note_sites() -> None:
 
 def sites_of(fit: FrameType, model: Any, data: dict[str, Any]) -> Sites:
     """`data` has the training data, and any validation data."""
-    loaders = {
-        name: site
-        for name, one in data.items()
-        if is_a(one, "torch", "DataLoader") and (site := _noted(one))
-    }
-    stages = {}
-    for name, one in data.items():
-        if is_a(one, "tensorflow", "DatasetV2"):
+    loaders, stages, lengths = {}, {}, {}
+    for name, source in data.items():
+        if is_a(source, "torch", "DataLoader") and (site := _noted(source)):
+            loaders[name] = site
+        if is_a(source, "tensorflow", "DatasetV2"):
             from keras_gpuwatch.backends.tensorflow.pipeline import stage_nodes, traced_site
 
-            stages[name] = tuple(_noted(node) or traced_site(node) for node in stage_nodes(one))
+            stages[name] = tuple(_noted(node) or traced_site(node) for node in stage_nodes(source))
+            if (length := int(source.cardinality())) > 0:
+                lengths[name] = length
     last = last_layers(model) if is_keras(model, "Model") else []
-    layer = type(last[0]).__name__ if len(last) == 1 else None
-    return Sites(site_of(users_frame(fit)), _noted(model), layer, loaders, stages)
+    return Sites(
+        fit=site_of(_own_call(fit)[0]),
+        compile=_noted(model),
+        last_layer=type(last[0]).__name__ if len(last) == 1 else None,
+        loaders=loaders,
+        stages=stages,
+        lengths=lengths,
+        files=_users_files(),
+        command=tuple(sys.argv[1:]),
+    )
+
+
+def _note_settings_file(event: str, arguments: tuple[Any, ...]) -> None:
+    if event != "open" or len(_settings_files) >= _MOST_SETTINGS_FILES:
+        return
+    path, _, flags = arguments
+    if not isinstance(path, (str, os.PathLike)) or flags & (os.O_WRONLY | os.O_RDWR):
+        return
+    if str(path).endswith(_SETTINGS_SUFFIXES) and "site-packages" not in str(path):
+        with ignoring(OSError):  # the working directory may have been deleted
+            _settings_files.add(os.path.abspath(path))
+
+
+def _users_files() -> tuple[str, ...]:
+    modules = [module for module in list(sys.modules.values()) if type(module) is ModuleType]
+    sources = {str(vars(module).get("__file__")) for module in modules}
+    paths = {*(path for path in sources if path.endswith(".py")), *_settings_files}
+    return tuple(sorted(filter(is_users, paths)))
 
 
 def _noting(owner: type, name: str, on_result: bool = False) -> None:
@@ -112,15 +181,15 @@ def _noting(owner: type, name: str, on_result: bool = False) -> None:
         result = method(self, *args, **kwargs)
         made = result if on_result else self
         if (not on_result or isinstance(made, owner)) and (site := site_of(sys._getframe(1))):
-            _runs[site] += 1
-            vars(made)[_NOTE] = functools.partial(_with_runs, site)  # Keras tracks no function
+            _routes[site].add(site.route)
+            vars(made)[_NOTE] = functools.partial(_with_routes, site)  # Keras tracks no function
         return result
 
     setattr(owner, name, noting_site)
 
 
-def _with_runs(site: Site) -> Site:
-    return replace(site, runs=_runs[site])
+def _with_routes(site: Site) -> Site:
+    return replace(site, routes=frozenset(_routes[site]))
 
 
 def _noted(made: Any) -> Site | None:

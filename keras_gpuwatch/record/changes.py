@@ -6,6 +6,10 @@ A `position` is a stage's place in `Loader.stages`.
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
+from keras_gpuwatch.record.look import Reader
+
+HELPER = "keras_gpuwatch.keep_decoded"
+
 Data = Literal["training", "validation"]
 Reach = Literal["training", "validation", "fit"]
 
@@ -81,18 +85,82 @@ class Move(DataChange):
 
 @dataclass(frozen=True)
 class Cache(DataChange):
-    """After the stage at `position`. It would freeze an earlier shuffle, so it has its own."""
+    """After the stage at `position`. It would freeze an earlier shuffle, so that one `moves` behind
+    it, or else it has a `shuffle` of its own."""
 
     fills = True
 
     position: int
     shuffle: int | None = None
     batch: int | None = None  # where batches were made of shuffled items, they are made anew
+    moves: int | None = None  # the position of the user's `shuffle`
+    folder: str | None = None  # under which it is stored, if not in memory
+    pixels_up_to: float | None = None  # where pixels are stored as 256 levels from 0 to this
 
     @property
     def code(self) -> str:
-        code = ".cache()" + (f".shuffle({self.shuffle})" if self.shuffle else "")
+        code = ".cache()"
+        if self.folder:
+            levels = f", pixels_up_to={self.pixels_up_to:g}" if self.pixels_up_to else ""
+            code = f'.apply({HELPER}(folder="{self.folder}"{levels}))'
+        if self.shuffle:
+            code += f".shuffle({self.shuffle})"
         return f".unbatch(){code}.batch({self.batch})" if self.batch else code
+
+    @property
+    def alters(self) -> str | None:
+        if not self.pixels_up_to:
+            return None
+        top = self.pixels_up_to
+        return (
+            f"Pixels are stored in 8 bits, which moves each by at most {top / 510:.2g} in a range "
+            f"of 0 to {top:g}, and clips any that lie outside it."
+        )
+
+
+@dataclass(frozen=True)
+class KeepDecoded(DataChange):
+    """Keeps what those readers give, or with none, the images of Keras's own iterator."""
+
+    fills = True
+
+    readers: tuple[Reader, ...] = ()
+    folder: str | None = None  # under which it is stored, if not in memory
+
+    @property
+    def touches(self) -> Reach:
+        """The user's code may serve both kinds of data."""
+        return "fit" if self.readers else self.data
+
+
+@dataclass(frozen=True)
+class TrimPadding(DataChange):
+    """Each batch of tokens is cut after its longest sequence, rounded up to a `multiple`."""
+
+    touches_model = True
+
+    multiple: int = 1
+
+    def function(self, name: str, tf: str) -> list[str]:
+        """The lines of the function to map, with those names for itself and for TensorFlow."""
+        lines = [
+            f"def {name}(tokens, *rest):",
+            '    """Drop the last columns of a batch, as far as they hold nothing but padding."""',
+            f"    columns = {tf}.range({tf}.shape(tokens)[1]) + 1",
+            f"    length = {tf}.reduce_max({tf}.where(tokens != 0, columns, 1))",
+        ]
+        if (size := self.multiple) > 1:
+            why = "each length is compiled anew"
+            lines.append(f"    length = (length + {size - 1}) // {size} * {size}  # {why}")
+        return [*lines, "    return tokens[:, :length], *rest"]
+
+
+@dataclass(frozen=True)
+class SequenceLength(ModelChange):
+    """KerasHub's preprocessor pads to `length`, in place of `was`."""
+
+    length: int
+    was: int
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from keras_gpuwatch.record.account import CallTotals
 from keras_gpuwatch.record.codec import ReportError, decode, encode
 from keras_gpuwatch.record.devices import Devices
 from keras_gpuwatch.record.inputs import Inputs
+from keras_gpuwatch.record.look import Look
 from keras_gpuwatch.record.model import FrozenPart, LayerTime, Memory, OutOfMemory
 from keras_gpuwatch.record.places import CostlyOp, SlowLine, Standstill
 from keras_gpuwatch.record.source import Source
@@ -183,6 +184,7 @@ class Report:
     last_step_at: str | None = None  # when a step, of training or of validation, last finished
     trials: Trials | None = None
     source: Source = field(default_factory=Source)
+    look: Look | None = None  # only under `try`
     progress: Progress | None = None  # None for a hand-written loop
     forecast: Forecast | None = None
     slow_lines: tuple[SlowLine, ...] = ()  # costliest first

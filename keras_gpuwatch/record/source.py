@@ -11,17 +11,24 @@ class Source:
     model: str | None = None  # the expression before `.fit`
     data: str | None = None
     validation: str | None = None
+    library: str | None = None  # the package that calls `fit`; `place` is then the call to that
+    passes_arguments: bool = True  # whether the user's call takes any argument of `fit`
 
 
 @dataclass(frozen=True)
 class Site:
-    """One call in a source file. A column counts UTF-8 bytes, and is None where it is unknown."""
+    """One call in a source file. A column counts UTF-8 bytes, and is None where it is unknown.
+
+    A route stands for the chain of the user's calls that led to it, so a helper has one for each
+    of its callers.
+    """
 
     file: str
     name: str  # of the function or method
     line: int  # with `column`, where the call ends
     column: int | None = None
-    runs: int = 1  # how often it was made before the fit
+    route: int = field(default=0, compare=False)  # by which this object was made
+    routes: frozenset[int] = field(default=frozenset(), compare=False)  # all that were taken so far
 
 
 @dataclass(frozen=True)
@@ -33,3 +40,6 @@ class Sites:
     last_layer: str | None = None  # its class
     loaders: dict[str, Site] = field(default_factory=dict)  # of a `DataLoader`
     stages: dict[str, tuple[Site | None, ...]] = field(default_factory=dict)  # as `Loader.stages`
+    lengths: dict[str, int] = field(default_factory=dict)  # of a pipeline, in batches, if known
+    files: tuple[str, ...] = ()  # the user's modules, and the settings files that were read
+    command: tuple[str, ...] = ()  # the script's arguments

@@ -4,9 +4,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from keras_gpuwatch.diagnosis.facts import at
+from keras_gpuwatch.diagnosis.facts import at, in_mib
 from keras_gpuwatch.diagnosis.input_stats import InputStats
 from keras_gpuwatch.record.changes import Change
+from keras_gpuwatch.record.report import Report
 
 
 class Refused(Exception):
@@ -39,8 +40,15 @@ def variable_of(stats: InputStats) -> str | None:
     return name if name and all(part.isidentifier() for part in name.split(".")) else None
 
 
+def the_call(report: Report) -> str:
+    """Such as "`fit` (train.py:41)". Where a library calls `fit`, it is the call to that."""
+    source = report.source
+    name = f"your call to `{source.library}`" if source.library else f"`{report.kind}`"
+    return f"{name}{at(source.place)}"
+
+
 def before_fit(stats: InputStats, code: str) -> str:
-    return f"Before `{stats.report.kind}`{at(stats.report.source.place)}, write `{code}`."
+    return f"Before {the_call(stats.report)}, write `{code}`."
 
 
 def append_to_data(stats: InputStats, code: str, first: str = "") -> str:
@@ -48,6 +56,22 @@ def append_to_data(stats: InputStats, code: str, first: str = "") -> str:
     if name := variable_of(stats):
         return before_fit(stats, f"{first}{name} = {name}{code}")
     what = "validation dataset" if stats.data == "validation" else "dataset"
-    text = f"append `{code}` to the {what} that you pass to `{stats.report.kind}`"
-    text = f"Write `{first.rstrip('; ')}`, and {text}" if first else f"A{text[1:]}"
-    return f"{text}{at(stats.report.source.place)}."
+    text = f"append `{code}` to the {what} that you pass to {the_call(stats.report)}."
+    return f"Write `{first.rstrip('; ')}`, and {text}" if first else f"A{text[1:]}"
+
+
+def room(report: Report, mib: float | None, on_disk: bool = False) -> str:
+    """What keeping that much takes, what is free, and when it pays."""
+    load, look = report.inputs.load, report.look
+    where, free_mib = "in memory", load.free_memory_mib if load else None
+    if on_disk:
+        where, free_mib = "on disk until the run ends", look.free_disk_mib if look else None
+    text = f"It holds {in_mib(mib) if mib else 'all of that data'} {where}"
+    if free_mib:
+        text += f", where {in_mib(free_mib)} is free"
+    return f"{text}, and pays from the second epoch."
+
+
+def require_arguments_of_fit(report: Report) -> None:
+    if not report.source.passes_arguments:
+        raise Refused(f"`{report.source.library}` calls `fit`, and only it can pass that argument")

@@ -8,6 +8,8 @@ from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.changes import bounds, model, stages
 from keras_gpuwatch.diagnosis.changes.advice import Advice, Refused, unless_refused
 from keras_gpuwatch.diagnosis.changes.cache import cache
+from keras_gpuwatch.diagnosis.changes.keeping import keep_decoded, prepare_once, way_to_keep
+from keras_gpuwatch.diagnosis.changes.padding import shorter_padding
 from keras_gpuwatch.diagnosis.changes.workers import loader_workers, more_workers
 from keras_gpuwatch.diagnosis.facts import is_on_gpu
 from keras_gpuwatch.diagnosis.input_stats import InputStats, input_stats, validation_stats
@@ -47,16 +49,18 @@ def stage_advice(stats: InputStats, stage: Stage) -> Advice:
 
 
 def validation_input(report: Report) -> list[Advice]:
+    """Keeping the data spares all of the work, and validation has no order to keep fresh."""
     stats = validation_stats(report)
     if stats is None:
         raise Refused("the fit has no validation that waits for its input")
-    if stats.loader.kind != "tf.data":
-        ways = loader_workers(stats)[:1]
-    else:  # a cache spares all of the work, and validation has no order to keep fresh
-        ways = list(
-            filter(None, (unless_refused(one, stats) for one in (cache, stages.parallel_map)))
-        )
-    return [replace(one, trial=one.trial and "validation_input") for one in ways or [cache(stats)]]
+    if stats.loader.kind == "tf.data":
+        ways = [unless_refused(way, stats) for way in (cache, stages.parallel_map)]
+        found = list(filter(None, ways)) or [cache(stats)]
+    elif kept := unless_refused(keep_decoded, stats):
+        found = [kept]
+    else:
+        found = loader_workers(stats)[:1]
+    return [replace(way, trial=way.trial and "validation_input") for way in found]
 
 
 def _no_autotune(report: Report) -> Advice:
@@ -83,6 +87,8 @@ def _of_input(title: str, propose: Callable[[InputStats], Advice | list[Advice]]
 TRIALS = {
     "loader_workers": _of_input("Workers for the loader", loader_workers),
     "cache": _of_input("A cache after the slow stage", cache),
+    "keep_decoded": _of_input("Decoded files kept in memory", keep_decoded),
+    "prepare_once": _of_input("Decoded files kept on disk", prepare_once),
     "parallel_map": _of_input("Parallel calls for the slow stage", stages.parallel_map),
     "batch_before_map": _of_input("`batch` before the slow stage", stages.batch_before_map),
     "move_stage": _of_input("A later stage before the slow one", stages.move_stage),
@@ -99,6 +105,7 @@ TRIALS = {
     ),
     "jit_compile": TrialKind("A compiled step", _other_compilation, bounds.steps),
     "no_jit_compile": TrialKind("A step without XLA", model.no_jit_compile, bounds.steps),
+    "shorter_padding": TrialKind("Less padding", shorter_padding, bounds.steps),
     "mixed_precision": TrialKind("Mixed precision", model.mixed_precision, bounds.steps, "unsafe"),
     "batch_size": TrialKind("A larger batch", model.batch_size, bounds.everything, "unsafe"),
     "without_callback": TrialKind(
@@ -130,25 +137,46 @@ def propose(trial_id: str, report: Report) -> list[Advice]:
 
 
 def worth_trying(report: Report, validation_share: float) -> list[str]:
-    """The findings' own trials in their order, and then the others that bear on this fit."""
+    """The trials that bear on this fit, the likeliest first."""
     ids = [finding.trial for finding in report.findings if finding.trial]
-    stats, held_out = input_stats(report), validation_stats(report)
-    if stats and ("ready_batches" in ids or stats.share >= thresholds.STARVED):
+    stats, keeping = input_stats(report), None
+    if stats and ("ready_batches" in ids or stats.share >= thresholds.STARVED or stats.takes):
+        keeping = way_to_keep(stats)
+        ids = [keeping, *ids] if keeping else ids
         ids += ["cache", "parallel_map"] if stats.loader.kind == "tf.data" else []
         ids += ["loader_workers"] if more_workers(stats) else []
     if validation_share >= thresholds.MENTION_SHARE:
-        waits = held_out and held_out.share >= thresholds.STARVED
-        is_arrays = getattr(report.inputs.validation_loader, "kind", None) == "arrays"
-        ids += ["validation_batch_size"] if is_arrays else ["validation_input"] if waits else []
+        ids += _for_validation(report)
+    if keeping and _keeps_validation_too(keeping, report):
+        ids = [trial_id for trial_id in ids if trial_id != "validation_input"]
     if report.environment.settings.loop == "fit":
-        is_small = (report.step_ms.compute or 0.0) < _SMALL_STEP_MS
-        likely = ["steps_per_execution"] if is_small else []
-        if report.verdict != "input_bound":
-            is_jitted = unless_refused(model.no_jit_compile, report) is not None
-            likely += ["no_jit_compile" if is_jitted else "jit_compile", "batch_size"]
-            likely += ["mixed_precision", "on_cpu"] if is_on_gpu(report) else []
-        ids += [one for one in likely if unless_refused(TRIALS[one].propose, report)]
+        ids += _for_the_step(report)
     return in_running_order(list(dict.fromkeys(ids)))
+
+
+def _keeps_validation_too(trial_id: str, report: Report) -> bool:
+    advice = unless_refused(TRIALS[trial_id].propose, report)
+    changes = advice.changes if advice else ()
+    return any(getattr(change, "data", None) == "validation" for change in changes)
+
+
+def _for_validation(report: Report) -> list[str]:
+    loader, stats = report.inputs.validation_loader, validation_stats(report)
+    if loader is not None and loader.kind == "arrays":
+        is_possible = unless_refused(model.validation_batch_size, report)
+        return ["validation_batch_size"] if is_possible else []
+    return ["validation_input"] if stats and stats.share >= thresholds.STARVED else []
+
+
+def _for_the_step(report: Report) -> list[str]:
+    likely = ["shorter_padding"]
+    if (report.step_ms.compute or 0.0) < _SMALL_STEP_MS:
+        likely.append("steps_per_execution")
+    if report.verdict != "input_bound":
+        is_jitted = unless_refused(model.no_jit_compile, report) is not None
+        likely += ["no_jit_compile" if is_jitted else "jit_compile", "batch_size"]
+        likely += ["mixed_precision", "on_cpu"] if is_on_gpu(report) else []
+    return [trial_id for trial_id in likely if unless_refused(TRIALS[trial_id].propose, report)]
 
 
 def in_running_order(ids: list[str]) -> list[str]:

@@ -2,8 +2,13 @@
 
 import math
 
-from keras_gpuwatch.diagnosis.changes.advice import Advice, Refused
-from keras_gpuwatch.diagnosis.facts import at, is_on_gpu, listed, used_gpus
+from keras_gpuwatch.diagnosis.changes.advice import (
+    Advice,
+    Refused,
+    require_arguments_of_fit,
+    the_call,
+)
+from keras_gpuwatch.diagnosis.facts import is_on_gpu, listed, used_gpus
 from keras_gpuwatch.record import changes
 from keras_gpuwatch.record.devices import Gpu
 from keras_gpuwatch.record.report import Report
@@ -15,7 +20,7 @@ _FLOAT16, _BFLOAT16 = "mixed_float16", "mixed_bfloat16"
 
 def jit_compile(report: Report) -> list[Advice]:
     settings, traits = report.environment.settings, report.devices.model
-    _require_fit(report)
+    _require_own_compile(report)
     if settings.jit_compile and not settings.eager:
         raise Refused("the model is compiled that way already")
     obstacle = None
@@ -46,7 +51,7 @@ def jit_compile(report: Report) -> list[Advice]:
 def no_jit_compile(report: Report) -> Advice:
     """XLA has slow kernels for some ops, and compiles anew for each shape."""
     settings = report.environment.settings
-    _require_fit(report)
+    _require_own_compile(report)
     if not settings.jit_compile or settings.eager:
         raise Refused("the model is not compiled that way")
     if settings.backend == "jax":
@@ -58,7 +63,7 @@ def no_jit_compile(report: Report) -> Advice:
 def steps_per_execution(report: Report) -> Advice:
     """Keras 3 never cuts an epoch's last execution, so the count must divide what was asked for."""
     settings, traits = report.environment.settings, report.devices.model
-    _require_fit(report)
+    _require_own_compile(report)
     if settings.backend == "torch" or settings.eager:
         raise Refused("it gains nothing where the step runs op by op, as on torch")
     is_spread = settings.replicas > 1 or (traits is not None and traits.under_strategy)
@@ -134,6 +139,8 @@ def batch_size(report: Report) -> list[Advice]:
     ]
     if not size or not (batching or loader.kind in ("arrays", "DataLoader")):
         raise Refused("this loader makes its own batches")
+    if loader.kind == "arrays":
+        require_arguments_of_fit(report)
     steps = report.time_detail.first_epoch_steps
     if steps == 1:
         raise Refused("one batch holds all the data")
@@ -154,6 +161,7 @@ def validation_batch_size(report: Report) -> Advice:
     settings, loader = report.environment.settings, report.inputs.validation_loader
     if loader is None or loader.kind != "arrays":
         raise Refused("only validation on arrays has a `validation_batch_size`")
+    require_arguments_of_fit(report)
     if settings.validation_steps:
         raise Refused("with `validation_steps`, larger batches would validate on other samples")
     if settings.validation_batch_size or not settings.batch_size:
@@ -163,7 +171,7 @@ def validation_batch_size(report: Report) -> Advice:
         raise Refused("one batch holds all of the validation data already")
     fits = _LARGEST_VALIDATION_MIB / (report.inputs.batch_mib or _LARGEST_VALIDATION_MIB)
     size = settings.batch_size * (16 if fits >= 1000 else 4 if fits >= 4 else 2)
-    text = f"Pass `validation_batch_size={size}` to `fit`{at(report.source.place)}."
+    text = f"Pass `validation_batch_size={size}` to {the_call(report)}."
     change = changes.ValidationBatch(size)
     return Advice(text, "validation_batch_size", {"validation_batch_size": size}, (change,))
 
@@ -193,9 +201,17 @@ def on_cpu(report: Report) -> Advice:
 
 def _compile(report: Report) -> str:
     name = report.source.model
-    return (
-        f"`{name}`'s `compile`" if name and name.isidentifier() and name != "model" else "`compile`"
-    )
+    if name and name.isidentifier() and name != "model":
+        return f"`{name}`'s `compile`"
+    if report.source.library and not name:
+        return "`compile`, in your function that builds the model"
+    return "`compile`"
+
+
+def _require_own_compile(report: Report) -> None:
+    _require_fit(report)
+    if report.look and report.look.library_compiles:
+        raise Refused("a library compiles the model, and only it can pass that argument")
 
 
 def _require_fit(report: Report) -> None:

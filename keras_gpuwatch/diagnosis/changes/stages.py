@@ -38,7 +38,7 @@ def costly_stage(stats: InputStats) -> Stage | None:
 
 
 def stage_to_change(stats: InputStats) -> Stage:
-    _require_pipeline(stats)
+    require_pipeline(stats)
     if (stage := costly_stage(stats)) is None:
         raise Refused("no one stage of the pipeline was seen to be slow")
     return stage
@@ -126,7 +126,7 @@ def parallel_map(stats: InputStats) -> Advice:
 
 
 def prefetch(stats: InputStats) -> Advice:
-    _require_pipeline(stats)
+    require_pipeline(stats)
     if stats.loader.stages and stats.loader.stages[-1].kind == "Prefetch":
         raise Refused("the pipeline ends with a `prefetch` already")
     text = append_to_data(stats, ".prefetch(tf.data.AUTOTUNE)")
@@ -134,7 +134,7 @@ def prefetch(stats: InputStats) -> Advice:
 
 
 def no_autotune(stats: InputStats) -> Advice:
-    _require_pipeline(stats)
+    require_pipeline(stats)
     if stats.loader.untuned:
         raise Refused("the pipeline's autotuner is off already")
     first = _OPTIONS.format("autotune.enabled = False")
@@ -193,6 +193,6 @@ def do_beforehand(stats: InputStats, stage: Stage) -> Advice:
     return Advice(text, None, {"remedy": "precompute"})
 
 
-def _require_pipeline(stats: InputStats) -> None:
+def require_pipeline(stats: InputStats) -> None:
     if stats.loader.kind != "tf.data":
         raise Refused("the data is no tf.data pipeline")

@@ -5,6 +5,8 @@ from keras_gpuwatch.diagnosis.changes.advice import (
     Advice,
     Refused,
     before_fit,
+    require_arguments_of_fit,
+    the_call,
     unless_refused,
     variable_of,
 )
@@ -126,7 +128,8 @@ def _for_keras(stats: InputStats, change: Workers) -> list[str]:
     arguments = ", ".join(f"{key}={value}" for key, value in values.items())
     how = f"call `super().__init__({arguments})` in its constructor"
     if keras2:
-        how = f"pass `{arguments}` to `{report.kind}`{at(report.source.place)}"
+        require_arguments_of_fit(report)
+        how = f"pass `{arguments}` to {the_call(report)}"
     if loader.kind == "generator":
         base = "Sequence" if keras2 else "PyDataset"
         parts = [f"Make the generator{at(loader.place)} a `keras.utils.{base}`, and {how}."]

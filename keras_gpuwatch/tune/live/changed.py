@@ -2,50 +2,103 @@
 
 import copy
 import functools
+import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from keras_gpuwatch.backends.keras.loaders import is_a
+from keras_gpuwatch.keeping import keep_decoded
 from keras_gpuwatch.record import changes as kinds
 from keras_gpuwatch.record.changes import Change, Data
 from keras_gpuwatch.tune.live.fit_setup import FitSetup, is_indexed, is_pipeline
+from keras_gpuwatch.tune.live.kept_readers import KeptReaders, defined
 from keras_gpuwatch.tune.live.variants import CannotApply
+
+C = TypeVar("C", bound=Change)
 
 
 def changed(setup: FitSetup, changes: Sequence[Change], scratch: str) -> FitSetup:
     """A setup with those changes, and with data of its own: no cache or shuffle is shared."""
     for which in setup.parts:
-        own = [one for one in changes if getattr(one, "data", "training") == which]
+        own = [change for change in changes if _is_for(change, which)]
         setup = _with_own_data(setup, which, own, scratch)
+    kept = [change for change in changes if isinstance(change, kinds.KeepDecoded)]
+    if readers := [reader for change in kept for reader in change.readers]:
+        folder = _new_folder(scratch) if any(change.folder for change in kept) else None
+        setup = replace(setup, variant=setup.variant._replace(readers=KeptReaders(readers, folder)))
     return functools.reduce(_with_arguments, changes, setup)
+
+
+def _new_folder(scratch: str) -> str:
+    return os.path.join(scratch, os.urandom(4).hex())
+
+
+def _is_for(change: Change, which: Data) -> bool:
+    return isinstance(change, kinds.SequenceLength) or getattr(change, "data", "training") == which
 
 
 def _with_own_data(setup: FitSetup, which: Data, changes: list[Change], scratch: str) -> FitSetup:
     data = setup.data(which)
-    workers = next((one for one in changes if isinstance(one, kinds.Workers)), None)
-    size = next((one.size for one in changes if isinstance(one, kinds.BatchSize)), None)
     if is_pipeline(data):
         from keras_gpuwatch.tune.live.rebuild import with_changes
 
-        return setup.with_data(which, with_changes(data, changes, scratch))
-    if is_a(data, "torch", "DataLoader"):
-        from keras_gpuwatch.backends.torch import loaders
-
-        data = loaders.with_workers(data, workers.count if workers else data.num_workers)
-        if size and data.batch_size is None:
-            raise CannotApply("this loader makes its own batches")
-        return setup.with_data(which, loaders.with_batch_size(data, size) if size else data)
-    if is_indexed(data) and workers:
-        values = {"workers": workers.count, "use_multiprocessing": workers.processes}
-        values |= {"max_queue_size": workers.queue} if workers.queue else {}
-        if not is_a(data, "keras", "PyDataset"):  # Keras 2
-            return setup.with_arguments(**values)
-        data = copy.copy(data)
-        for name, value in values.items():
-            setattr(data, name, value)
+        data = functools.reduce(_with_less_padding, changes, with_changes(data, changes, scratch))
         return setup.with_data(which, data)
-    return setup.with_arguments(batch_size=size) if size else setup
+    workers = _first(kinds.Workers, changes)
+    batch = _first(kinds.BatchSize, changes)
+    if is_a(data, "torch", "DataLoader"):
+        return setup.with_data(which, _data_loader(data, workers, batch))
+    kept = _first(kinds.KeepDecoded, changes)
+    if kept and not kept.readers:
+        data = keep_decoded(copy.copy(data), folder=_new_folder(scratch) if kept.folder else None)
+        setup = setup.with_data(which, data)
+    if is_indexed(data) and workers:
+        return _with_workers(setup, which, workers)
+    return setup.with_arguments(batch_size=batch.size) if batch else setup
+
+
+def _first(kind: type[C], changes: list[Change]) -> C | None:
+    return next((change for change in changes if isinstance(change, kind)), None)
+
+
+def _data_loader(loader: Any, workers: kinds.Workers | None, batch: kinds.BatchSize | None) -> Any:
+    from keras_gpuwatch.backends.torch import loaders
+
+    loader = loaders.with_workers(loader, workers.count if workers else loader.num_workers)
+    if batch is None:
+        return loader
+    if loader.batch_size is None:
+        raise CannotApply("this loader makes its own batches")
+    return loaders.with_batch_size(loader, batch.size)
+
+
+def _with_workers(setup: FitSetup, which: Data, workers: kinds.Workers) -> FitSetup:
+    values = {"workers": workers.count, "use_multiprocessing": workers.processes}
+    if workers.queue:
+        values["max_queue_size"] = workers.queue
+    if not is_a(setup.data(which), "keras", "PyDataset"):  # Keras 2
+        return setup.with_arguments(**values)
+    data = copy.copy(setup.data(which))
+    for name, value in values.items():
+        setattr(data, name, value)
+    return setup.with_data(which, data)
+
+
+def _with_less_padding(dataset: Any, change: Change) -> Any:
+    import tensorflow as tf
+
+    if isinstance(change, kinds.TrimPadding):
+        trim = defined(change.function("trim_padding", "tf"), __file__, {"tf": tf})
+        return dataset.map(tf.autograph.experimental.do_not_convert(trim))
+    if not isinstance(change, kinds.SequenceLength):
+        return dataset
+
+    def cut(tensor: Any) -> Any:
+        is_padded = tensor.shape.rank >= 2 and tensor.shape[-1] in (change.was, None)
+        return tensor[..., : change.length] if is_padded else tensor
+
+    return dataset.map(lambda *batch: tf.nest.map_structure(cut, batch))
 
 
 def _with_arguments(setup: FitSetup, change: Change) -> FitSetup:
@@ -71,6 +124,6 @@ def _with_arguments(setup: FitSetup, change: Change) -> FitSetup:
         case kinds.Policy(name):
             return varied(policy=name)
         case kinds.WithoutCallback(name):
-            kept = (one for one in setup.callbacks if type(one).__name__ != name)
+            kept = (each for each in setup.callbacks if type(each).__name__ != name)
             return replace(setup, callbacks=tuple(kept))
     return setup

@@ -19,6 +19,7 @@ from keras_gpuwatch.backends.tensorflow.pipeline import (
     nodes,
     stage_nodes,
 )
+from keras_gpuwatch.keeping import keep_decoded
 from keras_gpuwatch.record import changes as kinds
 from keras_gpuwatch.record.changes import Change
 from keras_gpuwatch.tune.live.stage_arguments import arguments_of, keeping_traces
@@ -40,8 +41,12 @@ def with_changes(dataset: Any, changes: Sequence[Change], scratch: str) -> Any:
             if isinstance(change, kinds.Move) and change.before == position:
                 moved = _on(stages[change.position], inputs_of(copy)[0], count=change.count)
                 copy = _on(copy, moved)
+            elif getattr(change, "moves", None) == position:
+                copy = inputs_of(copy)[0]
             elif getattr(change, "position", None) == position:
-                copy = _changed_stage(copy, change)
+                copy = _changed_stage(copy, change, scratch)
+                if isinstance(change, kinds.Cache) and change.moves is not None:
+                    copy = _on(stages[change.moves], copy)
         return copy
 
     dataset = _rebuilt(dataset, edit, scratch)
@@ -68,6 +73,22 @@ def with_short_sources(dataset: Any, samples: int, batch_size: int) -> Any:
         count += stage.fixed_size * each if stage.kind == "Skip" else 0
         count *= stage.fixed_size or 1 if stage.kind == "Shard" else 1
     return _rebuilt(dataset, lambda node, copy: copy.take(count) if _is_source(node) else copy)
+
+
+def thinned(node: Any, step: int) -> Any:
+    """The pipeline up to that stage, in its sources' order and on every `step`-th of their items.
+
+    What would cut the data short or keep it is left out.
+    """
+
+    def edit(original: Any, copy: Any) -> Any:
+        if _is_source(original):
+            return copy.shard(step, step // 2) if int(copy.cardinality()) >= step else copy
+        if kind_of(original) in ("Shuffle", "Take", "Skip", "Shard", "Cache"):
+            return inputs_of(copy)[0]
+        return copy
+
+    return _rebuilt(node, edit)
 
 
 def on_one_element(dataset: Any) -> tuple[Any, list[Any]]:
@@ -112,7 +133,7 @@ def _untuned(dataset: Any) -> Any:
     return dataset.prefetch(2).with_options(options)
 
 
-def _changed_stage(copy: Any, change: Change) -> Any:
+def _changed_stage(copy: Any, change: Change, scratch: str) -> Any:
     match change:
         case kinds.Move():
             return inputs_of(copy)[0]
@@ -121,7 +142,11 @@ def _changed_stage(copy: Any, change: Change) -> Any:
         case kinds.BatchSize(size):
             return _remade(copy, batch_size=size)
         case kinds.Cache(shuffle=shuffle, batch=batch):
-            cached = (copy.unbatch() if batch else copy).cache()
+            cached = keep_decoded(
+                copy.unbatch() if batch else copy,
+                folder=scratch if change.folder else None,
+                pixels_up_to=change.pixels_up_to,
+            )
             cached = cached.shuffle(shuffle) if shuffle else cached
             return cached.batch(batch) if batch else cached
     return copy

@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from keras_gpuwatch.backends.keras.layers import every_layer
 from keras_gpuwatch.backends.keras.model import is_keras2, keras_of, last_layers
 from keras_gpuwatch.backends.overrides import Overrides
-from keras_gpuwatch.backends.private import private, private_module
+from keras_gpuwatch.backends.private import private, private_module, why_off
+from keras_gpuwatch.backends.private_names import Feature
+from keras_gpuwatch.tune.live.kept_readers import KeptReaders
 
 _FUNCTIONS = ("train_function", "test_function")
 
@@ -19,6 +21,12 @@ class Variant(NamedTuple):
     jit_compile: bool = False
     steps_per_execution: int | None = None
     policy: str | None = None
+    readers: KeptReaders | None = None  # other code for the user's loader
+
+    @property
+    def of_model(self) -> "Variant":
+        """Without what leaves the model's compiled functions as they are."""
+        return self._replace(readers=None)
 
 
 class CannotApply(Exception):
@@ -52,7 +60,9 @@ class Variants:
             if variant.policy:
                 self._set_policy(variant.policy, overrides)
             self._compile_as(variant, overrides, undo)
-            with self._own_functions(self._functions.setdefault(variant, {})):
+            if variant.readers:
+                undo.enter_context(variant.readers.in_use())
+            with self._own_functions(self._functions.setdefault(variant.of_model, {})):
                 yield
 
     @contextlib.contextmanager
@@ -74,6 +84,8 @@ class Variants:
             self._compile_as(
                 Variant(steps_per_execution=variant.steps_per_execution), overrides, undo
             )
+            if variant.readers:
+                undo.enter_context(variant.readers.in_use())
             values = {"_run_eagerly": True, "_jit_compile": False}
             for name, value in {
                 **values,
@@ -86,7 +98,8 @@ class Variants:
 
     def forget(self, keep: set[Variant]) -> None:
         """Free what the other variants hold."""
-        self._functions = {key: value for key, value in self._functions.items() if key in keep}
+        kept = {variant.of_model for variant in keep}
+        self._functions = {key: value for key, value in self._functions.items() if key in kept}
         self._scaler = None
 
     @contextlib.contextmanager
@@ -104,6 +117,8 @@ class Variants:
 
     def _compile_as(self, variant: Variant, overrides: Overrides, undo: Any) -> None:
         model = self._model
+        if (variant.compiled or variant.policy) and (reason := why_off(Feature.MODEL_TRIALS)):
+            raise CannotApply(reason)
         if variant.compiled:
             overrides.set(model, "_run_eagerly", False)
             overrides.set(model, "_jit_compile", variant.jit_compile)

@@ -1,259 +1,267 @@
-"""Each kind of change as an edit. What is written must be what the trial applied."""
+"""Each kind of change as an edit. What is written must be what the trial applied.
+
+A line that several callers share is edited for them all, and verifying the whole script settles
+whether that is right for each.
+"""
 
 import ast
-import itertools
-from collections.abc import Callable
+import contextlib
 
 from keras_gpuwatch.diagnosis.changes.workers import keras_arguments
 from keras_gpuwatch.record import changes as kinds
 from keras_gpuwatch.record.changes import Change, Data
-from keras_gpuwatch.record.report import Report
-from keras_gpuwatch.record.source import Site, Sites
+from keras_gpuwatch.record.source import Site
+from keras_gpuwatch.tune.patch.cache_edit import helper_name, write_cache
+from keras_gpuwatch.tune.patch.extract import region_of
+from keras_gpuwatch.tune.patch.origins import set_argument, set_origin
+from keras_gpuwatch.tune.patch.script import Fit
 from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile, name_of
 
-_STEP_LIMITS = ("steps", "steps_per_epoch", "validation_steps")
+
+def write_change(fit: Fit, change: Change) -> None:
+    match change:
+        case kinds.Workers():
+            _workers(fit, change)
+        case kinds.ParallelMap():
+            _parallel_map(fit, change)
+        case kinds.Move():
+            _move(fit, change)
+        case kinds.Cache():
+            write_cache(fit, change)
+        case kinds.KeepDecoded():
+            _keep_decoded(fit, change)
+        case kinds.Prefetch(data):
+            file, node = fit.data(data)
+            file.append_to(node, f".prefetch({file.module_name('tensorflow', node)}.data.AUTOTUNE)")
+        case kinds.NoAutotune(data):
+            _with_option(fit, data, "options", "autotune.enabled = False", ".prefetch(2)")
+        case kinds.TrimPadding():
+            _trim_padding(fit, change)
+        case kinds.SequenceLength():
+            _sequence_length(fit, change)
+        case kinds.ValidationBatch(size):
+            set_argument(fit, fit.call(), "validation_batch_size", size)
+        case kinds.Compile():
+            _compile(fit, change)
+        case kinds.StepsPerExecution(count):
+            was = fit.report.environment.settings.steps_per_execution
+            call = fit.script.find(fit.sites.compile)
+            set_argument(fit, call, "steps_per_execution", count, was=was)
+        case kinds.Policy(name):
+            _policy(fit, name)
+        case kinds.BatchSize():
+            _batch_size(fit, change)
+        case _:
+            raise ByHand("it is no edit")
 
 
-class Editor:
-    """Args:
-    source: Returns a file for editing, or raises `ByHand`.
-    """
+def _workers(fit: Fit, change: kinds.Workers) -> None:
+    loader = fit.loader(change.data)
+    if loader.kind == "DataLoader":
+        call = fit.script.find(fit.sites.loaders.get(change.data))
+        set_argument(fit, call, "num_workers", change.count, position=5, was=loader.workers)
+    elif fit.report.environment.settings.keras2:
+        for name, value in keras_arguments(change).items():
+            set_argument(fit, fit.call(), name, value)
+    else:
+        _workers_of_py_dataset(fit, change)
+    if change.torch_threads:
+        file, node = fit.call()
+        torch = file.module_name("torch", node)
+        file.add_before(node, [f"{torch}.set_num_threads({change.torch_threads})"])
 
-    def __init__(self, sites: Sites, report: Report, source: Callable[[str], SourceFile]) -> None:
-        self._sites, self._report, self._source = sites, report, source
 
-    def make(self, change: Change) -> None:
-        match change:
-            case kinds.Workers():
-                self._workers(change)
-            case kinds.ParallelMap():
-                self._parallel_map(change)
-            case kinds.Move():
-                self._move(change)
-            case kinds.Cache():
-                self._cache(change)
-            case kinds.Prefetch(data):
-                file, call = self._find(self._sites.fit, suits_all=True)
-                code = f".prefetch({file.module_name('tensorflow', call)}.data.AUTOTUNE)"
-                file.append_to(self._data(file, call, data), code)
-            case kinds.NoAutotune(data):
-                self._with_option(data, "options", "autotune.enabled = False", ".prefetch(2)")
-            case kinds.ValidationBatch(size):
-                file, call = self._find(self._sites.fit)
-                file.set_argument(call, "validation_batch_size", str(size))
-            case kinds.Compile():
-                self._compile(change)
-            case kinds.StepsPerExecution(count):
-                self._steps_per_execution(count)
-            case kinds.Policy(name):
-                self._policy(name)
-            case kinds.BatchSize():
-                self._batch_size(change)
-            case _:
-                raise ByHand("it is no edit")
+def _workers_of_py_dataset(fit: Fit, change: kinds.Workers) -> None:
+    file, data = fit.data(change.data)
+    name, lines = file.quote(data), []
+    if not isinstance(data, (ast.Name, ast.Attribute)):
+        name = file.unused_name("train_data" if change.data == "training" else "val_data")
+        lines.append(f"{name} = {file.quote(data)}")
+        file.replace(data, name)
+    settings = [f"{name}.{key} = {value}" for key, value in keras_arguments(change).items()]
+    if lines or _is_first_time(fit, file, data, settings[0]):
+        lines += settings
+    if change.builds_first:
+        if fit.report.source.library:
+            raise ByHand("a library builds the model, so it cannot be built before the workers run")
+        why = "or Keras builds it by reading ahead, and skips batches"
+        lines.append(f"{fit.report.source.model or 'model'}.test_on_batch(*{name}[0])  # {why}")
+    file.add_before(data, lines)
 
-    def _find(
-        self, site: Site | None, suits_all: bool = False, suits_both: bool = False
-    ) -> tuple[SourceFile, ast.Call]:
-        """A helper that several callers share is edited only where that is right for them all.
 
-        Args:
-            suits_all: The edit is right for any caller.
-            suits_both: It is right if those are training and validation, which `verify` checks.
-        """
-        if site is None:
-            raise ByHand("the call to change is not in your own source")
-        file = self._source(site.file)
-        call = file.call_at(site)
-        function = file.function_of(call)
-        paths = {site.file, getattr(self._sites.fit, "file", site.file)}
-        callers = (
-            sum(self._source(path).mentions(function.name) for path in paths) if function else 1
-        )
-        callers = 1 if function and function.name.startswith("__") else callers
-        uses = [
-            [self._sites.loaders.get(data), *self._sites.stages.get(data, ())]
-            for data in ("training", "validation")
-        ]
-        callers = max(callers, site.runs) if any(site in own for own in uses) else callers
-        is_of_both = all(site in own for own in uses) and callers <= 2
-        if callers > 1 and not suits_all and not (suits_both and is_of_both):
-            owner = f"`{function.name}`" if function else "that line"
-            raise ByHand(f"{owner} also serves another caller, for which the edit may be wrong")
-        return file, call
+def _is_first_time(fit: Fit, file: SourceFile, data: ast.expr, code: str) -> bool:
+    """False if an earlier fit in the same block has had that code run on the very same data."""
+    mentions = file.names(file.quote(data), data)
+    if sum(isinstance(name.ctx, ast.Store) for name in mentions) != 1:
+        return True
+    statement = file.statement_of(data)
+    earlier = file.block_of(statement)[: file.block_of(statement).index(statement)]
+    fit.script.written.add((statement, code))
+    return not any((other, code) in fit.script.written for other in earlier)
 
-    def _stage(self, data: Data, position: int) -> Site | None:
-        stages = self._sites.stages.get(data, ())
-        return stages[position] if position < len(stages) else None
 
-    def _data(self, file: SourceFile, fit: ast.Call, data: Data) -> ast.expr:
-        first = 1 if name_of(fit) == "try_changes" else 0
-        found = file.argument(fit, *(("x", first) if data == "training" else ("validation_data",)))
-        if found is None or name_of(fit) not in ("fit", "try_changes"):
-            raise ByHand("the data could not be told among the arguments of `fit`")
-        return found
+def _keep_decoded(fit: Fit, change: kinds.KeepDecoded) -> None:
+    folder = f'folder="{change.folder}"' if change.folder else ""
+    for reader in change.readers:
+        file = fit.script.source(reader.file)
+        region = region_of(file, reader)
+        decorator = helper_name(file, region.called or region.nodes[0])
+        decorator += f"({folder})" if folder else ""
+        if region.called:
+            file.decorate(region.called, decorator)
+            continue
+        comment = "once for each file, so nothing random belongs in here"
+        lines = [f"@{decorator}  # {comment}", *region.function(region.name())]
+        file.add_function(lines, region.nodes[0])
+        region.call_in_its_place()
+    if change.readers:
+        return
+    file, data = fit.data(change.data)
+    code = f"{helper_name(file, data)}({', '.join(filter(None, [file.quote(data), folder]))})"
+    if not isinstance(data, (ast.Name, ast.Attribute)):
+        file.replace(data, code)
+    elif _is_first_time(fit, file, data, code):
+        file.add_before(data, [code])
 
-    def _workers(self, change: kinds.Workers) -> None:
-        inputs = self._report.inputs
-        loader = inputs.loader if change.data == "training" else inputs.validation_loader
-        if loader and loader.kind == "DataLoader":
-            file, call = self._find(self._sites.loaders.get(change.data), suits_both=True)
-            file.set_argument(call, "num_workers", str(change.count), 5)
-        elif self._report.environment.settings.keras2:
-            file, call = self._find(self._sites.fit)
-            for name, value in keras_arguments(change).items():
-                file.set_argument(call, name, str(value))
-        else:
-            file, call = self._find(self._sites.fit)
-            data, lines = self._data(file, call, change.data), []
-            name = file.quote(data)
-            if not isinstance(data, (ast.Name, ast.Attribute)):
-                name = file.unused_name("train_data" if change.data == "training" else "val_data")
-                lines.append(f"{name} = {file.quote(data)}")
-                file.replace(data, name)
-            lines += [f"{name}.{key} = {value}" for key, value in keras_arguments(change).items()]
-            if change.builds_first:
-                why = "or Keras builds it by reading ahead, and skips batches"
-                lines.append(
-                    f"{self._report.source.model or 'model'}.test_on_batch(*{name}[0])  # {why}"
-                )
-            file.add_before(call, lines)
-        if change.torch_threads:
-            file, call = self._find(self._sites.fit)
-            file.add_before(
-                call, [f"{file.module_name('torch', call)}.set_num_threads({change.torch_threads})"]
-            )
 
-    def _parallel_map(self, change: kinds.ParallelMap) -> None:
-        site = self._stage(change.data, change.position)
-        file, call = self._find(site, suits_all=True)
-        function = file.function_of(call)
-        given = {one.arg for one in function.args.args} if function else set()
-        if any(getattr(one, "id", None) in given for one in call.args[:1]):  # others pass their own
-            self._find(site, suits_both=True)
-        value = (
-            f"{file.module_name('tensorflow', call)}.data.AUTOTUNE"
-            if change.calls < 0
-            else str(change.calls)
-        )
-        file.set_argument(call, "num_parallel_calls", value, 1 if name_of(call) == "map" else 3)
-        if change.threads:
-            name = "threads" if change.data == "training" else "val_threads"
-            self._with_option(
-                change.data, name, f"threading.private_threadpool_size = {change.threads}"
-            )
+def _parallel_map(fit: Fit, change: kinds.ParallelMap) -> None:
+    file, call = fit.script.find(fit.stage(change.data, change.position))
+    stages = fit.loader(change.data).stages
+    given = file.argument(call, "num_parallel_calls", 1 if name_of(call) == "map" else 3)
+    code = None
+    if change.calls < 0 and (given is None or isinstance(given, ast.Constant)):
+        code = f"{file.module_name('tensorflow', call)}.data.AUTOTUNE"
+    set_argument(
+        fit,
+        (file, call),
+        "num_parallel_calls",
+        change.calls,
+        position=1 if name_of(call) == "map" else 3,
+        was=stages[change.position].parallel_calls if stages else None,
+        code=code,
+    )
+    if change.threads:
+        name = "threads" if change.data == "training" else "val_threads"
+        setting = f"threading.private_threadpool_size = {change.threads}"
+        _with_option(fit, change.data, name, setting)
 
-    def _with_option(self, data: Data, name: str, setting: str, first: str = "") -> None:
-        file, call = self._find(self._sites.fit, suits_all=True)
-        name = file.unused_name(name)
-        file.add_before(
-            call,
-            [
-                f"{name} = {file.module_name('tensorflow', call)}.data.Options()",
-                f"{name}.{setting}",
-            ],
-        )
-        file.append_to(self._data(file, call, data), f"{first}.with_options({name})")
 
-    def _cache(self, change: kinds.Cache) -> None:
-        """Before the next call it touches no other branch of the pipeline, so that goes first."""
-        own, following = (self._stage(change.data, change.position + n) for n in (0, 1))
-        is_last = change.position == len(self._sites.stages.get(change.data, ())) - 1
-        following = None if following and following.name == "concatenate" else following
-        fit_file, fit = self._find(self._sites.fit, suits_all=True)
-        name = fit_file.quote(self._data(fit_file, fit, change.data))
-        if change.batch and f"len({name})" in fit_file.text:
-            raise ByHand(f"the script takes `len({name})`, which is unknown after an `unbatch`")
-        reasons = []
-        for suits_both, site in itertools.product(
-            (False, not change.shuffle), (following, own, is_last and self._sites.fit)
-        ):
-            try:
-                file, call = self._find(site, suits_both=suits_both) if site else (None, None)
-            except ByHand as why:
-                reasons.append(why)
-                continue
-            if file and call:
-                if site is following:
-                    return file.insert_before(call, change.code)
-                return file.append_to(
-                    call if site is own else self._data(file, call, change.data), change.code
-                )
-        raise next(iter(reasons), ByHand("the stage is inside a library's helper"))
+def _with_option(fit: Fit, data: Data, name: str, setting: str, first: str = "") -> None:
+    file, node = fit.data(data)
+    name, tf = file.unused_name(name), file.module_name("tensorflow", node)
+    file.add_before(node, [f"{name} = {tf}.data.Options()", f"{name}.{setting}"])
+    file.append_to(node, f"{first}.with_options({name})")
 
-    def _move(self, change: kinds.Move) -> None:
-        sites = (self._stage(change.data, n) for n in range(change.before, change.position + 1))
-        files, calls = zip(*(self._find(site, suits_both=True) for site in sites), strict=True)
-        file, statements = (
-            files[0],
-            list(dict.fromkeys(map(files[0].statement_of, calls))) if len(set(files)) == 1 else [],
-        )
-        names = {
-            ast.unparse(one.targets[0]) if isinstance(one, ast.Assign) else None
-            for one in statements
-        }
-        blocks = {next(file.ancestors(one)) for one in statements}
-        if len(statements) != 1 and (len(names) != 1 or None in names or len(blocks) != 1):
-            raise ByHand("other code may use the dataset between those two stages")
-        code = file.remove_method(calls[-1])
-        if change.count is not None and change.count != self._report_stage_size(change):
-            code = f".skip({change.count})"
-        file.insert_before(calls[0], code)
 
-    def _report_stage_size(self, change: kinds.Move) -> int | None:
-        return self._report.inputs.loader.stages[change.position].size
+def _move(fit: Fit, change: kinds.Move) -> None:
+    sites = (fit.stage(change.data, n) for n in range(change.before, change.position + 1))
+    files, calls = zip(*map(fit.script.find, sites), strict=True)
+    file = files[0]
+    if len(set(files)) > 1 or not _is_one_pipeline(file, calls):
+        raise ByHand("other code may use the dataset between those two stages")
+    code = file.remove_method(calls[-1])
+    if change.count not in (None, _size_of_stage(fit, change)):
+        code = f".skip({change.count})"
+    file.insert_before(calls[0], code)
 
-    def _compile(self, change: kinds.Compile) -> None:
-        file, call = self._find(self._sites.compile)
-        runs_eagerly, has_jit = (
-            file.argument(call, name) is not None for name in ("run_eagerly", "jit_compile")
-        )
-        if runs_eagerly:
-            file.remove_keyword(
-                call, "run_eagerly", "jit_compile=True" if change.jit and not has_jit else ""
-            )
-        elif change.was_eager and not change.jit:
-            raise ByHand("something other than `compile` makes it run eagerly")
-        elif not change.jit:
-            file.set_argument(call, "jit_compile", "False")
-        if change.jit and (has_jit or not runs_eagerly):
-            file.set_argument(call, "jit_compile", "True")
 
-    def _steps_per_execution(self, count: int) -> None:
-        file, call = self._find(self._sites.compile)
-        fit_file, fit = self._find(self._sites.fit, suits_all=True)
-        for other in (one for one in (*file.calls(), *fit_file.calls()) if one is not fit):
-            is_keras_call = name_of(other) in ("fit", "evaluate", "predict")
-            if is_keras_call and any(one.arg in _STEP_LIMITS for one in other.keywords):
-                raise ByHand(f"it may change how many steps line {other.lineno} runs")
-        file.set_argument(call, "steps_per_execution", str(count))
+def _size_of_stage(fit: Fit, change: kinds.Move) -> int | None:
+    stages = fit.loader(change.data).stages
+    return stages[change.position].size if stages else None
 
-    def _policy(self, name: str) -> None:
-        """The model's last layer is taken to be the last of its class before `compile`."""
-        file, compiled = self._find(self._sites.compile)
-        made = [one for one in file.calls() if name_of(one) == self._sites.last_layer]
-        if not (made := [one for one in made if one.lineno < compiled.lineno]):
-            raise ByHand("the model's last layer could not be told in the source")
-        last = max(made, key=lambda one: (one.lineno, one.col_offset))
-        file.set_argument(last, "dtype", '"float32"')
-        keras = file.module_name("keras", last)
-        file.add_after_imports(f'{keras}.mixed_precision.set_global_policy("{name}")', made[0])
 
-    def _batch_size(self, change: kinds.BatchSize) -> None:
-        site, position = self._sites.fit, 2
-        if change.position is not None:
-            site, position = self._stage("training", change.position), 0
-        elif "training" in self._sites.loaders:
-            site, position = self._sites.loaders["training"], 1
-        file, call = self._find(site, suits_both=True)
-        fit_file, fit = self._find(self._sites.fit)
-        given = file.argument(call, "batch_size", position)
-        if given is None or isinstance(given, ast.Constant):
-            file.set_argument(call, "batch_size", str(change.size), position)
-        else:
-            file.replace(given, f"{change.factor} * {_bracketed(file, given)}")
-        if steps := fit_file.argument(fit, "steps_per_epoch"):
-            fit_file.replace(steps, f"{_bracketed(fit_file, steps)} // {change.factor}")
+def _is_one_pipeline(file: SourceFile, calls: tuple[ast.Call, ...]) -> bool:
+    """Whether they are one statement, or statements of one block that all assign one variable."""
+    statements = set(map(file.statement_of, calls))
+    if len(statements) == 1:
+        return True
+    assignments = [each for each in statements if isinstance(each, ast.Assign)]
+    places = {(ast.unparse(each.targets[0]), file.parent_of(each)) for each in assignments}
+    return len(assignments) == len(statements) and len(places) == 1
+
+
+def _trim_padding(fit: Fit, change: kinds.TrimPadding) -> None:
+    if fit.report.source.library:
+        raise ByHand("a library makes the batches that would be cut")
+    file, data = fit.data(change.data)
+    name, tf = file.unused_name("trim_padding"), file.module_name("tensorflow", data)
+    if (file, name) not in fit.script.written:
+        fit.script.written.add((file, name))
+        lines = change.function(name, tf)
+        file.add_function([line.replace("    ", file.indent_unit()) for line in lines], data)
+    file.append_to(data, f".map({name})")
+
+
+def _sequence_length(fit: Fit, change: kinds.SequenceLength) -> None:
+    """Where the preprocessor is made, or else on the model's own, before the fit."""
+    file, call = fit.call()
+    made = [
+        other
+        for other in file.calls()
+        if "Preprocessor" in ast.unparse(other.func)
+        and any(keyword.arg == "sequence_length" for keyword in other.keywords)
+    ]
+    if len(made) == 1:
+        set_argument(fit, (file, made[0]), "sequence_length", change.length, was=change.was)
+    elif model := fit.report.source.model:
+        file.add_before(call, [f"{model}.preprocessor.sequence_length = {change.length}"])
+    else:
+        raise ByHand("the preprocessor could not be told in the source")
+
+
+def _compile(fit: Fit, change: kinds.Compile) -> None:
+    file, call = fit.script.find(fit.sites.compile)
+    eagerly, jit = (file.argument(call, name) for name in ("run_eagerly", "jit_compile"))
+    needs_jit_argument = change.jit or not change.was_eager
+    if change.was_eager and eagerly is None and not change.jit:
+        raise ByHand("something other than `compile` makes it run eagerly")
+    if change.was_eager and isinstance(eagerly, ast.Constant):
+        takes_its_place = change.jit and jit is None
+        file.remove_keyword(call, "run_eagerly", "jit_compile=True" if takes_its_place else "")
+        needs_jit_argument &= not takes_its_place
+    elif change.was_eager and eagerly is not None:
+        set_origin(fit, file, eagerly, False, True)
+    if needs_jit_argument:
+        set_argument(fit, (file, call), "jit_compile", change.jit, was=not change.jit)
+
+
+def _policy(fit: Fit, name: str) -> None:
+    """The model's last layer is taken to be the last of its class before `compile`."""
+    file, compiled = fit.script.find(fit.sites.compile)
+    made = [
+        call
+        for call in file.calls()
+        if name_of(call) == fit.sites.last_layer and call.lineno < compiled.lineno
+    ]
+    if not made:
+        raise ByHand("the model's last layer could not be told in the source")
+    last = max(made, key=file.start)
+    file.set_argument(last, "dtype", '"float32"')
+    keras = file.module_name("keras", last)
+    file.add_after_imports(f'{keras}.mixed_precision.set_global_policy("{name}")', made[0])
+
+
+def _batch_size(fit: Fit, change: kinds.BatchSize) -> None:
+    """A setting may also give the steps of an epoch, so beside those it is left as it is."""
+    site, position = fit.sites.fit, 2
+    if change.position is not None:
+        site, position = fit.stage("training", change.position), 0
+    elif "training" in fit.sites.loaders:
+        site, position = fit.sites.loaders["training"], 1
+    file, call = fit.script.find(site)
+    fit_file, fit_call = fit.call()
+    steps = fit_file.argument(fit_call, "steps_per_epoch")
+    given = file.argument(call, "batch_size", position)
+    if steps is not None:
+        fit_file.replace(steps, f"{_bracketed(fit_file, steps)} // {change.factor}")
+    if given is None or isinstance(given, ast.Constant):
+        file.set_argument(call, "batch_size", str(change.size), position)
+        return
+    if steps is None:
+        with contextlib.suppress(ByHand):
+            set_origin(fit, file, given, change.size, change.size // change.factor)
+            return
+    file.replace(given, f"{change.factor} * {_bracketed(file, given)}")
 
 
 def _bracketed(file: SourceFile, node: ast.expr) -> str:

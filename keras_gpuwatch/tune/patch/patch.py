@@ -2,13 +2,13 @@
 
 import contextlib
 import difflib
+import functools
 import itertools
 import linecache
 import os
 import shutil
 import tempfile
 import time
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,8 @@ from typing import NamedTuple
 from keras_gpuwatch.record.changes import Change
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.source import Sites
-from keras_gpuwatch.tune.patch.edits import Editor, other_fits
+from keras_gpuwatch.tune.patch.edits import other_fits, write_change
+from keras_gpuwatch.tune.patch.script import Fit, Script
 from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile
 
 Read = Callable[[str], bytes]  # a file's source, or `ByHand`
@@ -63,37 +64,41 @@ def make_patch(fits: Sequence[FitEdits], others: Sequence[Sites], read: Read) ->
         others: The sites of the script's other calls of `fit`, `evaluate` and `predict`.
         read: Returns a source by its name, be that a file or a notebook's cell.
     """
-    files: dict[str, SourceFile] = {}
-
-    def source(path: str) -> SourceFile:
-        real = os.path.realpath(path) if os.path.exists(path) else path
-        return files.get(real) or files.setdefault(real, _parsed(read(real)))
-
+    calls, read = [*(fit.sites for fit in fits), *others], functools.cache(read)
+    kept: list[tuple[FitEdits, tuple[Change, ...]]] = []
+    files: dict[str, tuple[bytes, bytes]] = {}
     made, by_hand = [], []
-    edits = [(fit, *edit) for fit in fits for edit in fit.edits]
-    for (sites, report, _), words, changes in edits:
-        before = {file: (list(file.splices), dict(file.keywords)) for file in files.values()}
-        try:
-            for change in changes:
-                Editor(sites, report, source).make(change)
-            for file in files.values():
-                _parsed(file.edited())
-            made.append(words)
-        except ByHand as why:
-            for file in files.values():
-                file.splices, file.keywords = before.get(file, ([], {}))
-            by_hand.append(f"{words} This was not written for you, since {why}.")
-    versions = {path: (file.data, file.edited()) for path, file in files.items()}
-    return Patch(
-        {path: pair for path, pair in versions.items() if pair[0] != pair[1]},
-        tuple(dict.fromkeys(made)),
-        tuple(dict.fromkeys(by_hand)),
-    )
+    for fit in fits:
+        for words, changes in fit.edits:
+            try:
+                files = _edited([*kept, (fit, changes)], Script(calls, read))
+            except ByHand as why:
+                by_hand.append(f"{words} This was not written for you, since {why}.")
+            else:
+                kept.append((fit, changes))
+                made.append(words)
+    return Patch(files, tuple(dict.fromkeys(made)), tuple(dict.fromkeys(by_hand)))
+
+
+def _edited(
+    edits: list[tuple[FitEdits, tuple[Change, ...]]], script: Script
+) -> dict[str, tuple[bytes, bytes]]:
+    """Each file that the edits change, as it is and as it would be."""
+    for fit, changes in edits:
+        for change in changes:
+            write_change(Fit(script, fit.sites, fit.report, changes), change)
+    versions = {}
+    for path, file in script.files.items():
+        if (new := file.edited()) != file.data:
+            versions[path] = file.data, new
+            if isinstance(file, SourceFile):
+                SourceFile(new)  # it must still be Python
+    return versions
 
 
 def has_more_fits(sites: Sites, read: Read) -> bool:
     with contextlib.suppress(ByHand):
-        return sites.fit is not None and other_fits(_parsed(read(sites.fit.file)), sites.fit)
+        return sites.fit is not None and other_fits(SourceFile(read(sites.fit.file)), sites.fit)
     return False
 
 
@@ -148,15 +153,6 @@ def shown(path: str) -> str:
             os.path.relpath(path, os.path.realpath(os.getcwd())) if os.path.exists(path) else "cell"
         )
     return path
-
-
-def _parsed(data: bytes) -> SourceFile:
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            return SourceFile(data)
-    except (SyntaxError, UnicodeError):
-        raise ByHand("the edit would not be valid Python there") from None
 
 
 def _lines(data: bytes) -> list[bytes]:

@@ -4,7 +4,8 @@ import ast
 import io
 import itertools
 import tokenize
-from collections.abc import Iterator
+import warnings
+from collections.abc import Container, Iterator
 
 from keras_gpuwatch.record.source import Site
 
@@ -15,44 +16,68 @@ class ByHand(Exception):
     """An edit cannot be made safely. The message is a clause that says why."""
 
 
-class SourceFile:
+class TextFile:
     """Edits are collected, and all refer to the file as it was read."""
 
+    def __init__(self, data: bytes, encoding: str = "utf-8") -> None:
+        self.data, self._encoding = data, encoding
+        self.text = data.decode(encoding)
+        self.splices: list[tuple[int, int, str]] = []  # each puts a text between two offsets
+
+    def edited(self) -> bytes:
+        return spliced(self.text, self._all_splices()).encode(self._encoding)
+
+    def _all_splices(self) -> list[tuple[int, int, str]]:
+        return self.splices
+
+
+def spliced(text: str, splices: list[tuple[int, int, str]]) -> str:
+    """Make each splice once. Insertions at one offset keep their order."""
+    parts, done = [], 0
+    for start, end, new in sorted(dict.fromkeys(splices), key=lambda splice: splice[:2]):
+        if start < done:
+            raise ByHand("another edit changes the same code")
+        parts += [text[done:start], new]
+        done = end
+    return "".join(parts) + text[done:]
+
+
+class SourceFile(TextFile):
     def __init__(self, data: bytes) -> None:
-        self.data, self._encoding = data, tokenize.detect_encoding(io.BytesIO(data).readline)[0]
-        self.text = data.decode(self._encoding)
+        try:
+            super().__init__(data, tokenize.detect_encoding(io.BytesIO(data).readline)[0])
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")
+                self.tree = ast.parse(self.text)
+        except (SyntaxError, UnicodeError):
+            raise ByHand("the edit would not be valid Python there") from None
         self._lines = io.StringIO(self.text, newline="").readlines()
         self._starts = [0, *itertools.accumulate(map(len, self._lines))]
         self._newline = "\r\n" if self._lines and self._lines[0].endswith("\r\n") else "\n"
-        self.tree = ast.parse(self.text)
         self._parents = {
             inner: node for node in ast.walk(self.tree) for inner in ast.iter_child_nodes(node)
         }
-        self.splices: list[tuple[int, int, str]] = []
-        self.keywords: dict[tuple[ast.Call, str], str] = {}  # to be added
+        self._keywords: dict[tuple[ast.Call, str], str] = {}  # to be added
+        self._new_names: dict[object, str] = {}
 
-    def edited(self) -> bytes:
-        splices, text = list(dict.fromkeys(self.splices)), self.text
-        for call in dict.fromkeys(call for call, _ in self.keywords):
-            added = [
-                f"{name}={value}" for (one, name), value in self.keywords.items() if one is call
-            ]
-            splices += self._adding(call, added)
-        for start, end, new in sorted(splices, key=lambda splice: splice[:2])[::-1]:
-            text = text[:start] + new + text[end:]
-        return text.encode(self._encoding)
+    def _all_splices(self) -> list[tuple[int, int, str]]:
+        added: dict[ast.Call, list[str]] = {}
+        for (call, name), value in self._keywords.items():
+            added.setdefault(call, []).append(f"{name}={value}")
+        more = (splice for call, names in added.items() for splice in self._adding(call, names))
+        return [*self.splices, *more]
 
     def call_at(self, site: Site) -> ast.Call:
-        calls = [one for one in self.calls() if name_of(one) == site.name]
+        calls = [each for each in self.calls() if name_of(each) == site.name]
         if site.column is not None:
             found = [
-                one
-                for one in calls
-                if (one.end_lineno, one.end_col_offset) == (site.line, site.column)
+                each
+                for each in calls
+                if (each.end_lineno, each.end_col_offset) == (site.line, site.column)
             ]
         else:
-            found = [one for one in calls if one.lineno <= site.line <= (one.end_lineno or 0)]
-            found = [one for one in found if one.func.end_lineno == site.line] or found
+            found = [each for each in calls if each.lineno <= site.line <= (each.end_lineno or 0)]
+            found = [each for each in found if each.func.end_lineno == site.line] or found
         if len(found) != 1:
             raise ByHand(f"its call of `{site.name}` could not be told in the source")
         return found[0]
@@ -65,26 +90,59 @@ class SourceFile:
             yield (node := self._parents[node])
 
     def statement_of(self, node: ast.AST) -> ast.stmt:
-        return next(one for one in self.ancestors(node) if isinstance(one, ast.stmt))
+        return next(each for each in self.ancestors(node) if isinstance(each, ast.stmt))
 
     def function_of(self, node: ast.AST) -> ast.FunctionDef | None:
-        return next((one for one in self.ancestors(node) if isinstance(one, ast.FunctionDef)), None)
-
-    def mentions(self, name: str) -> int:
-        return sum(
-            name in (getattr(node, "id", None), getattr(node, "attr", None))
-            for node in ast.walk(self.tree)
+        return next(
+            (each for each in self.ancestors(node) if isinstance(each, ast.FunctionDef)), None
         )
 
-    def quote(self, node: ast.expr) -> str:
-        return self.text[self._start(node) : self._end(node)]
+    def top_statement_of(self, node: ast.AST) -> ast.stmt:
+        return [each for each in (node, *self.ancestors(node)) if isinstance(each, ast.stmt)][-1]
 
-    def unused_name(self, name: str) -> str:
-        names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
-        taken = {
-            getattr(node, "id", None) or getattr(node, "arg", None) for node in ast.walk(self.tree)
-        }
-        return next(one for one in names if one not in taken)
+    def parent_of(self, node: ast.AST) -> ast.AST:
+        return self._parents[node]
+
+    def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
+        """The statements that it stands among."""
+        fields = (value for _, value in ast.iter_fields(self._parents[statement]))
+        return next(value for value in fields if isinstance(value, list) and statement in value)
+
+    def names(self, name: str, near: ast.AST) -> list[ast.Name]:
+        """Each mention of a name in the scope that `near` is in, in their order."""
+        function = self.function_of(near)
+        found = [
+            node
+            for node in ast.walk(function or self.tree)
+            if isinstance(node, ast.Name) and node.id == name and self.function_of(node) is function
+        ]
+        return sorted(found, key=self.start)
+
+    def indent_of(self, statement: ast.stmt) -> str:
+        indent = self._indent(self.start(statement))
+        if indent is None or self.text.startswith("elif", self.start(statement)):
+            raise ByHand("its statement shares a line with another")
+        return indent
+
+    def indent_unit(self) -> str:
+        bodies = (getattr(statement, "body", None) for statement in self.tree.body)
+        indents = (self._indent(self.start(body[0])) for body in bodies if body)
+        return next(filter(None, indents), "    ")
+
+    def quote(self, node: ast.expr) -> str:
+        return self.text[self.start(node) : self.end(node)]
+
+    def unused_name(self, name: str, purpose: object = None) -> str:
+        """A name like that one, which the file lacks. One purpose always gets the same."""
+        if (name, purpose) not in self._new_names:
+            taken = {
+                getattr(node, field, None)
+                for node in ast.walk(self.tree)
+                for field in ("id", "arg", "name", "asname")
+            }
+            taken.update(self._new_names.values())
+            self._new_names[name, purpose] = numbered(name, taken)
+        return self._new_names[name, purpose]
 
     def module_name(self, module: str, near: ast.AST) -> str:
         """What the file calls that module. An import is added if it has none."""
@@ -100,29 +158,54 @@ class SourceFile:
         return name
 
     def add_after_imports(self, line: str, near: ast.AST) -> None:
-        top = [one for one in self.ancestors(near) if isinstance(one, ast.stmt)][-1]
+        top = self.top_statement_of(near)
         earlier = self.tree.body[: self.tree.body.index(top)]
-        imports = [one for one in earlier if isinstance(one, (ast.Import, ast.ImportFrom))]
+        imports = [each for each in earlier if isinstance(each, (ast.Import, ast.ImportFrom))]
         position = self._starts[imports[-1].end_lineno or 0] if imports else self._above(top)
         self.splices.append((position, position, line + self._newline))
 
     def add_before(self, node: ast.AST, lines: list[str]) -> None:
-        """Before the statement that `node` is in, and before the comments above that."""
-        statement = self.statement_of(node)
-        indent = self._indent(self._start(statement))
-        if indent is None or self.text.startswith("elif", self._start(statement)):
-            raise ByHand("its statement shares a line with another")
+        """Before the statement that `node` is, or is in, and before the comments above that."""
+        statement = node if isinstance(node, ast.stmt) else self.statement_of(node)
         position = self._above(statement)
-        self.splices += [(position, position, f"{indent}{line}{self._newline}") for line in lines]
+        self.splices.append((position, position, self._as_block(lines, statement)))
+
+    def add_after(self, statement: ast.stmt, lines: list[str]) -> None:
+        position, block = self._starts[statement.end_lineno or 0], self._as_block(lines, statement)
+        self.splices.append((position, position, block))
+
+    def add_function(self, lines: list[str], near: ast.AST) -> None:
+        """At the top level, before the statement that `near` is in."""
+        top = self.top_statement_of(near)
+        above = self.text[: self._above(top)]
+        blank_lines = above[len(above.rstrip()) :].count("\n") - 1 if above.strip() else 2
+        self.add_before(top, [*[""] * max(2 - blank_lines, 0), *lines, "", ""])
+
+    def decorate(self, function: ast.FunctionDef, decorator: str) -> None:
+        position = self._starts[function.lineno - 1]
+        self.splices.append((position, position, self._as_block([f"@{decorator}"], function)))
+
+    def remove_statement(self, statement: ast.stmt) -> None:
+        start, end = self.start(statement), self.end(statement)
+        if "#" in self.text[start:end]:
+            raise ByHand("a comment would lose the code that it is about")
+        self._remove(start, end)
+
+    def _as_block(self, lines: list[str], beside: ast.stmt) -> str:
+        indent = self.indent_of(beside)
+        return "".join(f"{indent if line else ''}{line}{self._newline}" for line in lines)
 
     def replace(self, node: ast.expr, text: str) -> None:
-        self.splices.append((self._start(node), self._end(node), text))
+        """If an earlier edit has replaced the same node, that one holds."""
+        span = self.start(node), self.end(node)
+        if all(splice[:2] != span for splice in self.splices):
+            self.splices.append((*span, text))
 
     def append_to(self, node: ast.expr, code: str) -> None:
         """Add method calls to an expression."""
         if not isinstance(node, (ast.Name, ast.Attribute, ast.Call, ast.Subscript)):
             raise ByHand("its data is an expression that would need brackets")
-        end = self._end(node)
+        end = self.end(node)
         is_method = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
         indent = self._chain_indent(node) if is_method and not self._rest_of_line(end) else None  # type: ignore[arg-type]
         self.splices.append(
@@ -138,19 +221,19 @@ class SourceFile:
 
     def remove_method(self, call: ast.Call) -> str:
         """Take a method's call out of its chain, and return its code."""
-        start, end, statement = self._dot(call), self._end(call), self.statement_of(call)
+        start, end, statement = self._dot(call), self.end(call), self.statement_of(call)
         code, name = self.text[start:end], getattr(getattr(call.func, "value", None), "id", None)
         is_all = isinstance(statement, ast.Assign) and statement.value is call
         if is_all and ast.unparse(statement).startswith(f"{name} = {name}.{name_of(call)}("):
-            start, end = self._start(statement), self._end(statement)  # or `data = data` is left
+            start, end = self.start(statement), self.end(statement)  # or `data = data` is left
         self._remove(start, end)
         return code
 
     def argument(self, call: ast.Call, name: str, position: int | None = None) -> ast.expr | None:
-        if given := next((one.value for one in call.keywords if one.arg == name), None):
+        if given := next((each.value for each in call.keywords if each.arg == name), None):
             return given
-        if any(one.arg is None for one in call.keywords) or any(
-            isinstance(one, ast.Starred) for one in call.args
+        if any(each.arg is None for each in call.keywords) or any(
+            isinstance(each, ast.Starred) for each in call.args
         ):
             raise ByHand(f"`{name_of(call)}` gets its arguments through `*` or `**`")
         return call.args[position] if position is not None and position < len(call.args) else None
@@ -160,19 +243,13 @@ class SourceFile:
     ) -> None:
         given = self.argument(call, name, position)
         if given is None:
-            self.keywords.setdefault((call, name), value)
-        elif not isinstance(given, ast.Constant) and "AUTOTUNE" not in self.quote(given):
-            raise self._set_elsewhere(name, given)
-        elif not any(
-            splice[:2] == (self._start(given), self._end(given)) for splice in self.splices
-        ):
+            self._keywords.setdefault((call, name), value)
+        else:
             self.replace(given, value)
 
     def remove_keyword(self, call: ast.Call, name: str, in_its_place: str = "") -> None:
-        keyword = next(one for one in call.keywords if one.arg == name)
-        if not isinstance(keyword.value, ast.Constant):
-            raise self._set_elsewhere(name, keyword.value)
-        start, end = self._start(keyword), self._end(keyword)
+        keyword = next(each for each in call.keywords if each.arg == name)
+        start, end = self.start(keyword), self.end(keyword)
         if in_its_place:
             self.splices.append((start, end, in_its_place))
         elif (after := self.text[end:]).lstrip(" ").startswith(","):
@@ -181,36 +258,36 @@ class SourceFile:
             before = self.text[:start].rstrip(" ")
             self._remove(len(before) - 1 if before.endswith(",") else start, end)
 
-    def _set_elsewhere(self, name: str, value: ast.expr) -> ByHand:
-        return ByHand(f"`{name}` comes from `{self.quote(value):.40}`, which is set elsewhere")
-
     def _remove(self, start: int, end: int) -> None:
         indent, rest = self._indent(start), self._rest_of_line(end)
         if indent is not None and rest.startswith("#"):
             raise ByHand("a comment would lose the code that it is about")
         if indent is not None and not rest:  # the whole line goes
-            start, end = start - len(indent), next((one for one in self._starts if one > end), end)
+            start, end = (
+                start - len(indent),
+                next((each for each in self._starts if each > end), end),
+            )
         self.splices.append((start, end, ""))
 
     def _adding(self, call: ast.Call, keywords: list[str]) -> list[tuple[int, int, str]]:
-        opening, closing = self._end(call.func), self._end(call) - 1
+        opening, closing = self.end(call.func), self.end(call) - 1
         inside = self.text[opening : closing + 1]
         tokens = [
-            one
-            for one in tokenize.generate_tokens(io.StringIO(inside, newline="").readline)
-            if one.type not in _LAYOUT
+            each
+            for each in tokenize.generate_tokens(io.StringIO(inside, newline="").readline)
+            if each.type not in _LAYOUT
         ]
         last, lines = tokens[-2], io.StringIO(inside, newline="").readlines()
         end = opening + sum(map(len, lines[: last.end[0] - 1])) + last.end[1]
         given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
-        arguments = sorted(given, key=self._start)
-        indent = self._indent(self._start(arguments[-1])) if arguments else None
+        arguments = sorted(given, key=self.start)
+        indent = self._indent(self.start(arguments[-1])) if arguments else None
         has_comma, text = last.string == ",", ", ".join(keywords)
         if indent is None:
             return [
                 (end, end, text if not arguments else f" {text}," if has_comma else f", {text}")
             ]
-        own_lines = "".join(f"{self._newline}{indent}{one}," for one in keywords)
+        own_lines = "".join(f"{self._newline}{indent}{each}," for each in keywords)
         if self._indent(closing) is None:
             return [(end, end, "," * (not has_comma) + own_lines[:-1])]
         line_end = end + len(self.text[end:].splitlines()[0])  # past any comment
@@ -220,13 +297,16 @@ class SourceFile:
         ]
 
     def _above(self, statement: ast.stmt) -> int:
-        line = min(one.lineno for one in (statement, *getattr(statement, "decorator_list", ()))) - 1
+        """Where the comments above it begin. The first two lines may be about the whole file."""
+        line = (
+            min(each.lineno for each in (statement, *getattr(statement, "decorator_list", ()))) - 1
+        )
         while line > 2 and self._lines[line - 1].lstrip().startswith("#"):
             line -= 1
         return self._starts[line]
 
     def _dot(self, call: ast.Call) -> int:
-        return self.text.rindex(".", 0, self._end(call.func))
+        return self.text.rindex(".", 0, self.end(call.func))
 
     def _chain_indent(self, call: ast.Call) -> str | None:
         """Where each call of a chain has a line of its own, inside brackets."""
@@ -235,20 +315,26 @@ class SourceFile:
 
     def _indent(self, position: int) -> str | None:
         """What comes before it on its line, if that is only white space."""
-        before = self.text[max(one for one in self._starts if one <= position) : position]
+        before = self.text[max(each for each in self._starts if each <= position) : position]
         return None if before.strip() else before
 
     def _rest_of_line(self, position: int) -> str:
         return "".join(self.text[position:].splitlines()[:1]).strip()
 
-    def _start(self, node: ast.expr | ast.stmt | ast.keyword) -> int:
+    def start(self, node: ast.expr | ast.stmt | ast.keyword) -> int:
         return self._offset(node.lineno, node.col_offset)
 
-    def _end(self, node: ast.expr | ast.stmt | ast.keyword) -> int:
+    def end(self, node: ast.expr | ast.stmt | ast.keyword) -> int:
         return self._offset(node.end_lineno or 0, node.end_col_offset or 0)
 
     def _offset(self, line: int, column: int) -> int:
         return self._starts[line - 1] + len(self._lines[line - 1].encode()[:column].decode())
+
+
+def numbered(name: str, taken: Container[object]) -> str:
+    """The name, with a number after it if it is taken."""
+    names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
+    return next(each for each in names if each not in taken)
 
 
 def name_of(call: ast.Call) -> str | None:

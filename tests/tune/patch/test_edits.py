@@ -19,32 +19,40 @@ from tests.support.records import fit
 T, V = "training", "validation"
 
 
-def sites_in(data, stages="", validation="", runs=1, path="train.py"):
-    """Each stage is named by its method, and is the first such call in the file."""
+def sites_in(data, stages="", validation="", shared="", path="train.py", **more):
+    """Each stage is named by its method, and is the first such call in the file, or with a number
+    after it a later one. Those in `shared` were reached by another caller too."""
     calls = sorted(
         (node for node in ast.walk(ast.parse(data)) if isinstance(node, ast.Call)),
         key=lambda call: (call.end_lineno, call.end_col_offset),
     )
 
-    def site(name, count=1):
-        call = next((one for one in calls if name_of(one) == name), None)
-        return call and Site(path, name, call.end_lineno, call.end_col_offset, count)
+    def site(label, route=0):
+        name, _, number = label.partition("#")
+        call = next(iter([c for c in calls if name_of(c) == name][int(number or 0) :]), None)
+        routes = frozenset([route, *([9] if label in shared.split() else [])])
+        return call and Site(path, name, call.end_lineno, call.end_col_offset, route, routes)
 
-    by_data = {T: stages, V: validation}
     pipelines = {
-        key: tuple(site(one, runs) for one in names.split()) for key, names in by_data.items()
+        key: tuple(site(label, route) for label in labels.split())
+        for route, (key, labels) in enumerate({T: stages, V: validation}.items())
     }
     loaders = {T: site("DataLoader")} if site("DataLoader") else {}
-    return Sites(site("fit"), site("compile"), "Dense", loaders, pipelines)
+    fit_site = site(more.pop("fit", "fit"))
+    return Sites(fit_site, site("compile"), "Dense", loaders, pipelines, **more)
 
 
-def patched(source, *changes, loader=None, keras2=False, **how):
+def report_of(loader=None, keras2=False, library=None):
+    source = Source(model="model", library=library)
+    return replace(fit(loader=loader or Loader(), keras2=keras2), source=source)
+
+
+def patched(source, *changes, loader=None, keras2=False, library=None, others=(), **how):
     data = source if isinstance(source, bytes) else source.encode()
     Path("train.py").write_bytes(data)
-    report = replace(fit(loader=loader or Loader(), keras2=keras2), source=Source(model="model"))
-    return make_patch(
-        [FitEdits(sites_in(data, **how), report, [("Do it.", changes)])], (), reader(0)
-    )
+    report = report_of(loader, keras2, library)
+    edits = FitEdits(sites_in(data, **how), report, [("Do it.", changes)])
+    return make_patch([edits], others, reader(0))
 
 
 def edited(source, *changes, **how):
@@ -67,7 +75,6 @@ def edited(source, *changes, **how):
             "m.compile('a',\n          'b',\n          jit_compile=True)",
         ),
         ("m.compile(\n  'a', 'b',\n)", "m.compile(\n  'a', 'b', jit_compile=True,\n)"),
-        ("m.compile('a', run_eagerly=True)", "m.compile('a', jit_compile=True)"),
     ],
 )
 def test_an_argument_is_added_in_the_calls_own_style(before, after):
@@ -84,6 +91,12 @@ def test_an_argument_is_added_in_the_calls_own_style(before, after):
 )
 def test_an_argument_is_removed(before, after):
     assert edited(before, kinds.Compile(False, True)) == after
+
+
+def test_xla_is_turned_on_in_place_of_running_eagerly_or_is_turned_off():
+    with_xla = edited("m.compile('a', run_eagerly=True)", kinds.Compile(True, True))
+    assert with_xla == "m.compile('a', jit_compile=True)"
+    assert edited(with_xla, kinds.Compile(False)) == "m.compile('a', jit_compile=False)"
 
 
 @pytest.mark.parametrize(
@@ -147,32 +160,152 @@ def test_the_unsafe_changes():
 
 
 HELPER = "def make(d):\n    return d.map(f).batch(8)\nm.fit(make(a), validation_data=make(b))\n"
+BOTH = {"stages": "map batch", "validation": "map batch"}
 
 
-def test_a_shared_helper_is_edited_only_where_that_suits_every_caller():
-    how = {"stages": "map batch", "validation": "map batch", "runs": 2}
-    assert "d.map(f).cache().batch(8)" in edited(HELPER, kinds.Cache(T, 0), **how)
-    assert "another caller" in patched(HELPER, kinds.Cache(T, 0, shuffle=9), **how).by_hand[0]
-    with_test = HELPER + "m.evaluate(make(c))\n"
-    assert "another caller" in patched(with_test, kinds.Cache(T, 0), **how).by_hand[0]
-    assert "num_parallel_calls=2" in edited(with_test, kinds.ParallelMap(T, 0, 2), **how)
+def test_a_shared_helper_gets_one_cache_and_no_shuffle_for_another_caller():
+    both = kinds.Cache(T, 0), kinds.Cache(V, 0)
+    assert edited(HELPER, *both, **BOTH) == HELPER.replace("map(f)", "map(f).cache()")
+    shuffled = kinds.Cache(T, 0, shuffle=9)
+    assert "must not be shuffled" in patched(HELPER, shuffled, **BOTH).by_hand[0]
+    unseen = {"stages": "map batch", "shared": "map batch"}
+    assert "must not be shuffled" in patched(HELPER, shuffled, **unseen).by_hand[0]
+    assert "num_parallel_calls=2" in edited(HELPER, kinds.ParallelMap(T, 0, 2), **unseen)
+
+
+def test_no_cache_in_a_helper_that_also_makes_a_larger_data_set():
+    source = HELPER + "m.predict(make(c))\n"
+    other = sites_in(source, "map batch", fit="predict", lengths={T: 500})
+    patch = patched(source, kinds.Cache(T, 0), others=[other], lengths={T: 10}, **BOTH)
+    assert "larger data set" in patch.by_hand[0]
+
+
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("return d.shuffle(n).map(f).batch(8)", "return d.map(f).cache().shuffle(n).batch(8)"),
+        (
+            "d = d.shuffle(n)|d = d.map(f)|return d.batch(8)",
+            "d = d.map(f).cache().shuffle(n)|return d.batch(8)",
+        ),
+        (
+            "if train:|    d = d.shuffle(n)|d = d.map(f)|return d.batch(8)",
+            "d = d.map(f).cache()|if train:|    d = d.shuffle(n)|return d.batch(8)",
+        ),
+        (
+            "if train:|    d = d.shuffle(n)|d = d.map(f)|if train:|    d = g(d)|return d.batch(8)",
+            "d = d.map(f).cache()|if train:|    d = d.shuffle(n)|    d = g(d)|return d.batch(8)",
+        ),
+        (
+            "if train:|    d = d.shuffle(n)|return d.map(f).batch(8)",
+            "d = d.map(f).cache()|if train:|    d = d.shuffle(n)|return d.batch(8)",
+        ),
+    ],
+)
+def test_the_cache_is_for_both_callers_and_the_shuffle_for_training_alone(before, after):
+    def script(body):
+        lines = "".join(f"    {line}\n" for line in body.split("|"))
+        return f"def make(d, train):\n{lines}m.fit(make(a, 1), validation_data=make(b, 0))\n"
+
+    changes = kinds.Cache(T, 1, moves=0), kinds.Cache(V, 0)
+    how = {"stages": "shuffle map batch", "validation": "map batch"}
+    assert edited(script(before), *changes, **how) == script(after)
+
+
+def test_edits_that_coincide_in_two_fits_are_made_once():
+    source = (
+        "a, b = images(), helper()\nv = helper()\nm.compile()\n"
+        "m.fit(a, validation_data=v)\nm.fit(a, validation_data=v)\n"
+    )
+    Path("train.py").write_text(source)
+    changes = kinds.KeepDecoded(T), kinds.Cache(V, 0), kinds.StepsPerExecution(8)
+    fits = [
+        FitEdits(sites_in(source, validation="none", fit=name), report_of(), [("Do it.", changes)])
+        for name in ("fit", "fit#1")
+    ]
+    patch = make_patch(fits, (), reader(0))
+    assert patch.made == ("Do it.",)
+    assert [new.decode() for _, new in patch.files.values()] == [
+        "import keras_gpuwatch\n" + source.replace("v = helper()", "v = helper().cache()")
+        .replace("compile()", "compile(steps_per_execution=8)\nkeras_gpuwatch.keep_decoded(a)")
+    ]  # fmt: skip
+
+
+def test_a_dataset_whose_attributes_are_read_keeps_its_variable():
+    source = "v = helper()\nm.fit(a, validation_data=v)\nprint(v.class_names)\n"
+    new = edited(source, kinds.Cache(V, 0), validation="none")
+    assert new == source.replace("data=v", "data=v.cache()")
+
+
+def test_where_a_library_fits_the_users_own_calls_are_edited():
+    source = "def build(hp):\n    m.compile('sgd')\ntuner.search(x, y, epochs=2)\n"
+    changes = kinds.StepsPerExecution(8), kinds.ValidationBatch(512)
+    assert edited(source, *changes, fit="search", library="keras_tuner") == (
+        "def build(hp):\n    m.compile('sgd', steps_per_execution=8)\n"
+        "tuner.search(x, y, epochs=2, validation_batch_size=512)\n"
+    )
+
+
+LOADING = "m.fit(DataLoader(d, num_workers={}))\n"
+
+
+@pytest.mark.parametrize(
+    ("given", "name", "text"),
+    [
+        ("WORKERS", "train.py", "WORKERS = {}  # é\n"),
+        ("int(args.n_jobs)", "train.py", "parser.add_argument('-j', '--n-jobs', default={})\n"),
+        ("Config.jobs", "config.py", "class Config:\n    jobs: int = {}\n"),
+        ("cfg['jobs']", "config.py", "cfg = dict()\ncfg.update({{'jobs': {}}})\n"),
+        ("cfg.data.jobs", "a.yaml", "data:\r\n  jobs: {}  # few\r\ntest:\r\n  jobs: 3\r\n"),
+        ("cfg.get('jobs', 1)", "a.json", '\ufeff{{"rate": 0.5, "jobs": {}}}'),
+        ("cfg['data']['jobs']", "a.toml", "[data]\nmax_jobs = 0\njobs = {}\n"),
+    ],
+)
+def test_a_value_is_changed_where_it_is_set(given, name, text):
+    source = LOADING.format(given)
+    Path(name).write_bytes(text.format(0).encode())
+    before = text.format(0) if name == "train.py" else ""
+    how = {"loader": Loader("DataLoader", workers=0), "files": (name,)}
+    patch = patched(before + source, kinds.Workers(T, 4), **how)
+    expected = text.format(4) + (source if before else "")
+    assert {Path(path).name: new.decode() for path, (_, new) in patch.files.items()} == {
+        name: expected
+    }
+
+
+def test_a_parameter_is_followed_to_its_caller_and_a_switch_keeps_its_files_spelling():
+    Path("a.yaml").write_text("eager: true\n")
+    source = "def build(debug=False):\n    m.compile(run_eagerly=debug)\nbuild(cfg.eager)\n"
+    patch = patched(source, kinds.Compile(False, True), files=("a.yaml",))
+    assert [new for _, new in patch.files.values()] == [b"eager: false\n"]
+
+
+@pytest.mark.parametrize("word", ["--n-jobs", "--n_jobs=0", "data.n_jobs=0"])
+def test_a_value_from_the_command_line_is_left_to_the_user(word):
+    source = "parser.add_argument('--n-jobs', default=0)\n" + LOADING.format("args.n_jobs")
+    patch = patched(source, kinds.Workers(T, 4), loader=Loader("DataLoader"), command=(word,))
+    assert not patch.files
+    assert f"on the command line, by `{word}`" in patch.by_hand[0]
+
+
+def test_a_preprocessors_length_is_set_where_it_is_made_or_before_the_fit():
+    change = kinds.SequenceLength(24, 128)
+    source = "p = hub.TextPreprocessor.from_preset(name, sequence_length=128)\nmodel.fit(d)\n"
+    assert edited(source, change) == source.replace("128", "24")
+    assert edited("model.fit(d)", change) == "model.preprocessor.sequence_length = 24\nmodel.fit(d)"
 
 
 @pytest.mark.parametrize(
     ("source", "change", "why"),
     [
         ("m.compile(**options)", kinds.Compile(True), "`**`"),
-        ("m.compile(run_eagerly=args.debug)", kinds.Compile(True), "`args.debug`"),
+        ("m.compile(run_eagerly=args.debug)", kinds.Compile(True, True), "`args.debug`"),
         (
             "m.compile(\n  run_eagerly=True,  # for print\n)",
             kinds.Compile(False, True),
             "a comment",
         ),
-        (
-            "m.compile()\nm.fit(a)\nm.fit(b, steps_per_epoch=5)",
-            kinds.StepsPerExecution(8),
-            "line 3",
-        ),
+        ("m.compile(steps_per_execution=n // 2)", kinds.StepsPerExecution(8), "`n // 2`"),
         ("if x: m.fit(d)", kinds.Workers(T, 2), "shares a line"),
         ("a = d.map(f)\nb = a.batch(8)\nm.fit(b)", kinds.Move(T, 1, 0), "other code may use"),
         ("d = d.map(f).batch(8)\nm.fit(d)\nprint(len(d))", kinds.Cache(T, 1, 80, 8), "`len(d)`"),

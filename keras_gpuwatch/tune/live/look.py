@@ -1,0 +1,132 @@
+"""Looks into a fit's live data, for the facts that a fix needs and that watching cannot give."""
+
+import functools
+import shutil
+import statistics
+from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from keras_gpuwatch.backends.keras.loaders import is_a
+from keras_gpuwatch.backends.places import is_users
+from keras_gpuwatch.console import pass_on_interruption
+from keras_gpuwatch.diagnosis.changes.cache_place import (
+    item_stage,
+    movable_shuffle,
+    place_for_cache,
+)
+from keras_gpuwatch.diagnosis.facts import fits_in_memory
+from keras_gpuwatch.diagnosis.input_stats import InputStats, input_stats, validation_stats
+from keras_gpuwatch.keeping import images
+from keras_gpuwatch.record.changes import Cache, Data
+from keras_gpuwatch.record.look import DataLook, Decoding, Look, Reader, StageOutput
+from keras_gpuwatch.record.report import Report
+from keras_gpuwatch.record.source import Sites
+from keras_gpuwatch.tune.live.fit_setup import Remembered, is_indexed, is_pipeline, length_of
+from keras_gpuwatch.tune.live.readers import decoding_of
+from keras_gpuwatch.tune.patch.patch import FitEdits, make_patch, read_cell
+
+if TYPE_CHECKING:
+    from keras_gpuwatch.tune.live.job import Job
+
+T = TypeVar("T")
+
+_LEAST_WAIT = 0.02  # of a step, for a look at what the loader does
+_SPREAD = (0, 1, 0.5, 0.25, 0.75, 0.125, 0.375, 0.625, 0.875)  # places in the data
+
+
+def looked_at(job: "Job", report: Report) -> Report:
+    """Return the report with its `look`. What could not be seen is left out of that."""
+    sites = job.origin.sites
+    training = _at_data(job, report, "training", ())
+    known = training.decoding.readers if training.decoding else ()
+    look = Look(
+        training,
+        _at_data(job, report, "validation", known),
+        free_disk_mib=shutil.disk_usage(".").free / 2**20,
+        library_compiles=_is_compiled_by_library(sites),
+    )
+    return replace(report, look=look)
+
+
+def _is_compiled_by_library(sites: Sites) -> bool:
+    return sites.compile is not None and not is_users(sites.compile.file)
+
+
+def _at_data(job: "Job", report: Report, which: Data, known: tuple[Reader, ...]) -> DataLook:
+    data = job.users.data(which)
+    stats = input_stats(report) if which == "training" else validation_stats(report)
+    if not is_pipeline(data):
+        waits = stats is not None and (stats.share >= _LEAST_WAIT or stats.takes is not None)
+        if not (waits or known or which == "validation"):
+            return DataLook()
+        return DataLook(_or_none(lambda: _decoding(job, which, known)))
+    from keras_gpuwatch.tune.live import look_at_pipeline
+
+    tokens = _or_none(lambda: look_at_pipeline.tokens_of(job.model, data, job.scratch))
+    if stats is None:
+        return DataLook(tokens=tokens)
+    return DataLook(
+        outputs=_or_none(lambda: _outputs(stats, data)) or (),
+        shuffle_can_move=bool(_or_none(lambda: _shuffle_can_move(stats, job.origin.sites))),
+        tokens=tokens,
+    )
+
+
+def _or_none(look: Callable[[], T]) -> T | None:
+    """The user's data may fail in any way, and a fix that cannot apply is refused."""
+    try:
+        return look()
+    except Exception as error:  # noqa: BLE001
+        pass_on_interruption(error)
+        return None
+
+
+def _decoding(job: "Job", which: Data, known: tuple[Reader, ...]) -> Decoding | None:
+    data = job.users.data(which)
+    if images.keras_of_iterator(data):
+        return None if images.is_kept(data) else _of_image_iterator(data)
+    if job.runner.is_loop:
+        return None
+    if isinstance(data, Remembered):
+        steps = job.users.step_limit(which)
+        makers = [functools.partial(next, data.onwards())] * 3
+        return decoding_of(makers, steps, known) if steps else None
+    if is_a(data, "torch", "DataLoader"):
+        data = data.dataset
+    elif not is_indexed(data):
+        return None
+    count = length_of(data) or 0
+    return decoding_of(
+        [functools.partial(data.__getitem__, i) for i in _spread(count)], count, known
+    )
+
+
+def _of_image_iterator(iterator: Any) -> Decoding:
+    paths = iterator.filepaths
+    size = statistics.fmean(
+        len(images.resized(iterator, paths[i])) for i in _spread(len(paths))[:3]
+    )
+    return Decoding(len(paths), len(paths) * size / 2**20)
+
+
+def _spread(count: int) -> list[int]:
+    return list(dict.fromkeys(round(share * (count - 1)) for share in _SPREAD)) if count else []
+
+
+def _outputs(stats: InputStats, dataset: Any) -> tuple[StageOutput, ...]:
+    """Only where the shapes do not give a cache's size, or say that it outgrows the memory."""
+    from keras_gpuwatch.tune.live import look_at_pipeline
+
+    item = item_stage(stats, place_for_cache(stats))
+    if item.element_mib and fits_in_memory(stats.report, item.element_mib * (item.count or 0)):
+        return ()
+    return (look_at_pipeline.output_of(dataset, stats.position(item)),)
+
+
+def _shuffle_can_move(stats: InputStats, sites: Sites) -> bool:
+    place = place_for_cache(stats)
+    if (shuffle := movable_shuffle(stats, place)) is None:
+        return False
+    change = Cache(stats.data, stats.position(place.stage), moves=shuffle)
+    return bool(make_patch([FitEdits(sites, stats.report, [("", (change,))])], (), read_cell).made)
