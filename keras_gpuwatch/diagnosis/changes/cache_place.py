@@ -163,7 +163,8 @@ def _last_in_reach(stats: InputStats, stage: Stage) -> Stage:
         return stats.loader.stages[-1]  # there it touches no code that training's data shares
     for later in stats.stages_after(stage) if stage.helper else ():
         is_inside = later.helper == stage.helper or (later.kind in _ENDS_HELPER and not later.place)
-        if not is_inside or last.kind == "Prefetch":
+        is_batched = any(other.kind in BATCHING for other in stats.stages_up_to(last))
+        if not is_inside or (last.kind == "Prefetch" and is_batched):
             break
         last = later
     return last

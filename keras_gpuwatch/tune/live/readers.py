@@ -32,6 +32,7 @@ _WATCHING_S = 1.5
 _LEAST_ITEMS = 3  # the first, the middle and the last
 _MAKE_PATHS = ("str", "join", "format", "Path", "fspath", "replace", "strip", "with_suffix")
 _LEAST_SHARE = 0.1  # of the time that the loader takes
+_ABOUT_AS_SMALL = 1.25
 _NEARLY_ALL = 0.5  # of the longest region's time
 
 
@@ -188,7 +189,9 @@ def _best(found: list[_Candidate], known: tuple[Reader, ...]) -> _Candidate:
         return shared[0]
     most_s = max(each.seconds for each in found)
     bulk = [each for each in found if each.seconds >= min(_NEARLY_ALL * most_s, most_s)]
-    return min(bulk[::-1], key=lambda each: (round(each.size / 1024), each.region.called is None))
+    least = min(each.size for each in bulk)
+    small = [each for each in bulk if each.size <= _ABOUT_AS_SMALL * least]
+    return next((each for each in small if each.region.called), small[-1])
 
 
 def _mean_size(candidate: _Candidate) -> float:

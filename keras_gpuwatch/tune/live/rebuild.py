@@ -39,7 +39,8 @@ def with_changes(dataset: Any, changes: Sequence[Change], scratch: str) -> Any:
         position = next((n for n, stage in enumerate(stages) if stage is node), -1)
         for change in sorted(changes, key=lambda one: isinstance(one, kinds.Cache)):
             if isinstance(change, kinds.Move) and change.before == position:
-                moved = _on(stages[change.position], inputs_of(copy)[0], count=change.count)
+                counts = {} if change.count is None else {"count": change.count}
+                moved = _on(stages[change.position], inputs_of(copy)[0], **counts)
                 copy = _on(copy, moved)
             elif getattr(change, "moves", None) == position:
                 copy = inputs_of(copy)[0]

@@ -161,7 +161,10 @@ class SourceFile(TextFile):
         top = self.top_statement_of(near)
         earlier = self.tree.body[: self.tree.body.index(top)]
         imports = [each for each in earlier if isinstance(each, (ast.Import, ast.ImportFrom))]
-        position = self._starts[imports[-1].end_lineno or 0] if imports else self._above(top)
+        if imports:
+            position = self._starts[imports[-1].end_lineno or 0]
+        else:
+            position = self._above(self.tree.body[1 if ast.get_docstring(self.tree) else 0])
         self.splices.append((position, position, line + self._newline))
 
     def add_before(self, node: ast.AST, lines: list[str]) -> None:
