@@ -49,6 +49,7 @@ def disable() -> None:
     enable(enabled=False)
 
 
+@functools.cache  # Python reads a virtual environment's .pth files twice
 def from_environment() -> None:
     with Console().guard("KERAS_GPUWATCH"):
         if os.environ.get("KERAS_GPUWATCH_TRY"):
@@ -82,12 +83,11 @@ def _on_begin(kind: Any, callback_list: Any) -> Any:
 def _say_if_nothing_was_watched() -> None:
     """At the end of a script that imported Keras and ran to its end."""
     call_sites = sys.modules.get("keras_gpuwatch.watch.call_sites")
-    processes = sys.modules.get("multiprocessing.process")
     if _enabled is False or hasattr(sys, "last_value") or notebook() is not None:
         return
     if sys.modules.keys().isdisjoint({"keras", "tf_keras"}) or (call_sites and call_sites.sites()):
         return
-    if processes is not None and processes.parent_process() is not None:  # a loader's worker
+    if _is_helper_process():
         return
     with Console().guard("KERAS_GPUWATCH"):
         Console(bool(options.resolve(options.Options()).verbose)).say(
@@ -95,6 +95,13 @@ def _say_if_nothing_was_watched() -> None:
             "watch a loop of your own, put it under `with keras_gpuwatch.GPUWatch().training(model)"
             " as run:` and take its batches from `run.batches(data)`."
         )
+
+
+def _is_helper_process() -> bool:
+    """Whether `multiprocessing` started this one: a loader's worker, or their fork server."""
+    processes = sys.modules.get("multiprocessing.process")
+    is_worker = processes is not None and processes.parent_process() is not None
+    return is_worker or sys.modules["__main__"].__name__ == "__mp_main__"
 
 
 def _flag_module() -> Any:

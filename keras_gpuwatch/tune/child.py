@@ -54,7 +54,7 @@ class _Child:
         from keras_gpuwatch.backends import sites
         from keras_gpuwatch.backends.keras.imports import patch_keras
 
-        patch_keras(self._around_call, lambda kind, callbacks: None)
+        patch_keras(self._around_call, lambda kind, callbacks: callbacks)
         after_import("keras_gpuwatch.callbacks.gpu_watch", self._patch_loops)
         if self._order.task == "search":
             sites.note_sites()

@@ -65,8 +65,9 @@ def _no_answer(facts: Facts) -> Obstacle:
         )
     other = facts.installed[0] if facts.installed else None
     if backend not in NAMES:
-        reason = f"Keras is set to the backend {backend!r}, which is not one for training"
-        return Obstacle("other_backend", reason, "Set `KERAS_BACKEND` to tensorflow, jax or torch.")
+        reason = f"Keras is set to the backend {backend!r}, whose devices keras-gpuwatch cannot see"
+        fix = "To see them, set `KERAS_BACKEND` to tensorflow, jax or torch."
+        return Obstacle("other_backend", reason, fix)
     switch = f", or set `KERAS_BACKEND={other}`, which is installed" if other else ""
     return Obstacle(
         "no_framework",
