@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any
 
+from keras_gpuwatch.backends.places import with_place
 from keras_gpuwatch.backends.private import private
 from keras_gpuwatch.console import pass_on_interruption
 from keras_gpuwatch.measure.captures import Profiler
 from keras_gpuwatch.measure.completion import Fence
 from keras_gpuwatch.measure.per_model import weakly
 from keras_gpuwatch.measure.step import Fetches, Shapes, dtype_name, leaves, samples_in, shapes_of
+from keras_gpuwatch.record.origins import Origin
 from keras_gpuwatch.record.report import Worker
 
 
@@ -92,6 +94,10 @@ class Adapter:
 
     def profiler(self) -> Profiler:
         raise NotImplementedError("this backend has no profiler that keras-gpuwatch can drive")
+
+    def op_origins(self) -> Callable[[str, Origin], Origin]:
+        """Return what adds to a captured op's origin, given its scope. For any thread."""
+        return with_place
 
     def worker(self) -> Worker:
         return Worker()

@@ -7,6 +7,7 @@ import sysconfig
 from types import FrameType
 
 from keras_gpuwatch.console import ignoring
+from keras_gpuwatch.record.origins import Origin
 
 _PACKAGES = ("keras", "tf_keras", "tensorflow", "jax", "torch", "keras_gpuwatch")
 _HOME = os.path.dirname(os.path.dirname(__file__))
@@ -60,3 +61,9 @@ def calling_place() -> str | None:
             return None
         frame = frame.f_back
     return frame and place(frame.f_code.co_filename, frame.f_lineno)
+
+
+def with_place(scope: str, origin: Origin) -> Origin:
+    """Return a captured op's origin with the user's line that made it, if there is one."""
+    places = (place(file, line) for file, line in origin.lines if is_users(file))
+    return origin._replace(place=next(places, None), lines=())

@@ -197,6 +197,12 @@ _COPIED_STAGES = (
     (_stage("interleave_op", "InterleaveDataset"), "_cycle_length _block_length"),
 )
 _TENSORFLOW = (
+    Row(
+        "tensorflow:__internal__.function.Function",
+        "_list_all_concrete_functions",
+        Feature.PROFILING,
+        backend="tensorflow",
+    ),
     *(Row(*row, Feature.INPUT_WAIT, backend="tensorflow") for row in _FETCHES_ON_TENSORFLOW),
     *(Row(*row, Feature.BACKEND, backend="tensorflow") for row in _IMPORTED_ON_TENSORFLOW),
     *(Row(*row, Feature.INPUT) for row in _STAGES),

@@ -5,6 +5,7 @@ import textwrap
 from argparse import Namespace
 from pathlib import Path
 
+from keras_gpuwatch.backends.places import with_place
 from keras_gpuwatch.commands.cli import Refusal
 from keras_gpuwatch.console import printable, show
 from keras_gpuwatch.record.codec import encode
@@ -17,7 +18,7 @@ from keras_gpuwatch.views.text import columns
 def run(arguments: Namespace) -> int:
     try:
         file = find_capture(Path(arguments.path).expanduser())
-        reading = Reading(file)
+        reading = Reading(file, complete=with_place)
     except TooLarge as error:
         raise Refusal(f"cannot read {file}: {error}") from None
     except CaptureError as error:
@@ -29,10 +30,11 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         values = {"path": str(file), **reading.figures(), "note": " ".join(notes) or None}
         values |= {"capture_ms": reading.capture_ms, "gpus": reading.cards, "layer_times": rows}
+        values["costly_ops"] = reading.costly_ops
         show(json.dumps(encode(values), indent=2))
         return 0
     said = [textwrap.wrap(printable(note), 100) for note in notes]
-    blocks = [[printable(str(file))], _figures(reading), _layers(rows), *said]
+    blocks = [[printable(str(file))], _figures(reading), _layers(rows), _ops(reading), *said]
     show("\n\n".join("\n".join(lines) for lines in blocks if lines))
     return 0
 
@@ -59,3 +61,11 @@ def _layers(rows: tuple[LayerTime, ...]) -> list[str]:
         forward, backward = words.milliseconds(row.forward_ms), words.milliseconds(row.backward_ms)
         table.append((words.layer_name(row), row.kind, forward, backward, f"{row.ops:,}"))
     return columns(table, 2) if rows else []
+
+
+def _ops(reading: Reading) -> list[str]:
+    table = [("Costliest ops", "inputs", "belongs to", "of compute")]
+    for op in reading.costly_ops:
+        owner = " at ".join(filter(None, [op.owner, op.place])) or "unknown"
+        table.append((op.name, op.shape or "", owner, words.percent(op.share)))
+    return columns(table, 3) if reading.costly_ops else []

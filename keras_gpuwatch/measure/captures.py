@@ -21,9 +21,8 @@ FETCH = "IteratorGetNext"  # by this name, XProf knows a wait for input
 MAX_AUTO_CAPTURES = 3
 _AUTO_STEPS, _AUTO_LEAST_S, _AUTO_ENOUGH_S = 6, 0.05, 1.0
 _AUTO_LIMIT_S = 1.8  # ends one in mid-step, with time left to stop within 2 s
-# Time by layer needs only one whole step. More are taken while they are short.
-_LAYERS_STEPS, _LAYERS_LEAST_S, _LAYERS_ENOUGH_S, _LAYERS_LIMIT_S = 4, 0.02, 0.1, 30.0
-_LAYERS_STEPS_AHEAD = 3  # the first also starts the device's tracing, and is not read
+# Time by layer leaves out the first step and any disturbed one. Long steps need be fewer.
+_LAYERS_STEPS, _LAYERS_LEAST_S, _LAYERS_ENOUGH_S, _LAYERS_LIMIT_S = 4, 0.02, 1.0, 30.0
 
 
 class ProfilerBusy(Exception):
@@ -201,7 +200,7 @@ class Captures:
         steps, age_s = capture.last_step - capture.first_step + 1, self._age_s(capture)
         if capture.reason == "layers":
             if self._stopwatch.runs_ahead:  # the host's clock says nothing of the device's work
-                return steps >= _LAYERS_STEPS_AHEAD
+                return steps >= _LAYERS_STEPS
             return age_s >= (_LAYERS_LEAST_S if steps >= _LAYERS_STEPS else _LAYERS_ENOUGH_S)
         return age_s >= _AUTO_ENOUGH_S or (steps >= _AUTO_STEPS and age_s >= _AUTO_LEAST_S)
 

@@ -40,7 +40,8 @@ class CostlyOp:
     """The ops of one type and shape in one part of the model, from a capture."""
 
     name: str
-    shape: str | None  # of its inputs, or of a compiled op's result
+    shape: str | None  # of its inputs
     share: float  # of a step's compute
     owner: str | None = None  # the name of its row in `layer_times`; None where nothing says
     scope: str | None = None  # its whole name in the capture
+    place: str | None = None  # the user's line that made it

@@ -66,6 +66,7 @@ class Capturing:
         recorder.triggers.may_loop = layers.has_loops(model)
         recorder.triggers.may_waste = bool(
             frozen
+            or (self._parts and not self._parts.stock_step)
             or (traits.own_layers or traits.own_metrics or traits.own_loss or traits.augmenting)
             or (on_torch and FUSED_IN_TORCH.keys() & kinds.values())
         )
@@ -150,7 +151,7 @@ class Capturing:
         if self._parts is not None:
             save_parts(file.parent, self._parts)
         try:
-            reading = Reading(file, EVENTS_MIB)
+            reading = Reading(file, EVENTS_MIB, self._adapter.op_origins())
         except TooLarge as error:
             note = (
                 f"The capture from step {capture.first_step} was saved but not read: {error.why}."
@@ -161,7 +162,9 @@ class Capturing:
         if capture.profiler != self._adapter.name:  # it saw the input, and nothing of the model
             self._recorder.add_insight(slow_stage)
             return capture, None
-        self._recorder.add_insight(slow_stage, reading.host_ops(), reading.layer_times)
+        self._recorder.add_insight(
+            slow_stage, reading.host_ops(), reading.layer_times, reading.costly_ops
+        )
         return replace(capture, **reading.figures()), reading.for_profile_tab(capture.first_step)
 
 

@@ -23,6 +23,7 @@ from keras_gpuwatch.options import UpdateFreq
 from keras_gpuwatch.record.devices import Devices, OpTime
 from keras_gpuwatch.record.inputs import Inputs, Loader, Padding, SlowStage
 from keras_gpuwatch.record.model import FrozenPart, LayerTime, Memory
+from keras_gpuwatch.record.places import CostlyOp
 from keras_gpuwatch.record.report import Capture, Report
 from keras_gpuwatch.record.timing import Progress
 from keras_gpuwatch.system.load import LoadMeter
@@ -79,6 +80,7 @@ class Recorder:
         self._slow_stage: SlowStage | None = None
         self._host_ops: tuple[OpTime, ...] = ()
         self._layer_times: tuple[LayerTime, ...] = ()
+        self._costly_ops: tuple[CostlyOp, ...] = ()
         self._on_gpu = False
         self._utilization: list[float] = []  # in this epoch
         self._reason: str | None = None
@@ -135,12 +137,14 @@ class Recorder:
         slow_stage: SlowStage | None,
         host_ops: tuple[OpTime, ...] = (),
         layer_times: tuple[LayerTime, ...] = (),
+        costly_ops: tuple[CostlyOp, ...] = (),
     ) -> None:
         """Keep what a capture showed, over what earlier ones did."""
         self._slow_stage = slow_stage or self._slow_stage
         self._host_ops = host_ops or self._host_ops
-        self._layer_times = layer_times or self._layer_times
-        self.triggers.has_seen_inside = bool(self._layer_times)
+        if layer_times or costly_ops:  # the shares of one capture belong together
+            self._layer_times, self._costly_ops = layer_times, costly_ops
+            self.triggers.has_seen_inside = True
 
     def woke(self, late: bool) -> None:
         self._load.woke(late)
@@ -217,6 +221,7 @@ class Recorder:
                 last_step_at=_in_utc(self._unix_time(last)) if math.isfinite(last) else None,
                 captures=self._captures,
                 layer_times=self._layer_times,
+                costly_ops=self._costly_ops,
                 frozen=self.frozen,
                 inputs=replace(
                     report.inputs,

@@ -134,3 +134,29 @@ def test_the_host_running_out_in_a_callback_is_not_blamed_on_the_batch():
         watched(Batches(9), callbacks=[greedy], watch=watch)
     assert "The host ran out of memory" in found(watch.report, "out_of_memory").summary
     assert load_report("logs").out_of_memory.asked_mib == pytest.approx(2**30)
+
+
+@pytest.mark.skipif(not hasattr(keras, "ops"), reason="uses keras.ops")
+def test_work_outside_the_layers_is_a_metrics_only_if_it_was_traced_in_one():
+    def costly(values):
+        wide = keras.ops.matmul(values, keras.ops.reshape(keras.ops.sin(range_), (4, -1)))
+        return keras.ops.sort(wide, axis=-1)[:, -1]
+
+    range_ = np.arange(4 * 3000, dtype="float32")
+    model = keras.Sequential([keras.Input((4,)), layers.Dense(4)])
+    model.compile("sgd", "mse", metrics=[lambda labels, outputs: costly(outputs)])
+    top = watched(Rows(10), model, watch=GPUWatch(profile_steps="4-8")).costly_ops[0]
+    assert (top.owner, top.share > 0.25) == ("metrics", True)
+    if BACKEND != "torch":
+        assert ("3000" in top.shape, "test_inside.py" in top.place) == (True, True)
+
+    class WithPenalty(keras.Sequential):
+        def compute_loss(self, x=None, y=None, y_pred=None, sample_weight=None, training=True):
+            penalty = keras.ops.mean(costly(keras.ops.stop_gradient(y_pred)))
+            return keras.ops.mean((y - y_pred) ** 2) + penalty
+
+    model = WithPenalty([keras.Input((4,)), layers.Dense(4)])
+    model.compile("sgd")
+    report = watched(Rows(10), model, watch=GPUWatch(profile_steps="4-8"))
+    assert report.costly_ops[0].owner in (None, "loss")
+    assert not any("metric" in finding.summary for finding in report.findings)

@@ -20,6 +20,7 @@ from keras_gpuwatch.backends.tensorflow.distributed import TimedIterator, TimedI
 from keras_gpuwatch.backends.tensorflow.graph_log import now
 from keras_gpuwatch.backends.tensorflow.profiler import TensorFlowProfiler
 from keras_gpuwatch.backends.tensorflow.relay import Relays
+from keras_gpuwatch.backends.tensorflow.traced_ops import TracedOps
 from keras_gpuwatch.measure.captures import Profiler
 from keras_gpuwatch.measure.completion import Fence
 from keras_gpuwatch.measure.per_model import PerModel, weakly
@@ -31,6 +32,7 @@ from keras_gpuwatch.measure.step import (
     samples_in,
     shapes_of,
 )
+from keras_gpuwatch.record.origins import Origin
 from keras_gpuwatch.record.report import Worker
 
 _EAGER_TENSOR = tf.__internal__.EagerTensor
@@ -53,6 +55,7 @@ class TensorFlowAdapter(Adapter):
         # What the way of timing was chosen for. Weak, or the iterator's buffers would outlive it.
         self._iterator: Callable[[], Any] = lambda: None
         self._function: Callable[[], Any] = lambda: None
+        self._main_function: Callable[[], Any] = lambda: None  # the latest that is not validation's
         self._deterministic = self._is_stock = False
         self._in_graph: Callable[[Any], Any] | None = None  # gives the iterator that is timed
         self._fetches_several = False  # in one call, in the graph
@@ -113,6 +116,9 @@ class TensorFlowAdapter(Adapter):
     def profiler(self) -> Profiler:
         return TensorFlowProfiler()
 
+    def op_origins(self) -> Callable[[str, Origin], Origin]:
+        return TracedOps(self._main_function()).complete
+
     def worker(self) -> Worker:
         resolver = getattr(self._strategy(), "cluster_resolver", None)
         if resolver is None or resolver.task_type not in ("chief", "worker"):
@@ -155,6 +161,7 @@ class TensorFlowAdapter(Adapter):
         self._iterator, self._function = weakref.ref(iterator), weakly(function)
         if not self.is_validating():
             self._training_iterator = weakref.ref(iterator, self.on_iterator_freed)
+            self._main_function = self._function
         names = private(function, "__code__.co_names") or ()
         fetches_eagerly = self.is_eager() or (self.spe == 1 and "get_next_as_optional" in names)
         if fetches_eagerly or not self._is_stock:

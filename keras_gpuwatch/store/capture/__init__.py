@@ -17,7 +17,7 @@ from keras_gpuwatch.record.inputs import SlowStage, Stage
 from keras_gpuwatch.record.model import ModelParts
 from keras_gpuwatch.store.capture import schema, xplane
 from keras_gpuwatch.store.capture.chrome import read_chrome
-from keras_gpuwatch.store.capture.layers import layer_times
+from keras_gpuwatch.store.capture.layers import Complete, inside_steps
 from keras_gpuwatch.store.capture.profile_tab import show_true_steps
 from keras_gpuwatch.store.capture.slow_stage import slow_stage
 from keras_gpuwatch.store.capture.steps import find_steps, typical
@@ -66,10 +66,16 @@ class Reading:
     """What one capture tells, or `CaptureError`. A figure that it cannot tell is None.
 
     Args:
-        events_mib: Of more events than this, only the first steps are read, and at least two.
+        events_mib: Of more events than this, only the first steps are read, and at least three.
+        complete: Adds what the model's traced graphs know of an op.
     """
 
-    def __init__(self, file: Path, events_mib: float = MAX_FILE_MIB) -> None:
+    def __init__(
+        self,
+        file: Path,
+        events_mib: float = MAX_FILE_MIB,
+        complete: Complete = lambda _, origin: origin,
+    ) -> None:
         self._space: Any = None
         try:
             self._trace = trace = self._read(file, int(events_mib * 2**20))
@@ -78,8 +84,8 @@ class Reading:
             batches = len(steps) * trace.batches_per_marker
             # Without the kernels, the host's ops would pass for all the work.
             self._lost_kernels = trace.used_gpu and not trace.cards
-            self.layer_times = layer_times(
-                [] if self._lost_kernels else steps, batches, _parts(file)
+            self.layer_times, self.costly_ops = inside_steps(
+                [] if self._lost_kernels else steps, trace, _parts(file), complete
             )
         except TooLarge:
             raise

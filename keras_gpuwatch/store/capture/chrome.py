@@ -9,6 +9,7 @@ import sys
 from collections.abc import Iterator
 from typing import IO, Any, NamedTuple
 
+from keras_gpuwatch.record.origins import Origin, shapes_text
 from keras_gpuwatch.store.capture.trace import (
     LEAST_STEPS,
     Card,
@@ -24,6 +25,14 @@ _STEP, _PART = "ProfilerStep#", "keras:"  # a part is a layer, the loss or the l
 _USES_GPU = "keras-gpuwatch: on a GPU"
 _BACKWARD = "autograd::engine::evaluate_function"
 _ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
+_BEFORE_2022 = {  # the categories had other names, and annotations were operators
+    "Operator": "cpu_op",
+    "Kernel": "kernel",
+    "Memcpy": "gpu_memcpy",
+    "Memset": "gpu_memset",
+    "Runtime": "cuda_runtime",
+}
+_AROUND_OPS = (_STEP, "enumerate(DataLoader)", "Optimizer.")
 _FIRST_EVENT, _EVENT = re.compile(rb'"traceEvents"\s*:\s*\['), re.compile(rb'\{\s*"ph"')
 _START = re.compile(rb'"ts": ?([\d.]+)')
 _PIECE_BYTES, _MOST_MIB = 1 << 20, 512
@@ -35,13 +44,14 @@ class _Event(NamedTuple):
     name: str
     link: int | None  # ties an op to its backward pass, or a launch to its kernel
     device: int | None
+    shape: str | None = None
 
 
 def read_chrome(stream: IO[bytes], most_bytes: int) -> Trace:
     """Read the first steps only, where all the events come to more than `most_bytes`."""
     events, until = _events(stream, most_bytes)
     trace, parts = Trace(runs_ahead=True, is_partial=until < math.inf), _Parts()
-    for span, category, name, _, _ in events:
+    for span, category, name, *_ in events:
         if category == "user_annotation" and span.start < until:
             if name.startswith(_STEP):
                 trace.markers.append(span)
@@ -53,10 +63,15 @@ def read_chrome(stream: IO[bytes], most_bytes: int) -> Trace:
             trace.used_gpu |= name == _USES_GPU
     forward, started, busy_until = _Parts(parts), [], 0.0
     scopes: dict[int | None, str] = {}
-    for span, _, name, number, _ in (event for event in events if event.category == "cpu_op"):
+    for span, _, name, number, _, shape in (
+        event for event in events if event.category == "cpu_op"
+    ):
         if span.start >= busy_until:  # and so is no part of another op
             started.append(span.start)
             busy_until = span.end
+            if name != "backward":  # the plain clock's, which knows no op
+                origin = Origin(name.removeprefix(f"{_BACKWARD}: "), shape)
+                trace.torch_calls.append(Op(*span, span.start, "", "torch", origin=origin))
         if name.startswith(_BACKWARD):
             parts.add(span, f"gradient_tape/{scopes.get(number, '')}")
         elif scope := forward.at(span.start):
@@ -67,6 +82,9 @@ def read_chrome(stream: IO[bytes], most_bytes: int) -> Trace:
     for span, scope in parts.ranges:
         inside = bisect.bisect_left(started, span.end) - bisect.bisect_left(started, span.start)
         trace.ops.append(Op(*span, span.start, f"{scope}/", "torch", stands_for=inside))
+    trace.torch_calls = [
+        call._replace(scope=f"{parts.at(call.start)}/") for call in trace.torch_calls
+    ]
     _add_kernels(trace, events, parts)
     trace.fetches = merged(trace.fetches)
     trace.ms = max(event.span.end for event in events) - events[0].span.start
@@ -91,7 +109,12 @@ def _events(stream: IO[bytes], most_bytes: int) -> tuple[list[_Event], float]:
                 more = event.get("args", {})
                 link = more.get("Sequence number", more.get("correlation"))
                 category, name = sys.intern(event.get("cat", "")), sys.intern(event["name"])
-                events.append(_Event(_span(event), category, name, link, more.get("device")))
+                category = _BEFORE_2022.get(category, category)
+                if category == "cpu_op" and name.startswith(_AROUND_OPS):
+                    category = "user_annotation"
+                sizes = more.get("Input Dims", ())
+                shape = shapes_text(size for size in sizes if all(type(n) is int for n in size))
+                events.append(_Event(_span(event), category, name, link, more.get("device"), shape))
                 if category == "user_annotation" and name.startswith(_STEP):
                     steps.append(events[-1].span.start)
         if until == math.inf and size > most_bytes and len(steps) > LEAST_STEPS:
@@ -121,11 +144,16 @@ def _add_kernels(trace: Trace, events: list[_Event], parts: "_Parts") -> None:
         busy = merged(event.span for event in on_gpu if event.device == device)
         trace.cards.append(Card(device or 0, kernels, length(busy)))
     trace.cards.sort(key=lambda card: -card.busy_ms)
-    for span, _, name, link, device in on_gpu if trace.cards else ():
+    calls = trace.torch_calls
+    for span, _, name, link, device, _ in on_gpu if trace.cards else ():
         if (device or 0) == trace.cards[0].index:
             launched = launches.get(link, span.start)
             scope = parts.at(launched)
-            trace.ops.append(Op(*span, launched, scope and f"{scope}/", name, on_gpu=True))
+            position = bisect.bisect_right(calls, launched, key=lambda call: call.start)
+            is_inside = position and launched <= calls[position - 1].end
+            origin = calls[position - 1].origin if is_inside else Origin(name[:60])
+            scope = scope and f"{scope}/"
+            trace.ops.append(Op(*span, launched, scope, name, on_gpu=True, origin=origin))
 
 
 def _span(event: Any) -> Span:

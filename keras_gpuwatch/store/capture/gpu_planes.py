@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from keras_gpuwatch.record.origins import Origin
 from keras_gpuwatch.store.capture import schema
 from keras_gpuwatch.store.capture.programs import Programs
 from keras_gpuwatch.store.capture.trace import Card, Op, Span, length, merged
@@ -12,7 +13,8 @@ from keras_gpuwatch.store.capture.trace import Card, Op, Span, length, merged
 NAME, SHOWN_NAME = "/device:GPU:", "/device:CUSTOM:GPU:"
 
 _STREAM = "Stream #"  # older TensorFlow adds lines that show the same time by op, scope and step
-_FRAMEWORK_OP = re.compile(r"([^:\s#]+):[A-Za-z]")  # "scope:Type"; a transfer's type is "_Send"
+_FRAMEWORK_OP = re.compile(r"([^:\s#]+):((?:_Fused|_Mkl|[A-Za-z])\w*)")  # and no "_Send"
+_LONGEST_NAME = 60  # of a kernel
 
 
 def find(space: Any) -> list[Any]:
@@ -48,7 +50,8 @@ def kernels(plane: Any, programs: Programs, launches: dict[int, float], until: f
             ops.append(program.named(op, instruction))
         else:
             named = _FRAMEWORK_OP.match(str(stats.get("tf_op") or stats.get("annotation")))
-            ops.append(op._replace(scope=named[1]) if named else op)
+            scope, kind = named.groups() if named else ("", name[:_LONGEST_NAME])
+            ops.append(op._replace(scope=scope, origin=Origin(kind)))
     for (program, _), graph in graphs.items():
         graph.sort()
         ops += map(program.named, graph, program.in_graph(tuple(op.type for op in graph)))

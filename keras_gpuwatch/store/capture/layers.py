@@ -4,15 +4,19 @@ import collections
 import functools
 import itertools
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from keras_gpuwatch.record.model import NO_LAYER, LayerTime, ModelParts
+from keras_gpuwatch.record.model import NO_LAYER, LayerTime, ModelParts, scaled_to
+from keras_gpuwatch.record.origins import Origin
+from keras_gpuwatch.record.places import CostlyOp
 from keras_gpuwatch.store.capture import loops
-from keras_gpuwatch.store.capture.steps import CapturedStep
-from keras_gpuwatch.store.capture.trace import Op, length
+from keras_gpuwatch.store.capture.steps import CapturedStep, compute_ms, undisturbed
+from keras_gpuwatch.store.capture.trace import Op, Trace
 
 _MAX_ROWS = 300
+_MOST_OPS, _LEAST_OP_SHARE, _OPS_LOOKED_UP = 8, 0.01, 200
 _OPTIMIZER = re.compile(
     r"(optimizer|sgd|rmsprop|n?adam(w|ax)?|ada(grad|delta|factor)|ftrl|lamb|lion|muon"
     r"|loss_scale_optimizer)(_\d+)?",
@@ -24,16 +28,17 @@ _WRAPPER = re.compile(
     r"|branch_\d+_fun|closed_call|)(_\d+)*|jit\(\w*(_step|_fn|scan)\w*\)"
 )
 _TRANSFORM = re.compile(r"(?:transpose|jvp|vmap|checkpoint|remat)\((.*)\)")
-_PLUMBING = (
-    "XLA_",
-    "StatefulPart",
-    "zeros",
-    "AddN",
-)  # a gradient tape leaves the last two unscoped
 _NUMBER = re.compile(r"_\d+$")
 
+Complete = Callable[[str, Origin], Origin]
 _Row = tuple[str, str]  # name and kind
 _UNASSIGNED, _LOSS, _METRICS = (NO_LAYER, "other"), ("loss", "loss"), ("metrics", "metrics")
+
+
+class _Timed(NamedTuple):
+    op: Op
+    ms: float
+    times: int
 
 
 class _Owner(NamedTuple):
@@ -57,39 +62,106 @@ class _Sums:
     fused_with: dict[str, float] = field(default_factory=lambda: collections.defaultdict(float))
 
 
-def layer_times(
-    steps: list[CapturedStep], batches: int, parts: ModelParts | None
-) -> tuple[LayerTime, ...]:
-    """Return the rows, costliest first, per batch. They add up to the steps' compute."""
+class Inside(NamedTuple):
+    """A step's compute by layer, and its costliest ops. Both are costliest first."""
+
+    layers: tuple[LayerTime, ...] = ()
+    ops: tuple[CostlyOp, ...] = ()
+
+
+def inside_steps(
+    steps: list[CapturedStep], trace: Trace, parts: ModelParts | None, complete: Complete
+) -> Inside:
+    """Return the figures per batch. The layers add up to the mean compute of `steps`.
+
+    Args:
+        complete: Adds what the traced program knows of the op with a scope.
+    """
+    if not steps:
+        return Inside()
+    mean_ms = sum(map(compute_ms, steps)) / len(steps) / trace.batches_per_marker
+    steps = undisturbed(steps)
+    compute = sum(map(compute_ms, steps))
     ops = [op for step in steps for op in step.ops]
-    owner = functools.cache(_Owners(ops, parts).of)
-    groups = [(number, owner(op.scope).row) for number, step in enumerate(steps) for op in step.ops]
+    owners = _Owners(ops, parts, complete)
+    timed = _timed_alike(steps, ops, owners)
+    rows = _rows(timed, owners, compute, len(steps) * trace.batches_per_marker)
+    if trace.torch_calls and not trace.cards:
+        spans = [step.span for step in steps]
+        calls = (op for op in trace.torch_calls if any(a <= op.start < b for a, b in spans))
+        in_waits = [wait for step in steps for wait in step.waits]
+        timed = [
+            _Timed(op, op.end - op.start, 1)
+            for op in calls
+            if not any(a <= op.start < b for a, b in in_waits)
+        ]
+    return Inside(scaled_to(rows, mean_ms), _costliest(timed, owners, compute, complete))
+
+
+def _timed_alike(steps: list[CapturedStep], ops: list[Op], owners: "_Owners") -> list[_Timed]:
+    """Add up the ops that differ only in when they ran."""
+    groups = [
+        (number, owners.of(op.scope, op.origin).row)
+        for number, step in enumerate(steps)
+        for op in step.ops
+    ]
     # The host's ops do not count while it waits for input, just as while a kernel runs.
     waits = [Op(*wait, wait.start, "", "", on_gpu=True) for step in steps for wait in step.waits]
     groups += [(-1, _UNASSIGNED)] * len(waits)
     alike: dict[tuple[Any, ...], list[float]] = collections.defaultdict(list)
     for op, ms in zip(ops, _shared_out(ops + waits, groups), strict=False):
         alike[op[3:]].append(ms)
+    return [_Timed(Op(0.0, 0.0, 0.0, *key), sum(ms), len(ms)) for key, ms in alike.items()]
+
+
+def _rows(
+    timed: list[_Timed], owners: "_Owners", compute: float, batches: int
+) -> tuple[LayerTime, ...]:
     rows: dict[_Row, _Sums] = collections.defaultdict(_Sums)
-    for key, times in alike.items():
-        op, ms = Op(0.0, 0.0, 0.0, *key), sum(times)
-        row, is_frozen = owner(op.scope)
-        _add(rows[row], op, ms, len(times))
+    for op, ms, times in timed:
+        row, is_frozen = owners.of(op.scope, op.origin)
+        _add(rows[row], op, ms, times)
         rows[row].frozen += ms * is_frozen
-        others = {owner(scope).row for scope in op.fused} - {row, _UNASSIGNED}
+        others = {owners.of(scope, Origin()).row for scope in op.fused} - {row, _UNASSIGNED}
         rows[row].fused += ms * bool(others)
         for name, _ in others:
             rows[row].fused_with[name] += ms
     if not rows.keys() - {_UNASSIGNED}:
         return ()
     ranked = sorted(rows, key=lambda row: -rows[row].forward - rows[row].backward)
-    compute = sum(length([step.span]) - length(step.waits) - step.between_ms for step in steps)
     kept = {row: rows[row] for row in ranked[:_MAX_ROWS] if row != _UNASSIGNED}
     assigned = sum(sums.forward + sums.backward for sums in kept.values())
     rest = rows[_UNASSIGNED]
     kept[_UNASSIGNED] = _Sums(max(compute - assigned, 0.0), host_ops=rest.kernels or rest.host_ops)
     per_batch = (_per_batch(row, sums, batches) for row, sums in kept.items())
     return tuple(sorted(per_batch, key=lambda row: -row.total_ms))
+
+
+def _costliest(
+    timed: list[_Timed], owners: "_Owners", compute: float, complete: Complete
+) -> tuple[CostlyOp, ...]:
+    """Ops of one name and shape in one part of the model count together."""
+    totals: dict[tuple[Origin, _Row], float] = collections.defaultdict(float)
+    scopes: dict[tuple[Origin, _Row], str] = {}
+    named = sorted((alike for alike in timed if alike.op.origin.name), key=lambda alike: -alike.ms)
+    for rank, (op, ms, _) in enumerate(named):
+        origin = complete(op.scope, op.origin) if rank < _OPS_LOOKED_UP else op.origin
+        key = origin, owners.of(op.scope, op.origin).row
+        totals[key] += ms
+        scopes.setdefault(key, op.scope)
+    ranked = sorted(totals.items(), key=lambda item: -item[1])[:_MOST_OPS]
+    return tuple(
+        CostlyOp(
+            origin.name,
+            origin.shape,
+            share=min(ms / compute, 1.0),
+            owner=None if row == _UNASSIGNED else row[0],
+            scope=scopes[origin, row].strip("/") or None,
+            place=origin.place,
+        )
+        for (origin, row), ms in ranked
+        if ms > _LEAST_OP_SHARE * compute > 0
+    )
 
 
 def _add(sums: _Sums, op: Op, ms: float, times: int) -> None:
@@ -165,7 +237,8 @@ def _path(scope: str) -> list[str]:
 class _Owners:
     """Without `parts`, the model is the scope that holds most ops in scopes of their own."""
 
-    def __init__(self, ops: list[Op], parts: ModelParts | None) -> None:
+    def __init__(self, ops: list[Op], parts: ModelParts | None, complete: Complete) -> None:
+        self._complete, self.of = complete, functools.cache(self._of)
         scopes = collections.Counter(op.scope for op in ops)
         roots: collections.Counter[str] = collections.Counter()
         for scope, count in scopes.items():
@@ -174,14 +247,12 @@ class _Owners:
         self._parts, self._frozen = parts, set(parts.frozen if parts else ())
         self._has_model_scope = not any(scope.startswith("jit(") for scope in scopes)
         self._model = roots.most_common(1)[0][0] if roots else None
-        # In Keras's own step, all that is left outside these scopes is the metrics.
-        self._is_stock = parts.stock_step if parts else any("compile_loss" in s for s in scopes)
 
-    def of(self, scope: str) -> _Owner:
+    def _of(self, scope: str, origin: Origin) -> _Owner:
         path = _path(scope)
-        return (self._layer(path) if path else None) or _Owner(self._other(scope, path))
+        return (self._layer(path) if path else None) or _Owner(self._other(scope, path, origin))
 
-    def _other(self, scope: str, path: list[str]) -> _Row:
+    def _other(self, scope: str, path: list[str], origin: Origin) -> _Row:
         parts = self._parts
         if path and (special := self._special(path[0])):
             return special
@@ -189,10 +260,8 @@ class _Owners:
             return _LOSS
         if path and parts and path[0] == parts.optimizer:
             return "optimizer", "optimizer"
-        in_model = "jvp(" in scope or _is_backward(scope) or path[:1] == [self._model]
-        is_plumbing = not scope or "[" in scope or scope.startswith(_PLUMBING)
-        in_metrics = self._is_stock and not in_model and (not is_plumbing or "/" in scope)
-        return _METRICS if in_metrics else _UNASSIGNED
+        # Keras gives metrics no scope, so only the stack on which an op was traced tells.
+        return _METRICS if self._complete(scope, origin).in_metric else _UNASSIGNED
 
     def _layer(self, path: list[str]) -> _Owner | None:
         parts = self._parts

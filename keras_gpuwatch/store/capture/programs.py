@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from keras_gpuwatch.record.origins import Origin, shapes_text, traced_at
 from keras_gpuwatch.store.capture import schema
 from keras_gpuwatch.store.capture.trace import Op
 
@@ -33,10 +34,11 @@ class Program:
         }
         self.scope, self.fused = functools.cache(self._scope), functools.cache(self._fused)
         self.in_graph = functools.cache(self._in_graph)
+        self.origin = functools.cache(self._origin)
 
     def named(self, op: Op, name: str) -> Op:
         """Return `op` with the scopes of the instruction of that name."""
-        return op._replace(scope=self.scope(name), fused=self.fused(name))
+        return op._replace(scope=self.scope(name), fused=self.fused(name), origin=self.origin(name))
 
     def only_calls_others(self, name: str) -> bool:
         return name in self._by_name and self._by_name[name].opcode in _CONTAINERS
@@ -46,6 +48,31 @@ class Program:
         calls = instruction.calls if instruction.opcode == "fusion" else ()
         inner = (one for called in calls for one in self._computations.get(called, ()))
         return [instruction, *(one for one in inner if one.opcode not in _FREE)]
+
+    def _origin(self, name: str) -> Origin:
+        """A fused op is called after its convolution or product, if it has one."""
+        if (instruction := self._by_name.get(name)) is None:
+            return Origin(_family(name))
+        parts = self._parts(instruction)
+        heavy = next((part for part in parts if part.opcode in _HEAVY), None)
+        main = instruction if heavy is None else heavy
+        tensors = [self._by_name[operand] for operand in self._operands(main)] or [main]
+        origin = Origin(
+            _family(name) if heavy is None else heavy.opcode,
+            shapes_text(tensor.shape.lengths for tensor in tensors),
+        )
+        frame_id = next(filter(None, (part.source.frame_id for part in (main, *parts))), 0)
+        return traced_at(origin, self._stack(frame_id))
+
+    def _stack(self, frame_id: int) -> Iterator[tuple[str, int, str]]:
+        stacks = self._module.stacks
+        for _ in stacks.frames:  # so that a damaged file cannot lead round in a circle
+            if not 0 < frame_id <= len(stacks.frames):
+                return
+            frame = stacks.frames[frame_id - 1]
+            at = stacks.places[frame.place_id - 1]
+            yield stacks.files[at.file_id - 1], at.line, stacks.functions[at.function_id - 1]
+            frame_id = frame.caller_id
 
     def _fused(self, name: str) -> tuple[str, ...]:
         parts = self._parts(self._by_name[name])[1:] if name in self._by_name else ()

@@ -5,8 +5,9 @@ import itertools
 import statistics
 from typing import NamedTuple
 
-from keras_gpuwatch.store.capture.trace import Op, Span, Trace, merged
+from keras_gpuwatch.store.capture.trace import Op, Span, Trace, length, merged
 
+_DISTURBED = 1.5  # times the usual step
 _BREAK_MS = 20.0  # a longer gap lies between epochs, unless most steps or gaps are as long
 
 
@@ -46,6 +47,16 @@ def find_steps(trace: Trace) -> list[CapturedStep]:
 def typical(steps: list[CapturedStep]) -> list[CapturedStep]:
     """The first step is left out: the input got ahead while the profiler started."""
     return steps[1:] or steps
+
+
+def compute_ms(step: CapturedStep) -> float:
+    return length([step.span]) - length(step.waits) - step.between_ms
+
+
+def undisturbed(steps: list[CapturedStep]) -> list[CapturedStep]:
+    """Leave out steps that took far longer than the usual one: any pause falls in some op."""
+    usual_ms = statistics.median_low(map(compute_ms, steps)) if steps else 0.0
+    return [step for step in steps if compute_ms(step) <= _DISTURBED * usual_ms] or steps
 
 
 def _within(spans: list[Span], window: Span) -> list[Span]:

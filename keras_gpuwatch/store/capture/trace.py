@@ -4,7 +4,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-LEAST_STEPS = 2  # to read of a large capture, as the first is not typical
+from keras_gpuwatch.record.origins import Origin
+
+LEAST_STEPS = 3  # to read of a large capture: the first is not typical, and one may be disturbed
 
 
 class CaptureError(ValueError):
@@ -34,6 +36,7 @@ class Op(NamedTuple):
     stands_for: int = 1  # how many ops: on torch, one `Op` is a layer's whole call
     fused: tuple[str, ...] = ()  # the scopes of the other work that was compiled into it
     turn: int = 0  # of the loop that it ran in, where the capture tells
+    origin: Origin = Origin()
 
 
 @dataclass(frozen=True)
@@ -61,6 +64,7 @@ class Trace:
     markers: list[Span] = field(default_factory=list)  # the host's side of each step
     fetches: list[Span] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
+    torch_calls: list[Op] = field(default_factory=list)  # its own ops, where `ops` are whole layers
     input: InputEvents = field(default_factory=InputEvents)
     batches_per_marker: int = 1
     runs_ahead: bool = False  # whether the host may leave a step before its ops have run

@@ -7,6 +7,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from keras_gpuwatch.record.origins import Origin
 from keras_gpuwatch.store.capture import gpu_planes, loops, schema
 from keras_gpuwatch.store.capture.programs import Programs
 from keras_gpuwatch.store.capture.trace import (
@@ -129,7 +130,8 @@ class _Host:
                 if name.startswith("Iterator::") or (in_input and name in ops):
                     self._add_input(name, start, end, raw)
                 elif name in work and not trace.runs_ahead:
-                    trace.ops.append(Op(start, end, start, work[name][0], work[name][1]))
+                    scope, kind = work[name]
+                    trace.ops.append(Op(start, end, start, scope, kind, origin=Origin(kind)))
                 elif not in_input:
                     self._add(ops[name][1] if name in ops else name, Span(start, end), raw)
         trace.fetches = merged([*self._fetches[True], *self._fetches[False]])
@@ -155,7 +157,7 @@ class _Host:
             module, name = str(stats.get("hlo_module")), str(stats["hlo_op"])
             program = self._programs.named(module, stats.get("program_id", 0))
             if not program.only_calls_others(name):
-                op = Op(*span, span.start, program.scope(name), name, fused=program.fused(name))
+                op = program.named(Op(*span, span.start, "", name), name)
                 self._runs[module, stats["run_id"]].append(op)
         elif fetch := _FETCH.fullmatch(name):
             self._fetches[bool(fetch[1])].append(span)
@@ -253,4 +255,4 @@ def _until_its_end(op: Op, ends: list[_End]) -> Op:
     """A compiled op's event may only start its work on the thread pool."""
     position = bisect.bisect_left(ends, (op.start,))
     end = max(op.end, ends[position][1]) if position < len(ends) else op.end
-    return Op(op.start, end, op.launched, op.scope, "XLA", fused=op.fused)
+    return op._replace(end=end, type="XLA")
