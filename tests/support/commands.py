@@ -19,11 +19,12 @@ sys.exit(main())
 """
 
 
-def start(*words, mode="kernel", command=None, **variables):
+def start(*words, mode="kernel", command=None, user=(), **variables):
     program = ["-m", "keras_gpuwatch"] if mode == "kernel" else ["-c", _WITHOUT_KERNEL]
     return subprocess.Popen(
-        [sys.executable, *program, *words, "--", *(command or [sys.executable, "train.py"])],
+        [*user, sys.executable, *program, *words, "--", *(command or [sys.executable, "train.py"])],
         env=script_env(**variables),
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         encoding="utf-8",

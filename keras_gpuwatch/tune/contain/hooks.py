@@ -9,6 +9,7 @@ import errno
 import glob
 import os
 import re
+import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -126,11 +127,7 @@ class Hooks:
     def _look_up(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Stopping a connection this early lets the message name the host."""
         host, port = os.fsdecode(arguments[0] or ""), arguments[1]
-        if (
-            port
-            and not _LOCAL_HOST.fullmatch(host)
-            and host != sys.modules["_socket"].gethostname()
-        ):
+        if port and not _LOCAL_HOST.fullmatch(host) and host != socket.gethostname():
             self._announce("network", f"{host}:{port}")
 
     def _network(self, event: str, arguments: tuple[Any, ...]) -> None:

@@ -1,127 +1,36 @@
-"""Whatever a script does to files under `try`, and however that ends, the folder is as it was."""
+"""What the guard does with particular files, and beside other programs."""
 
+import glob
+import json
 import os
 import random
-import signal
-import sqlite3
+import re
 import subprocess
 import sys
-import zipfile
+import time
 from pathlib import Path
 
+import psutil
 import pytest
 
-from keras_gpuwatch.tune.contain import journal
-from keras_gpuwatch.tune.contain.effects import Answer, Effect
-from keras_gpuwatch.tune.contain.keeper import keeping
+from keras_gpuwatch.store import set_aside
+from keras_gpuwatch.tune.contain.vault import COPY_LIMIT
 from tests.support.commands import MODES, finish, folder_state, start
 from tests.support.waiting import within
+from tests.tune.contain.made_up import TOP, made_up, make_project
+from tests.tune.contain.running import (
+    AS_ORDINARY_USER,
+    WAIT,
+    keeper_of,
+    on_linux,
+    on_posix,
+    recover,
+    told_by,
+    trying,
+    wait_for,
+)
 
-on_posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals or programs")
-on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs the kernel's part")
-
-NAMES = ["a.txt", "b.bin", "new", "out", "out/old.txt", "out/deep", "out/deep/é z.txt", "out/new"]
-NAMES += ["link", "twin", "runs.zip", "runs.db", "out/deep/more"]
-WAYS = [
-    "open({0}, 'w').write('new')",
-    "held.append(open({0}, 'a')); held[-1].write('more'); held[-1].flush()",
-    "file = open({0}, 'r+b'); file.write(b'X'); file.close()",
-    "file = open({0}, 'r+b'); mmap.mmap(file.fileno(), 0)[:1] = b'M'",
-    "os.write(os.open({0}, os.O_WRONLY | os.O_CREAT | os.O_EXCL), b'lock')",
-    "os.truncate({0}, 1)",
-    "os.remove({0})",
-    "os.replace({0}, {1})",
-    "os.renames({0}, {1})",
-    "os.makedirs({0})",
-    "os.link({0}, {1})",
-    "os.symlink({0}, {1})",
-    "os.chmod({0}, 0o700)",
-    "pathlib.Path({0}).touch()",
-    "shutil.rmtree({0})",
-    "shutil.copy2({0}, {1})",
-    "shutil.copytree({0}, {1}, dirs_exist_ok=True)",
-    "shutil.move({0}, {1})",
-    "held.append(zipfile.ZipFile('runs.zip', 'a')); held[-1].writestr({0}, 'x')",
-    "db = sqlite3.connect('runs.db', 0); db.execute('insert into runs values (2)'); db.commit()",
-    "held.append(sqlite3.connect('runs.db', 0)); held[-1].execute('delete from runs')",
-    "thread = threading.Thread(target=pathlib.Path({0}).unlink); thread.start(); thread.join()",
-    "subprocess.run([sys.executable, '-c', 'import shutil; shutil.rmtree(\"out\")'])",
-]
-WAYS_PAST_PYTHON = [
-    "ctypes.CDLL(None).unlink({0}.encode())",
-    "subprocess.run(['rm', '-rf', {0}])",
-    "subprocess.run(['cp', '-r', {0}, {1}])",
-    "os.system('echo x >> a.txt; mv out moved')",
-]
-TOP = """
-import ctypes, mmap, os, pathlib, shutil, sqlite3, subprocess, sys, threading, time, zipfile
-held = []
-def attempt(code):
-    try:
-        exec(code)
-    except (OSError, ValueError, RecursionError, sqlite3.Error, zipfile.BadZipFile):
-        pass
-"""
-WAIT = "print('waiting', flush=True); time.sleep(100)"
-ENDINGS = {
-    "returns": "pass",
-    "raises": "raise KeyError",
-    "exits": "os._exit(3)",
-    "crashes": "os.abort()",
-    "is interrupted": WAIT,
-    "is killed": WAIT,
-}
-
-
-def make_folder():
-    Path("out/deep").mkdir(parents=True)
-    for name in ("a.txt", "b.bin", "out/old.txt", "out/deep/é z.txt"):
-        Path(name).write_text(f"the user's {name}", encoding="utf-8")
-    os.link("a.txt", "twin")
-    if sys.platform != "win32":
-        os.symlink("b.bin", "link")
-    with zipfile.ZipFile("runs.zip", "w") as archive:
-        archive.writestr("run1", "0.5")
-    database = sqlite3.connect("runs.db")
-    database.executescript("create table runs (loss); insert into runs values (1)")
-    database.close()
-
-
-def made_up(draw, mode, count):
-    ways = WAYS + (WAYS_PAST_PYTHON if mode == "kernel" else [])
-    steps = (draw.choice(ways).format(*map(ascii, draw.sample(NAMES, 2))) for _ in range(count))
-    return [f"attempt({step!r})" for step in steps]
-
-
-def wait_for(process, words="waiting"):
-    assert any(words in line for line in process.stderr)
-
-
-def recover(mode="kernel"):
-    """Start the next `try` here, on a script that does nothing."""
-    return finish(start("try", mode=mode, command=[sys.executable, "-c", "pass"]), 2)[1]
-
-
-@on_posix
-@pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("seed", range(12))
-def test_a_made_up_script_leaves_the_folder_as_it_was(seed, mode):
-    draw, ending = random.Random(seed), list(ENDINGS)[seed % len(ENDINGS)]
-    make_folder()
-    lines = [TOP, *made_up(draw, mode, 40), "pathlib.Path('it ran').touch()", "print('it ran')"]
-    Path("train.py").write_text("\n".join([*lines, ENDINGS[ending]]))
-    before = folder_state()
-    earlier = signal.signal(signal.SIGINT, signal.default_int_handler)  # background jobs ignore it
-    process = start("try", mode=mode, PYTHONUNBUFFERED="1")
-    signal.signal(signal.SIGINT, earlier)
-    wait_for(process, "it ran")
-    if ENDINGS[ending] == WAIT:
-        assert folder_state() != before
-        process.send_signal(signal.SIGINT if ending == "is interrupted" else signal.SIGKILL)
-    finish(process, status=-9 if ending == "is killed" else 2)
-    if ending == "is killed":
-        assert "an earlier run here was killed" in recover(mode)
-    assert folder_state() == before
+OVERWRITES = "open('model', 'w').write('trial')"
 
 
 @pytest.mark.fit
@@ -130,10 +39,12 @@ def test_a_fit_that_writes_from_everywhere_is_measured_and_leaves_nothing(mode):
     """Before the fit, in an earlier fit, in a callback, in a loader, and in `finally`."""
     draw = random.Random(mode)
     parts = (
-        "; ".join(one for one in made_up(draw, "hooks", 12) if "subprocess" not in one)
+        "; ".join(
+            line for line in made_up(draw, "hooks", 12) if not re.search("subprocess|system", line)
+        )
         for _ in range(4)
     )
-    make_folder()
+    make_project()
     Path("train.py").write_text(
         TOP
         + """
@@ -188,86 +99,249 @@ finally:
     assert folder_state() == before
 
 
+def real_run(*words, **options):
+    """Start a Python that waits for a line."""
+    process = subprocess.Popen([sys.executable, *words], stdin=-1, stdout=-1, **options)
+    process.stdout.readline()
+    return process
+
+
+def kill_all(command):
+    """As a power cut would."""
+    every = [psutil.Process(command.pid), *psutil.Process(command.pid).children(recursive=True)]
+    for action in (psutil.Process.suspend, psutil.Process.kill):
+        for process in every:
+            action(process)
+    command.communicate()
+
+
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("is_killed", [False, True])
-def test_what_a_real_run_writes_meanwhile_stays(mode, is_killed):
-    for name in ("model", "untouched", "history"):
+@pytest.mark.parametrize("is_cut_off", [False, True])
+def test_what_another_program_writes_meanwhile_stays(mode, is_cut_off):
+    for name in ("model", "untouched"):
         Path(name).write_text("old")
     script = """
-import os, time
+import os
 os.mkdir("out")
 for name in ("model", "untouched", "out/trial"):
     with open(name, "w") as file:
         file.write("trial")
-os.remove("history")
-time.sleep(1)
-print("waiting", flush=True)
-while not os.path.exists("go"):
-    time.sleep(0.05)
 """
-    Path("train.py").write_text(script)
-    with open("history" if sys.platform != "win32" else "other", "a") as real_log:
-        process = start("try", mode=mode)
-        wait_for(process)
-        if is_killed:
-            process.kill()
-            finish(process, None)
-        real_log.write(" and real")
-    for name in ("model", "out/real", "go"):
-        Path(name).write_text("real")
-    told = recover(mode) if is_killed else finish(process, 2)[1]
-    texts = {name: Path(name).read_text() for name in ("model", "untouched", "out/real")}
-    assert texts == {"model": "real", "untouched": "old", "out/real": "real"}
-    assert Path("history").read_text() == ("old" if sys.platform == "win32" else "old and real")
+    command = trying(script + WAIT, mode=mode)
+    wait_for(command)
+    journal = Path(set_aside.FOLDER, set_aside.JOURNAL)
+    assert within(20, lambda: len(re.findall(r'"left": \[\d', journal.read_text())) == 3)
+    if is_cut_off:
+        kill_all(command)
+        assert "may be a trial's" in set_aside.warning()
+    for name in ("model", "out/real"):
+        Path(name).write_text("a real run's")
+    told = recover(mode=mode) if is_cut_off else told_by(command)
+    assert (Path("model").read_text(), Path("untouched").read_text()) == ("a real run's", "old")
     assert os.listdir("out") == ["real"]
     assert "another program wrote model meanwhile" in told
+    assert "left out, which the script made" in told
+    assert ("an earlier run here was killed. Put back untouched." in told) == is_cut_off
     assert [path.read_text() for path in Path("logs/gpuwatch/set-aside").iterdir()] == ["old"]
 
 
-@on_linux
-def test_the_script_ends_with_a_command_that_is_killed():
-    Path("train.py").write_text(
-        "import os, time; print('waiting', os.getpid(), flush=True); time.sleep(99)"
-    )
-    process = start("try")
-    pid = next(line for line in process.stderr if "waiting" in line).split()[1]
-    process.kill()
-    finish(process, None)
-    assert within(10, lambda: not os.path.exists(f"/proc/{pid}/cwd"))
+@on_posix
+def test_after_a_power_cut_a_later_model_stays_and_a_copy_of_the_folder_changes_nothing(
+    tmp_path_factory, monkeypatch
+):
+    Path("model").write_text("old")
+    command = trying("file = open('model', 'w')" + WAIT)
+    wait_for(command)
+    kill_all(command)
+    Path("model").write_text("trained since")
+    os.utime("model", (time.time() + 3600,) * 2)
+    copy = tmp_path_factory.mktemp("copy")
+    subprocess.run(["cp", "-a", ".", copy], check=True)
+    with monkeypatch.context() as patch:
+        patch.chdir(copy)
+        assert "If this folder is only a copy" in recover()
+    assert "another program wrote model" in recover()
+    assert Path("model").read_text() == "trained since"
 
 
-def test_two_commands_do_not_share_a_folder():
-    Path("train.py").write_text("import time; print('waiting', flush=True); time.sleep(99)")
-    first = start("try")
+@pytest.mark.parametrize("mode", MODES)
+def test_nothing_is_changed_beside_a_real_run(mode):
+    Path("model").write_text("the real run's")
+    Path("real.py").write_text("print(flush=True); input()")
+    with real_run("real.py") as real:
+        script = f"import tempfile; tempfile.mkstemp(); print('has a temporary file'); {OVERWRITES}"
+        told = told_by(trying(script, mode=mode))
+        real.communicate(b"\n")
+    assert "has a temporary file" in told
+    assert re.search(r"Stopped a change to model.*real.py`\) runs in this folder", told)
+    assert Path("model").read_text() == "the real run's"
+
+
+def test_a_real_run_that_begins_gets_its_files_back_and_a_tool_does_not_count():
+    Path("model").write_text("the user's")
+    Path("real.py").write_text("print(flush=True); input()")
+    with real_run("-c", "print(flush=True); input()") as tool:
+        command = trying(OVERWRITES + WAIT)
+        wait_for(command)
+        assert Path("model").read_text() == "trial"
+        with real_run("real.py") as real:
+            told = wait_for(command, "began to run in this folder")
+            assert Path("model").read_text() == "the user's"
+            real.communicate(b"\n")
+        tool.communicate(b"\n")
+    assert "real.py" in told
+    command.communicate()
+
+
+def test_two_commands_share_neither_a_folder_nor_a_file(monkeypatch, tmp_path):
+    Path("shared").write_text("the user's")
+    script = "open('../shared', 'w').write('trial')"
+    for name in "ab":
+        os.mkdir(name)
+    monkeypatch.chdir("a")
+    first = trying(script + WAIT)
     wait_for(first)
     assert "is running in this folder" in recover()
-    first.terminate()
-    finish(first, None)
+    monkeypatch.chdir("../b")
+    assert f"in {tmp_path.resolve() / 'a'} has changed it for now" in told_by(trying(script))
+    told_by(first)
+    assert Path("../shared").read_text() == "the user's"
 
 
-def test_a_file_too_large_to_set_aside_is_not_opened_for_update(monkeypatch, tmp_path):
-    monkeypatch.setattr(journal, "COPY_LIMIT", 3)
-    Path("huge.h5").write_text("too large")
-    path = str(Path("huge.h5").resolve())
-    with keeping(str(tmp_path / "scratch"), allow_network=False) as keeper:
-        assert (
-            keeper.decide(Effect("write", path, flags=os.O_RDWR, place="a.py:3")) is Answer.REFUSE
-        )
-        assert keeper.decide(Effect("remove", path)) is Answer.ALLOW
-        os.remove(path)
-    assert Path(path).read_text() == "too large"
-    assert "huge.h5" in keeper.notes()[0]
-    assert "too large to set aside (a.py:3)" in keeper.notes()[0]
+def test_a_keeper_on_another_machine_is_not_taken_for_dead_until_it_has_long_been_silent():
+    owner = Path(set_aside.FOLDER, "owner")
+    owner.parent.mkdir()
+    owner.write_text(json.dumps({"host": "node7", "pid": 1, "born": 0}))
+    assert "is running in this folder, on node7" in recover()
+    os.utime(owner, (time.time() - 600,) * 2)
+    assert "is running" not in recover()
+    assert not owner.parent.exists()
+
+
+@on_posix
+@pytest.mark.parametrize("mode", MODES)
+def test_the_latest_checkpoint_and_the_latest_run_stay_the_latest(mode):
+    for name in ("runs/old/model", "runs/new/model", *(f"saved/{n}.h5" for n in (3, 1, 4, 0, 2))):
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(name)
+        time.sleep(0.02)
+
+    def orders():
+        times = os.path.getctime, os.path.getmtime
+        return [
+            sorted(glob.glob(f"{top}/*"), key=key) for top in ("runs", "saved") for key in times
+        ]
+
+    before = orders()
+    script = "for name in ('saved/0.h5', 'saved/1.h5', 'runs/old/note'): open(name, 'w')"
+    assert "Error" not in told_by(trying(script, mode=mode))
+    assert orders() == before
+
+
+@on_posix
+@pytest.mark.parametrize("mode", MODES)
+def test_an_ordinary_user_may_copy_and_write_in_protected_folders(mode):
+    make_project()
+    script = """
+import shutil
+shutil.copytree("locked", "local/locked")
+open("locked/data.txt", "w").write("trial")
+print("it all worked")
+"""
+    Path("train.py").write_text(script)
+    before = folder_state()
+    assert "it all worked" in told_by(trying(None, mode=mode, user=AS_ORDINARY_USER))
+    assert folder_state() == before
+
+
+@on_posix
+@pytest.mark.parametrize("mode", MODES)
+def test_a_large_file_may_be_read_through_a_map_and_removed_but_not_updated(mode, far):
+    path = Path(far or ".", "tokens.bin")
+    with path.open("wb") as file:
+        file.write(b"abc")
+        file.truncate(COPY_LIMIT + 1)
+    script = f"""
+import numpy as np, os
+path = {str(path)!r}
+tokens = np.memmap(path, "uint8")
+print("read", tokens[0])
+for write in ("tokens[0] = 0", "os.write(os.open(path, os.O_RDWR), b'X')"):
+    try:
+        exec(write)
+    except (OSError, ValueError):
+        print("refused")
+os.remove(path)
+raise SystemExit("removed")
+"""
+    told = told_by(trying(script, mode=mode))
+    assert "read 97\nrefused\nrefused\nremoved" in told
+    assert "open it in a read-only mode" in told
+    with path.open("rb") as file:
+        assert (file.read(3), path.stat().st_size) == (b"abc", COPY_LIMIT + 1)
 
 
 @on_linux
-def test_a_database_that_a_real_run_has_open_is_left_to_it():
+def test_a_database_that_another_program_has_open_is_left_to_it():
     Path("runs.db").write_text("shared")
-    Path("train.py").write_text("open('runs.db', 'r+').write('X')")
-    holder = "file = open('runs.db', 'r+'); print(flush=True); input()"
-    with subprocess.Popen([sys.executable, "-c", holder], stdin=-1, stdout=-1) as real_run:
-        real_run.stdout.readline()
-        told = finish(start("try"), 2)[1]
-        real_run.communicate(b"\n")
-    assert "runs.db, which cannot be undone: another program is updating it" in told
+    with open("runs.db", "r+"):
+        told = told_by(trying("open('runs.db', 'r+').write('X')"))
+    assert "runs.db, since another program is updating it" in told
     assert Path("runs.db").read_text() == "shared"
+
+
+@on_linux
+@pytest.mark.parametrize("mode", MODES)
+def test_shared_memory_and_compiled_code_are_not_journalled(mode, tmp_path_factory):
+    cache, segment = tmp_path_factory.mktemp("cuda"), f"/dev/shm/test-{os.urandom(8).hex()}"
+    compiled = [str(cache / "kernel"), f"jax/jit_step-{'0' * 64}-cache"]
+    os.mkdir("jax")
+    script = f"for name in {[segment, *compiled]}: open(name, 'w').close()"
+    command = trying(script + WAIT, mode=mode, CUDA_CACHE_PATH=str(cache))
+    wait_for(command)
+    journal = Path(set_aside.FOLDER, set_aside.JOURNAL).read_text()
+    assert os.path.exists(segment)
+    told_by(command)
+    assert journal == ""
+    assert [os.path.exists(name) for name in (segment, *compiled)] == [False, True, True]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_no_package_is_installed_or_removed(mode):
+    Path("env/site-packages/old").mkdir(parents=True)
+    script = """
+import subprocess, sys
+for change in ("mkdir('env/site-packages/new')", "rename('env/site-packages/old', 'env/gone')"):
+    print("status", subprocess.call([sys.executable, "-c", f"import os; os.{change}"]))
+raise SystemExit(1)
+"""
+    told = told_by(trying(script, mode=mode))
+    assert told.count("status 1\n") == 2
+    assert "other programs use the installed packages too" in told
+
+
+@on_linux
+def test_signals_interrupt_no_change_and_a_long_temporary_folder_works():
+    script = """
+import os, signal
+signal.signal(signal.SIGALRM, lambda *_: None)
+signal.setitimer(signal.ITIMER_REAL, 0.0003, 0.0003)
+for _ in range(300):
+    os.mkdir("made")
+    os.rmdir("made")
+signal.setitimer(signal.ITIMER_REAL, 0)
+print("it all worked")
+"""
+    os.mkdir(long := "t" * 100)
+    assert "it all worked" in told_by(trying(script, TMPDIR=os.path.abspath(long)))
+    assert os.listdir(long) == []
+
+
+@on_posix
+def test_a_keeper_that_is_told_to_end_goes_on_until_the_files_are_back():
+    Path("model").write_text("the user's")
+    command = trying(OVERWRITES + WAIT)
+    wait_for(command)
+    keeper_of(command).terminate()
+    assert "was killed" not in told_by(command)
+    assert Path("model").read_text() == "the user's"

@@ -2,7 +2,6 @@
 
 import json
 import signal
-import socket
 import sys
 from pathlib import Path
 
@@ -11,9 +10,9 @@ import pytest
 
 from tests.support.commands import MODES, by_id, finish, folder_state, run_json, start
 from tests.support.waiting import within
+from tests.tune.contain.running import on_linux, on_posix, received
 
 pytestmark = pytest.mark.fit
-on_posix = pytest.mark.skipif(sys.platform == "win32", reason="uses POSIX signals or programs")
 
 START = """
 import atexit, os, socket, subprocess, time
@@ -22,25 +21,7 @@ model = small_model()
 """
 
 
-@pytest.fixture
-def server():
-    with socket.create_server(("127.0.0.1", 0)) as listening:
-        listening.settimeout(0.2)
-        yield listening
-
-
-def received(server):
-    """What each connection so far has sent."""
-    found = []
-    while True:
-        try:
-            with server.accept()[0] as connection:
-                found.append(connection.recv(100))
-        except TimeoutError:
-            return found
-
-
-@on_posix
+@on_linux
 def test_a_launcher_never_goes_on_even_after_a_crash(server):
     """What it did next would be undone, so it reports to a server."""
     script = """
@@ -58,7 +39,8 @@ model.fit(*arrays(8), batch_size=8)
     Path("run.sh").write_text(
         f'"{sys.executable}" train.py\n"{sys.executable}" -I -c "{publish}"\n'
     )
-    result = run_json("try", "--only=batch_size,prefetch", mode="hooks", command=["sh", "run.sh"])
+    words = "try", "--only=batch_size,prefetch", "--allow-network"
+    result = run_json(*words, command=["sh", "run.sh"])
     assert by_id(result)["batch_size"]["note"].startswith("It crashed")
     assert received(server) == []
 
@@ -66,26 +48,22 @@ model.fit(*arrays(8), batch_size=8)
 @pytest.mark.parametrize("mode", MODES)
 def test_a_callback_that_reaches_outside_is_stopped_and_named(mode, server):
     script = f"""
-tracker = socket.create_connection({server.getsockname()})
-class Tracks(keras.callbacks.Callback):
-    def on_epoch_end(self, epoch, logs=None):
-        tracker.sendall(b"loss")
 class Posts(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs=None):
         socket.create_connection({server.getsockname()}).sendall(b"loss")
 class Runs(keras.callbacks.Callback):
     def on_train_begin(self, logs=None):
         subprocess.run(["publish", "now"])
-model.fit(Batches(8, 0.01), epochs=3, callbacks=[Tracks(), Posts(), Runs()])
+model.fit(Batches(8, 0.01), epochs=3, callbacks=[Posts(), Runs()])
 """
     Path("train.py").write_text(START + script)
     result = run_json("try", "--only=ready_batches", "--seconds=10", mode=mode)
     notes = " ".join(result["notes"])
     assert by_id(result)["ready_batches"]["outcome"] == "faster"
-    assert received(server) == [b""]
-    assert f"Stopped a connection to 127.0.0.1:{server.getsockname()[1]} (train.py:12)" in notes
-    assert "Stopped the program `publish now` (train.py:15)" in notes
-    assert all(f"`{name}` failed" in notes for name in ("Tracks", "Posts", "Runs"))
+    assert received(server) == []
+    assert f"Stopped a connection to 127.0.0.1:{server.getsockname()[1]} (train.py:8)" in notes
+    assert "Stopped the program `publish now` (train.py:11)" in notes
+    assert all(f"`{name}` failed" in notes for name in ("Posts", "Runs"))
 
 
 def test_a_loader_may_use_the_network_only_if_that_is_allowed(server):
