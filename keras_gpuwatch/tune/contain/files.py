@@ -127,7 +127,7 @@ class Files:
         self._admit(destination)
         journal = self.journal
         if action == "claim":
-            journal.claim(path)
+            journal.claim(path, writes_in_place=bool(effect.flags))
         elif action == "rename":
             self._before_renaming(path, destination)
         elif action == "link":

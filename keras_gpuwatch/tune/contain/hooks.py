@@ -101,7 +101,7 @@ class Hooks:
         sys.addaudithook(hook)
         if watch_files:
             handlers["socket.bind"] = self._bind
-            announce_native_writes(self._announce)
+            announce_native_writes(self.announce)
         after_import("numpy", self._map_large_files_read_only)
 
     def _file(self, event: str, arguments: tuple[Any, ...]) -> None:
@@ -116,26 +116,26 @@ class Hooks:
             name = os.fsdecode(arguments[0]).removeprefix("file:").partition("?")
             if name[0] in ("", ":memory:") or "mode=ro" in name[2] or "mode=memory" in name[2]:
                 return
-            self._announce("write", name[0], flags=os.O_RDWR | os.O_CREAT)
+            self.announce("write", name[0], flags=os.O_RDWR | os.O_CREAT)
             paths = [glob.escape(os.path.abspath(name[0])) + "-[jsw][oha][uml]*"]
-        self._announce(action, paths[0], paths[-1], flags)
+        self.announce(action, paths[0], paths[-1], flags)
 
     def _bind(self, event: str, arguments: tuple[Any, ...]) -> None:
         if _is_path(arguments[1]):
-            self._announce("create", os.fsdecode(arguments[1]))
+            self.announce("create", os.fsdecode(arguments[1]))
 
     def _look_up(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Stopping a connection this early lets the message name the host."""
         host, port = os.fsdecode(arguments[0] or ""), arguments[1]
         if port and not _LOCAL_HOST.fullmatch(host) and host != socket.gethostname():
-            self._announce("network", f"{host}:{port}")
+            self.announce("network", f"{host}:{port}")
 
     def _network(self, event: str, arguments: tuple[Any, ...]) -> None:
         address = arguments[1]
         if isinstance(address, tuple):
-            self._announce("network", f"{address[0]}:{address[1]}")
+            self.announce("network", f"{address[0]}:{address[1]}")
         elif _is_path(address):
-            self._announce("network", os.path.abspath(os.fsdecode(address)))
+            self.announce("network", os.path.abspath(os.fsdecode(address)))
 
     def _program(self, event: str, arguments: tuple[Any, ...]) -> None:
         command_at, environment_at = _PROGRAM_EVENTS[event]
@@ -145,7 +145,7 @@ class Hooks:
         if self._watch_files and _guards_itself(words, environment):
             return
         if self.ask is not None and not _is_a_librarys_own_errand():
-            self._announce("program", " ".join(words))
+            self.announce("program", " ".join(words))
 
     def _map_large_files_read_only(self, numpy: Any) -> None:
         """`np.memmap` opens for update by default, though most scripts only read through it."""
@@ -164,7 +164,8 @@ class Hooks:
 
         numpy.memmap.__new__ = staticmethod(new)
 
-    def _announce(self, action: Action, target: str, destination: str = "", flags: int = 0) -> None:
+    def announce(self, action: Action, target: str, destination: str = "", flags: int = 0) -> None:
+        """Return if the effect may happen, and otherwise raise `PermissionError`."""
         if self._ask(action, target, destination, flags) is not Answer.ALLOW:
             raise PermissionError(errno.EACCES, "keras-gpuwatch could not undo this", target)
 

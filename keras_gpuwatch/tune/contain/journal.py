@@ -90,6 +90,7 @@ class Journal:
 
     def before_replacing(self, path: str, needs_content: bool = False) -> None:
         """The name is about to be made, removed, or given to another file."""
+        self._note_folder(os.path.dirname(path))
         entry = self._entry(path, needs_content)
         if entry.was and entry.was.is_folder and not _could_make(entry.was):
             raise CannotUndo("the folder belongs to another user")
@@ -112,11 +113,14 @@ class Journal:
             self.before_replacing(path, needs_content=True)
             self.before_replacing(destination + path[len(source) :])
 
-    def claim(self, pattern: str) -> None:
+    def claim(self, pattern: str, writes_in_place: bool) -> None:
         """Native code may change the files that match, and whatever else comes to match is its."""
         self._note_folder(os.path.dirname(pattern))
         for path in _matching(pattern):
-            self.before_writing(path, truncates=False)
+            if writes_in_place:
+                self.before_writing(path, truncates=False)
+            else:
+                self.before_touching(path)
         if pattern not in self._claims:
             self._claims.append(pattern)
             self._write({"claimed": pattern})

@@ -4,12 +4,13 @@ import contextlib
 import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from keras_gpuwatch.tune.contain import channel
 from keras_gpuwatch.tune.contain.effects import Answer, Effect
 from keras_gpuwatch.tune.contain.hooks import Hooks
 from keras_gpuwatch.tune.contain.keeper_link import KeeperLink, keeping
+from keras_gpuwatch.tune.contain.writers import claim_folder
 
 
 @functools.cache
@@ -18,10 +19,13 @@ def _hooks() -> Hooks:
 
 
 @contextlib.contextmanager
-def contained_here(allow_network: bool) -> Iterator[KeeperLink]:
+def contained_here(allow_network: bool, snapshots: Sequence[str]) -> Iterator[KeeperLink]:
     """Guard this process with hooks. Threads that run already, as a notebook's do, are left alone.
 
     The keeper puts the files back even if this process is killed.
+
+    Args:
+        snapshots: The folders that pipelines were told to write in, before any hook could see it.
     """
     pid = os.getpid()
     others = set(threading.enumerate()) - {threading.current_thread()}
@@ -36,6 +40,8 @@ def contained_here(allow_network: bool) -> Iterator[KeeperLink]:
         keeper.call("admit")
         _hooks().ask = ask
         try:
+            for folder in snapshots:
+                claim_folder(_hooks().announce, folder)
             yield keeper
         finally:
             _hooks().ask = None

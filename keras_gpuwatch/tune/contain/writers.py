@@ -44,17 +44,18 @@ def _make_folders(announce: Announce, path: str, *_: Any) -> None:
         announce("create", str(folder))
 
 
-def _prefix(announce: Announce, path: str, *_: Any, pattern: str = "[._]*") -> None:
+def _prefix(announce: Announce, path: str, *_: Any, pattern: str = "[._]*", flags: int = _UPDATES) -> None:
     _make_folders(announce, os.path.dirname(path) or ".")
-    announce("claim", glob.escape(os.path.abspath(path)) + pattern)
+    announce("claim", glob.escape(os.path.abspath(path)) + pattern, flags=flags)
 
 
 def _events(announce: Announce, path: str, *_: Any) -> None:
     _prefix(announce, os.path.join(path, "events.out.tfevents"), pattern=f".*.{os.getpid()}.*")
 
 
-def _folder(announce: Announce, path: str, *_: Any) -> None:
-    _prefix(announce, path, pattern="")
+def claim_folder(announce: Announce, path: str, *_: Any) -> None:
+    """Announce that tf.data may add files anywhere in that folder."""
+    _prefix(announce, path, pattern="", flags=0)
 
 
 _TF = "tensorflow.python"
@@ -77,8 +78,8 @@ _CALLS: dict[str, dict[str, tuple[str, Callable[..., None]]]] = {
     "tensorflow": {
         "io.write_file": ("filename", _write),
         "data.Dataset.cache": ("filename", _prefix),
-        "data.Dataset.save": ("path", _folder),
-        "data.Dataset.snapshot": ("path", _folder),
+        "data.Dataset.save": ("path", claim_folder),
+        "data.Dataset.snapshot": ("path", claim_folder),
     },
 }
 
