@@ -192,6 +192,7 @@ _COPIED_STAGES = (
     (_stage("map_op", "ParallelMapDataset"), "_deterministic"),
     (f"{_TF}.data.experimental.ops.prefetching_ops:_CopyToDeviceDataset", "_source_device_string"),
     (_stage("cache_op", "CacheDataset"), "_filename"),
+    (_stage("snapshot_op", "SnapshotDataset"), "_path"),
     (_stage("repeat_op", "RepeatDataset"), "_count"),
     (_stage("shuffle_op", "ShuffleDataset"), "_seed _seed2"),
     (_stage("interleave_op", "InterleaveDataset"), "_cycle_length _block_length"),

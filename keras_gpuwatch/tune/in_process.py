@@ -56,12 +56,11 @@ def try_changes(
         raise ValueError(f"seconds={seconds!r} is not valid. Use a number above 0.")
     arguments = {**fit_arguments, "x": x, "y": y, "verbose": 0}
     data = {"training": x, "validation": arguments.get("validation_data")}
-    stock = (
-        filter(is_stock, arguments.get("callbacks") or ())
-        if isinstance(arguments.get("callbacks"), list)
-        else ()
+    callbacks = arguments.get("callbacks")
+    stock = filter(is_stock, callbacks) if isinstance(callbacks, list) else ()
+    state = ObjectState(
+        [model, *stock, *(source for source in data.values() if not is_arrays(source))]
     )
-    state = ObjectState([model, *stock, *(one for one in data.values() if not is_arrays(one))])
     if state.obstacles:
         raise ValueError(
             f"try_changes would use up or change {state.obstacles[0]}. Run {_COMMAND}, which has a "
@@ -77,7 +76,7 @@ def try_changes(
 
     why_not_run = f"It needs the script run again, so use {_COMMAND}."
     with contextlib.ExitStack() as stack:
-        keeper = stack.enter_context(contained_here(allow_network))
+        keeper = stack.enter_context(contained_here(allow_network, state.snapshots))
         stack.callback(state.restore)
         stack.enter_context(state.large_arrays_locked())
         stack.enter_context(set_aside(model))

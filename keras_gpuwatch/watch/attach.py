@@ -1,5 +1,6 @@
 """Starts the one run that watches a Keras call, whichever callbacks or flag asked for it."""
 
+import functools
 import sys
 import threading
 from dataclasses import replace
@@ -13,11 +14,15 @@ from keras_gpuwatch.backends.keras.hooks import ListHooks, hooks_of
 from keras_gpuwatch.backends.private import require
 from keras_gpuwatch.backends.private_names import Feature
 from keras_gpuwatch.backends.registry import check_private_names
+from keras_gpuwatch.console import warn
 from keras_gpuwatch.record.report import CallKind
+from keras_gpuwatch.store import set_aside
 from keras_gpuwatch.watch.call_sites import CallSite
 from keras_gpuwatch.watch.origin import Origin
 from keras_gpuwatch.watch.plan import Plan, combine, full_plan
 from keras_gpuwatch.watch.run import Outcome, Run, running
+
+_warn_once = functools.cache(warn)
 
 
 class Member:
@@ -103,6 +108,8 @@ def attach(
         plan = replace(plan, profile_steps=())
     origin = Origin(kind, call.frame or sys._getframe(), model if call.is_stock else None, called)
     run = Run(plan, model, origin, call, others, stands_for_model=member)
+    if warning := set_aside.warning():
+        _warn_once(warning)
     if called is not None:
         run.stopwatch.start_earlier(called[1])
     if "x" in call.arguments:

@@ -24,8 +24,8 @@ class Effect(NamedTuple):
     """One thing that a script is about to do.
 
     `touch` changes a file's mode, owner, times or attributes. `claim` is for native code that picks
-    the names of its files itself, and its target is a glob pattern. With no flags, it makes, renames
-    and removes files, but writes in none that is there already.
+    the names of its files itself, and its target is a glob pattern. With no flags it makes,
+    renames and removes files, but writes in none that is there already.
     """
 
     action: Action

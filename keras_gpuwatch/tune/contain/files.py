@@ -4,10 +4,11 @@ import contextlib
 import os
 import threading
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 
-from keras_gpuwatch.store.set_aside import FOLDER
+from keras_gpuwatch.store.set_aside import CHANGED, FOLDER
 from keras_gpuwatch.tune.contain import processes
 from keras_gpuwatch.tune.contain.effects import Answer, CannotUndo, Effect
 from keras_gpuwatch.tune.contain.exempt import SHARED_MEMORY, Exempt, is_installed
@@ -40,6 +41,7 @@ class Files:
         self.journal = Journal(folder, self._check_no_other_try_has)
         self._exempt, self._neighbours, self._note = exempt, neighbours, note
         self._segments: set[str] = set()  # of shared memory, which the script made
+        self._changed = Path(folder, CHANGED)
         self._is_open = False
         self._lock = threading.Lock()
 
@@ -105,6 +107,8 @@ class Files:
                 with contextlib.suppress(OSError):
                     os.unlink(self._segments.pop())
             restored = restore(self.journal, keep_in)
+            if not restored.failed:
+                self._changed.unlink(missing_ok=True)
         restored.not_empty = [
             folder for folder in restored.not_empty if not self._holds_only_caches(folder)
         ]
@@ -180,7 +184,9 @@ class Files:
             return
         if real_run := self._neighbours.real_run():
             raise CannotUndo(f"{real_run} runs in this folder, and could take it for its own")
-        self.has_changes = True
+        if not self.has_changes:
+            self._changed.touch()
+            self.has_changes = True
 
     def _before_renaming(self, source: str, destination: str) -> None:
         if any(

@@ -83,6 +83,7 @@ class Journal:
         self._claims: list[str] = []
         self._changes: dict[str, _Change] = {}
         self._by_inode: dict[tuple[int, int], Metadata] = {}
+        self._shared: set[int] = set()  # inodes that the script may reach under several names
         self._died_ns: int | None = None
         self._is_flushed = True
         self._log = open(os.path.join(folder, JOURNAL), "a+b", buffering=0)  # noqa: SIM115
@@ -107,6 +108,7 @@ class Journal:
     def before_touching(self, path: str) -> None:
         """Its metadata is about to change, or it is about to get another name."""
         self._announce(self._entry(path, needs_content=True))
+        self._shared.add(os.lstat(path).st_ino)
 
     def before_renaming(self, source: str, destination: str) -> None:
         for path in tree(source):
@@ -203,7 +205,8 @@ class Journal:
         """Start anew, once all is back."""
         self._log.truncate(0)
         self.entries, self.superseded, self._claims, self._changes = {}, [], [], {}
-        self._by_inode, self._died_ns, self._is_flushed = {}, None, False
+        self._by_inode, self._shared = {}, set()
+        self._died_ns, self._is_flushed = None, False
 
     def close(self) -> None:
         self._log.close()
@@ -260,8 +263,8 @@ class Journal:
         self._changes[entry.path] = _Change(stamp_of(entry.path))
 
     def _settle(self, entry: Entry, now: Stamp) -> None:
-        if now and os.lstat(entry.path).st_nlink > 1:  # it may yet change under another name
-            now = now[:1]
+        if now and (now[0] in self._shared or os.lstat(entry.path).st_nlink > 1):
+            now = now[:1]  # it may yet change under another name
         entry.is_settled, entry.left = True, now
         self._write(vars(entry))
         del self._changes[entry.path]

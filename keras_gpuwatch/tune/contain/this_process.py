@@ -6,6 +6,7 @@ import os
 import threading
 from collections.abc import Iterator, Sequence
 
+from keras_gpuwatch.store.set_aside import trying_here
 from keras_gpuwatch.tune.contain import channel
 from keras_gpuwatch.tune.contain.effects import Answer, Effect
 from keras_gpuwatch.tune.contain.hooks import Hooks
@@ -36,7 +37,7 @@ def contained_here(allow_network: bool, snapshots: Sequence[str]) -> Iterator[Ke
             return Answer.ALLOW
         return Answer(channel.ask(keeper.address, ("decide", (effect,))))
 
-    with keeping(has_filter=False, allow_network=allow_network) as keeper:
+    with keeping(has_filter=False, allow_network=allow_network) as keeper, trying_here():
         keeper.call("admit")
         _hooks().ask = ask
         try:

@@ -44,7 +44,9 @@ def _make_folders(announce: Announce, path: str, *_: Any) -> None:
         announce("create", str(folder))
 
 
-def _prefix(announce: Announce, path: str, *_: Any, pattern: str = "[._]*", flags: int = _UPDATES) -> None:
+def _prefix(
+    announce: Announce, path: str, *_: Any, pattern: str = "[._]*", flags: int = _UPDATES
+) -> None:
     _make_folders(announce, os.path.dirname(path) or ".")
     announce("claim", glob.escape(os.path.abspath(path)) + pattern, flags=flags)
 

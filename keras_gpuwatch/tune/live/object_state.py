@@ -4,11 +4,16 @@ Everything that can be reached from them is walked: attributes, containers, clos
 globals that the user's functions name. Whatever holds state that cannot be put back is reported.
 """
 
+import array
+import builtins
 import collections
 import contextlib
 import copy
+import copyreg
 import functools
 import io
+import math
+import os
 import queue
 import socket
 import sys
@@ -26,24 +31,21 @@ from keras_gpuwatch.backends.private import private
 from keras_gpuwatch.backends.randomness import RandomGenerator, global_generators, random_generator
 
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), range})
-# Their objects are machinery, or are only ever read by a fit.
+# Their objects are machinery, or cannot be changed. Those of any other package are walked.
 _NOT_WALKED = frozenset(
-    {
-        "tensorflow",
-        "jax",
-        "jaxlib",
-        "numpy",
-        "pandas",
-        "h5py",
-        "IPython",
-        "ipykernel",
-        "tqdm",
-        "matplotlib",
-    }
-    | {"keras_gpuwatch", "_pytest"}
-    | sys.stdlib_module_names - {"types", "argparse", "collections"}
+    {"tensorflow", "jax", "jaxlib", "numpy", "pandas", "h5py", "matplotlib", "tqdm"}
+    | {"IPython", "ipykernel", "keras_gpuwatch", "pytest"}
+    | {"threading", "thread", "concurrent", "multiprocessing", "asyncio", "contextvars"}
+    | {"logging", "warnings", "weakref", "typing", "abc", "enum", "inspect", "dataclasses"}
+    | {"os", "pathlib", "importlib", "frozen_importlib", "frozen_importlib_external", "ctypes"}
 )
+_OF_PYTHON = frozenset(
+    {kind for kind in (*vars(builtins).values(), *vars(types).values()) if isinstance(kind, type)}
+    | {type({}.keys()), type({}.values()), type({}.items()), type(functools.cache(int))}
+)
+_SEQUENCES = list, collections.deque, bytearray, array.array
 _MEMORY_SHARE = 0.2  # of what is free, for copies of arrays
+_BYTES_A_VALUE = 4  # of a variable, as a rule
 _ABSENT = object()
 
 
@@ -58,6 +60,7 @@ class ObjectState:
         generators: The random generators that were found, and the global ones.
         layers: The Keras layers, such as those that a pipeline augments with.
         files: The files that are open for reading.
+        snapshots: The folders in which pipelines keep snapshots.
         obstacles: For each thing that cannot be put back, a few words that name it.
     """
 
@@ -65,6 +68,7 @@ class ObjectState:
         self.generators: list[RandomGenerator] = global_generators()
         self.files: list[Any] = []
         self.layers: list[Any] = []
+        self.snapshots: list[str] = []
         self.obstacles: list[str] = []
         self.has_lock = False
         self._undo: list[Callable[[], object]] = []
@@ -89,24 +93,25 @@ class ObjectState:
     @contextlib.contextmanager
     def large_arrays_locked(self) -> Iterator[None]:
         """Those that there was no room to copy raise an error if anything writes to them."""
-        for array in self._too_large:
-            array.flags.writeable = False
+        for values in self._too_large:
+            values.flags.writeable = False
         try:
             yield
         finally:
-            for array in sorted(self._too_large, key=lambda one: one.base is not None):
-                array.flags.writeable = True
+            for values in sorted(self._too_large, key=lambda view: view.base is not None):
+                values.flags.writeable = True
 
     def _take(self, value: Any, by_user: bool) -> Iterable[Any]:
         """Note how to put `value` back, and return what it holds."""
         kind = type(value)
         if (generator := random_generator(value)) is not None:
             self.generators.append(generator)
-        elif issubclass(kind, np.ndarray) or is_a(value, "torch", "Tensor"):
+        elif issubclass(kind, np.ndarray):
             self._take_array(value)
+        elif is_a(value, "torch", "Tensor"):
+            self._take_tensor(value)
         elif is_keras(value, "Variable", "KerasVariable") or is_a(value, "tensorflow", "Variable"):
-            if private(value, "_value", "_handle") is not None:
-                self._undo_last.append(functools.partial(value.assign, np.array(value.numpy())))
+            self._take_variable(value)
         elif issubclass(kind, io.IOBase):
             self._take_file(value)
         elif kind is types.FunctionType:
@@ -116,9 +121,18 @@ class ObjectState:
         elif issubclass(kind, (queue.Queue, queue.SimpleQueue, socket.socket)) or (
             hasattr(kind, "__next__") and not _is_users(value)
         ):
-            self.obstacles += [f"a {kind.__name__}, which can be read only once"] if by_user else []
+            if by_user:
+                self.obstacles.append(f"a {kind.__name__}, which can be read only once")
+        elif is_a(value, "pandas", "NDFrame"):
+            self._take_table(value)
+        elif is_a(value, "h5py", "HLObject"):
+            if value and value.file.mode != "r":  # one that is closed is false
+                self.obstacles.append(f"the file {value.file.filename}, which is open for writing")
+        elif by_user and _is_opaque(value):
+            self.obstacles.append(f"a `{package_of(kind)}.{kind.__name__}`, which it cannot copy")
         else:
-            self.layers += [value] if is_keras(value, "Layer") else []
+            if is_keras(value, "Layer"):
+                self.layers.append(value)
             self.has_lock |= by_user and "lock" in kind.__name__.lower()
             return [*self._take_items(value), *self._take_attributes(value)]
         return ()
@@ -128,7 +142,7 @@ class ObjectState:
         kind = type(value)
         if issubclass(kind, (tuple, frozenset)):
             return list(value)
-        bases = collections.OrderedDict, dict, list, set, collections.deque, bytearray
+        bases = collections.OrderedDict, dict, set, *_SEQUENCES
         base: Any = next((one for one in bases if issubclass(kind, one)), None)
         if base is None:
             return ()
@@ -140,7 +154,10 @@ class ObjectState:
             now = list(base.items(value) if is_mapping else base.__iter__(value))
             flat = (_flat(items) if is_mapping else items for items in (now, saved))
             if len(now) != len(saved) or any(a is not b for a, b in zip(*flat, strict=True)):
-                base.clear(value)
+                if base is array.array:  # it has no `clear`
+                    del value[:]
+                else:
+                    base.clear(value)
                 refill(value, saved)
 
         self._undo.append(undo)
@@ -159,9 +176,12 @@ class ObjectState:
         if is_a(value, "tensorflow", "") and not is_keras(value, "Layer") and not _is_users(value):
             from keras_gpuwatch.backends.tensorflow.pipeline import held_by
 
+            if kind.__name__.endswith("SnapshotDataset"):
+                path = sys.modules["tensorflow"].get_static_value(private(value, "_path"))
+                self.snapshots.append(os.fsdecode(np.asarray(path).item()))
             if (held := held_by(value)) is not None:
                 return held
-        elif package_of(kind) in _NOT_WALKED:
+        elif _is_machinery(kind):
             return ()
         slots = [name for base in kind.__mro__ for name in vars(base).get("__slots__", ())]
         held = self._take_names(value, slots) if _is_users(value) else []
@@ -197,22 +217,48 @@ class ObjectState:
             held += saved.values()
         return held
 
-    def _take_array(self, array: Any) -> None:
-        if not isinstance(array, np.ndarray):  # a torch tensor
-            self._undo.append(
-                functools.partial(setattr, array, "grad", array.grad) if array.is_leaf else int
-            )
-            if not array.is_meta and not array.is_sparse and self._has_room(array.nbytes):
-                saved = array.detach().to("cpu", copy=True)
-                self._undo.append(lambda: array.cpu().equal(saved) or array.data.copy_(saved))
-        elif (
-            array.flags.writeable
-            and not isinstance(array, np.memmap)
-            and self._has_room(array.nbytes)
-        ):
-            self._undo.append(functools.partial(np.copyto, array, copy.copy(array)))
-        elif array.flags.writeable:
-            self._too_large.append(array)
+    def _take_array(self, values: Any) -> None:
+        if not values.flags.writeable:
+            return
+        if not isinstance(values, np.memmap) and self._has_room(values.nbytes):
+            self._undo.append(functools.partial(np.copyto, values, copy.copy(values)))
+        else:
+            self._too_large.append(values)
+
+    def _take_tensor(self, tensor: Any) -> None:
+        """Take one of torch's. Unlike an array, it cannot be locked."""
+        if tensor.is_leaf:
+            self._undo.append(functools.partial(setattr, tensor, "grad", tensor.grad))
+        if tensor.is_meta or tensor.is_sparse:
+            return
+        if self._has_room(tensor.nbytes):
+            saved = tensor.detach().to("cpu", copy=True)
+            self._undo.append(lambda: tensor.cpu().equal(saved) or tensor.data.copy_(saved))
+        else:
+            self.obstacles.append("a tensor, which is too large to copy")
+
+    def _take_variable(self, variable: Any) -> None:
+        if private(variable, "_value", "_handle") is None:  # it is not built yet
+            return
+        if self._has_room(_BYTES_A_VALUE * math.prod(size or 1 for size in variable.shape or ())):
+            self._undo_last.append(functools.partial(variable.assign, np.array(variable.numpy())))
+        else:
+            self.obstacles.append("weights that are too large to copy")
+
+    def _take_table(self, table: Any) -> None:
+        """Take a pandas `DataFrame` or `Series`."""
+        if not self._has_room(int(np.sum(table.memory_usage()))):
+            self.obstacles.append(f"a {type(table).__name__}, which is too large to copy")
+            return
+        saved = table.copy(deep=True)
+
+        def undo() -> None:
+            with contextlib.suppress(ValueError):  # its cells hold arrays, which do not compare
+                if table.equals(saved):
+                    return
+            table.__setstate__(saved.copy(deep=True).__getstate__())
+
+        self._undo.append(undo)
 
     def _has_room(self, size: int) -> bool:
         has_room = size <= self._room
@@ -224,6 +270,8 @@ class ObjectState:
             return
         name = getattr(file, "name", "")
         try:
+            if isinstance(file, (io.BytesIO, io.StringIO)):
+                self._undo.append(functools.partial(_refill, file, file.getvalue()))
             if file.writable() and not isinstance(file, (io.BytesIO, io.StringIO)):
                 self.obstacles.append(f"the file {name}, which is open for writing")
             else:
@@ -231,6 +279,42 @@ class ObjectState:
                 self.files.append(file)
         except OSError:
             self.obstacles.append(f"the stream {name}, which can be read only once")
+
+
+def _is_machinery(kind: type) -> bool:
+    """A package's native half has its name, after an underscore."""
+    return package_of(kind).lstrip("_") in _NOT_WALKED
+
+
+def _is_opaque(value: Any) -> bool:
+    """Return whether native code holds its state and gives no copy, as a database's handle does."""
+    kind = type(value)
+    if kind in _OF_PYTHON or _is_machinery(kind) or hasattr(kind, "__get__"):
+        return False
+    if kind in copyreg.dispatch_table:
+        return False
+    native = next(base for base in kind.__mro__ if not _is_written_in_python(base))
+    if native in _OF_PYTHON or _is_machinery(native):
+        return False
+    try:
+        value.__reduce_ex__(4)
+    except Exception:  # noqa: BLE001
+        return True
+    return False
+
+
+def _is_written_in_python(kind: type) -> bool:
+    """Only a `class` statement leaves one of these behind."""
+    return not {"__dict__", "__weakref__", "__slots__"}.isdisjoint(vars(kind)) or any(
+        isinstance(member, types.FunctionType) for member in vars(kind).values()
+    )
+
+
+def _refill(buffer: Any, content: Any) -> None:
+    if not buffer.closed and buffer.getvalue() != content:
+        buffer.seek(0)
+        buffer.write(content)
+        buffer.truncate()
 
 
 def _seek(file: Any, position: int) -> None:
