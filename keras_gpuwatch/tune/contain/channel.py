@@ -23,11 +23,10 @@ def ask(address: str, question: Any) -> Any:
     return answer
 
 
-def ask_once(address: str, question: Any) -> Any:
-    """Return the answer, and keep no connection."""
-    with Client(address) as connection:
-        connection.send(question)
-        return connection.recv()
+def hang_up(address: str) -> None:
+    """Close this thread's connection to a server that has ended."""
+    if connection := getattr(_thread, "connections", {}).pop(address, None):
+        connection.close()
 
 
 def wait_for_server_to_end(address: str) -> None:

@@ -96,7 +96,6 @@ class Guard:
         variables = {
             **os.environ,
             **network.switches(os.environ, self.scratch, self.allow_network),
-            "MPLBACKEND": "Agg",  # a plot's window would wait to be closed
             **(environment or {}),
             "KERAS_GPUWATCH": "1",
         }

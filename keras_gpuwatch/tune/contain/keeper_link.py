@@ -74,7 +74,7 @@ class KeeperLink:
     def call(self, name: str, *arguments: Any) -> Any:
         """Return what that method of the `Keeper` returns."""
         try:
-            return _unless_refusal(channel.ask_once(self.address, (name, arguments)))
+            return _unless_refusal(channel.ask(self.address, (name, arguments)))
         except (OSError, EOFError):
             raise CannotContain("the process that keeps your files safe was killed.") from None
 
@@ -109,6 +109,7 @@ class KeeperLink:
         else:
             self._process.terminate()
         was_killed = self._process.wait() != 0 and bool(self.address)
+        channel.hang_up(self.address)
         if was_killed:
             processes.end_all(lambda: processes.marked(VARIABLE, self.address))
             with contextlib.suppress(OSError):  # the script may have written until now
