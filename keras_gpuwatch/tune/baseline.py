@@ -11,7 +11,7 @@ from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.diagnosis.diagnose import diagnose
 from keras_gpuwatch.record.changes import Data
 from keras_gpuwatch.record.report import Report
-from keras_gpuwatch.tune.live.call_time import compiling_s, whole_time
+from keras_gpuwatch.tune.live.call_time import whole_time
 from keras_gpuwatch.tune.live.callbacks import BATCH_HOOKS
 from keras_gpuwatch.tune.live.clock import Limits
 from keras_gpuwatch.tune.live.fit_runner import Timed
@@ -89,8 +89,8 @@ def _parts_s(job: Job, setup: FitSetup, timed: Timed) -> dict[Data, float]:
     each = [job.parts_s(setup, epoch) for epoch in later or [first]]
     training_s, validation_s = map(statistics.fmean, zip(*each, strict=True))
     if not later:
-        training_s -= compiling_s(first.training)
-        validation_s -= compiling_s(first.validation)
+        training_s -= first.training.starting_s
+        validation_s -= first.validation.starting_s
     return {"training": max(training_s, 1e-6), "validation": max(validation_s, 0.0)}
 
 

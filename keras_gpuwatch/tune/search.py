@@ -32,7 +32,7 @@ from keras_gpuwatch.tune.observe.observer import Observer
 from keras_gpuwatch.tune.plan import WORTHWHILE_SHARE, Measured, trial_of, with_result
 from keras_gpuwatch.tune.progress import BASELINE, Progress, not_measured, sentence
 
-_NOT_WORTH_COMPARING = Sameness("unknown", "It was no faster, so no time was spent on comparing.")
+_NOT_WORTH_COMPARING = Sameness("unknown", "No gain was shown, so no time was spent on comparing.")
 _MOST_PASS_S = 1.5  # for the judge's look at one pass over the data
 # A trial warms both versions up, times two pairs, and reads the data four times for the judge.
 _RUNS_IN_A_TRIAL, _STEPS_IN_A_RUN = 10, 8
@@ -107,7 +107,7 @@ class Search:
     def _trial_s(self) -> float:
         """Return about how long one trial takes at the least."""
         run_s = _STEPS_IN_A_RUN * (self._report.step_ms.total or 0.0) / 1000
-        return _RUNS_IN_A_TRIAL * max(run_s, 0.3)
+        return self.progress.first_steps_s + _RUNS_IN_A_TRIAL * max(run_s, 0.3)
 
     def _note(self, **fields: Any) -> None:
         left_s = self._left_s() if self._deadline < math.inf else None

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,14 +56,13 @@ def time_fit(job: Job, window_s: float, has_been_read: bool) -> TimedFit:
             taken = _with_later_epochs(job, taken, timed, cut, window_s / 3)
     if has_been_read and taken.later_s:
         taken = replace(taken, first_s=())
-    steady = timed.epochs[-1].training
-    return TimedFit(taken, steady.step_s or _pace_s(steady), timed.logs)
+    return TimedFit(taken, timed.epochs[-1].training.pace_s, timed.logs)
 
 
 def whole_time(job: Job, setup: FitSetup, timed: Timed) -> CallTime:
     """Scale each epoch that was timed to its full length, and set the compiling apart."""
     first = timed.epochs[0]
-    compile_s = compiling_s(first.training) + compiling_s(first.validation)
+    compile_s = first.training.starting_s + first.validation.starting_s
     epochs_s = [job.full_s(setup, epoch) for epoch in timed.epochs]
     epochs_s[0] = max(epochs_s[0] - compile_s, epochs_s[0] / 1000)
     # The second epoch waits for the first one's iterator, and that wait grows with its age.
@@ -81,11 +80,6 @@ def whole_time(job: Job, setup: FitSetup, timed: Timed) -> CallTime:
 def cut_parts(epoch: Epoch) -> set[Data]:
     parts: dict[Data, Part] = {"training": epoch.training, "validation": epoch.validation}
     return {which for which, part in parts.items() if part.step_s is not None}
-
-
-def compiling_s(part: Part) -> float:
-    """Return how much longer the first step took than the others."""
-    return max(part.first_s - _pace_s(part), 0.0)
 
 
 def time_pass(
@@ -123,10 +117,6 @@ def window_of(seconds: float) -> float:
     return min(max(seconds / 12, _LEAST_WINDOW_S), _MOST_WINDOW_S)
 
 
-def _pace_s(part: Part) -> float:
-    return (part.seconds - part.first_s) / max(part.steps - 1, 1)
-
-
 def _with_later_epochs(
     job: Job, taken: CallTime, timed: Timed, cut: set[Data], window_s: float
 ) -> CallTime:
@@ -148,8 +138,8 @@ def _with_later_epochs(
 
 
 def _short_runs(job: Job, setup: FitSetup, limits: Limits, count: int) -> tuple[float, ...]:
-    runs: Sequence[Timed] = [job.runner.time(setup, limits) for _ in range(count)]
-    return tuple(job.full_s(setup, run.epochs[-1]) for run in runs if run.epochs)
+    runs = [job.as_later_epochs(job.runner.time(setup, limits).epochs) for _ in range(count)]
+    return tuple(job.full_s(setup, epochs[-1]) for epochs in runs if epochs)
 
 
 def _epochs_to_fill(job: Job) -> int:

@@ -35,6 +35,17 @@ class Part:
     steps: int = 0
     first_s: float = 0.0  # until the second step began
     step_s: float | None = None  # the steady pace, if it was cut
+    each: int = 1  # steps in one call of the backend
+
+    @property
+    def pace_s(self) -> float:
+        """The time of a step after the first."""
+        return self.step_s or (self.seconds - self.first_s) / max(self.steps - self.each, 1)
+
+    @property
+    def starting_s(self) -> float:
+        """How much longer the first step took than the others, as by compiling."""
+        return max(self.first_s - self.each * self.pace_s, 0.0)
 
     def rest_s(self, planned_steps: int) -> float:
         return (self.step_s or 0.0) * max(planned_steps - self.steps, 0)
@@ -72,6 +83,7 @@ class Meter:
         part, limits, done = self.part, self._limits, self.part.steps
         self._calls, part.steps = self._calls + 1, done + batches
         if self._calls == 1:
+            part.each = batches
             return False
         if limits.expects_cut and not self._calls & (self._calls - 1):
             self._settle()  # now and then, or the host could queue minutes of steps

@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from keras_gpuwatch.backends.devices import look
@@ -184,6 +184,20 @@ class Job:
         """What that epoch would have taken uncut, with its share of validation."""
         training_s, validation_s = self.parts_s(setup, epoch)
         return training_s + validation_s
+
+    def as_later_epochs(self, epochs: list[Epoch]) -> list[Epoch]:
+        """Make a short run's epochs stand for those in the middle of a fit.
+
+        With `steps_per_epoch`, the real fit goes on with one iterator. Only its first epoch waits
+        for that to start, as for a shuffle's buffer to fill, but each short run has done so.
+        """
+        limit = self.users.step_limit("training")
+        if not epochs or not limit or limit == self.users.batches("training"):
+            return epochs
+        first, *others = epochs
+        if first.training.steps <= first.training.each:
+            return epochs
+        return [replace(first, seconds=first.seconds - first.training.starting_s), *others]
 
     def parts_s(self, setup: FitSetup, epoch: Epoch) -> tuple[float, float]:
         rests = []

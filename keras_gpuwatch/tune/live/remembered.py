@@ -20,22 +20,19 @@ class Remembered:
     def __init__(self, source: Iterator[Any]) -> None:
         self.source = source
         self._kept: list[tuple[Any, float]] = []
-        self._bytes = self._taken = self._uses = 0
+        self._bytes = self._taken = 0
         self._lock = threading.Lock()  # an earlier fit's prefetching may still be inside it
 
     def onwards(self) -> Iterator[Any]:
         """Yield the batches that come next.
 
-        The first use ends where the user's fit would. A later one that finds the iterator used up
-        gets the kept batches again, at their own pace, until it has had as many as there were.
+        If trials have used the iterator up, the kept batches come again, at their own pace, until
+        this pass has had as many as there were. So it ends where the user's fit would.
         """
-        self._uses += 1
-        is_first, yielded = self._uses == 1, 0
+        yielded = 0
         while batch := self._take():
             yielded += 1
             yield batch[0]
-        if is_first:
-            return
         for kept, making_s in itertools.islice(itertools.cycle(self._kept), self._taken - yielded):
             time.sleep(making_s)
             yield kept

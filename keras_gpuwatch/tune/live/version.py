@@ -101,7 +101,7 @@ class Live:
         if not timed.is_finite:
             raise Failed("the loss is not finite")
         # The first has no epoch before it, whose iterator may be slow to free.
-        epochs = timed.epochs[1:] if len(timed.epochs) > 2 else timed.epochs
+        epochs = timed.epochs[1:] if len(timed.epochs) > 2 else job.as_later_epochs(timed.epochs)
         if self._window.part == "validation":
             epochs_s = [job.parts_s(setup, epoch)[1] for epoch in epochs]
         else:
