@@ -3,6 +3,7 @@ from dataclasses import replace
 
 import pytest
 
+from keras_gpuwatch.backends.private import MissingName
 from keras_gpuwatch.commands.cli import main
 from keras_gpuwatch.commands.doctor import facts as examination
 from keras_gpuwatch.commands.doctor.facts import Facts, ListedGpu
@@ -97,6 +98,22 @@ def test_a_missing_framework_names_the_extra_and_the_installed_alternative():
     assert "KERAS_BACKEND=jax" in answer.causes[0].fix
 
 
+def test_each_feature_that_is_off_has_one_row():
+    gone = [("input_wait", "_a"), ("input_wait", "_b"), ("trying", "_c")]
+    missing = tuple(MissingName(feature, "keras", "3.99.0", name) for feature, name in gone)
+    text = render(conclude(facts(keras_version="3.99.0", missing_names=missing)))
+    assert text.count("\nOff ") == 2
+    assert "Input wait is off, because keras 3.99.0 has no `_" in text
+    assert "all are on" not in text
+    assert "all are on" in render(conclude(facts(keras_version="3.16.0", missing_names=())))
+
+
+def test_a_backend_that_works_is_no_yes_while_keras_does_not_load():
+    answer = conclude(facts(product_on="GPU:0", keras_failure="No module named 'scipy'"))
+    assert answer.will_use_gpu is None
+    assert "Keras does not load (No module named 'scipy')" in answer.summary
+
+
 def test_the_backend_comes_from_the_variable_and_then_from_keras_json(tmp_path, monkeypatch):
     (tmp_path / "keras.json").write_text('{"backend": "torch"}')
     monkeypatch.setenv("KERAS_HOME", str(tmp_path))
@@ -155,6 +172,7 @@ def test_the_real_framework_proves_its_answer(monkeypatch, capsys):
     code, answer = doctor(monkeypatch, capsys, KERAS_BACKEND=BACKEND, CUDA_VISIBLE_DEVICES="-1")
     assert (code, answer["facts"]["framework"]["backend"]) == (0, BACKEND)
     assert answer["facts"]["product_on"] in ("CPU:0", "MPS:0")
+    assert (answer["facts"]["missing_names"], answer["facts"]["keras_failure"]) == ([], None)
 
 
 @pytest.mark.skipif(BACKEND != "tensorflow", reason="is about TensorFlow")
