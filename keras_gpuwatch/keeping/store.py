@@ -27,7 +27,12 @@ class Store:
 
     A worker process would lose its memory with each epoch, so workers share files in the temporary
     folder in its place.
+
+    Attributes:
+        lookups: In all stores of this process, by which `try` tells that a loader uses one.
     """
+
+    lookups = 0
 
     def __init__(self, folder: str | None) -> None:
         self._folder = folder
@@ -38,6 +43,7 @@ class Store:
 
     def get(self, name: str, stamp: str) -> bytes | None:
         """None if nothing is kept under that name, or if it was made from something else."""
+        Store.lookups += 1
         kept_stamp, value = self._in_memory.get(name, (None, None))
         if kept_stamp != stamp and (folder := self._disk_folder()):
             try:

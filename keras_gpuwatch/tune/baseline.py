@@ -17,6 +17,7 @@ from keras_gpuwatch.tune.live.clock import Limits
 from keras_gpuwatch.tune.live.fit_runner import Timed
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
 from keras_gpuwatch.tune.live.job import Failed, Job
+from keras_gpuwatch.tune.live.look import looked_at
 from keras_gpuwatch.tune.progress import Progress
 
 _MOST_S = 1.5  # after which the next end of an epoch ends it. One epoch may last twice as long.
@@ -45,15 +46,14 @@ def watch(job: Job, seconds: float) -> Progress:
 
 
 def looked_closer(job: Job, report: Report, is_asked: bool) -> Report:
-    """Add what the fixes to the input need to know, if any of them may be tried."""
-    if not is_asked and not any(finding.id == "input_bound" for finding in report.findings):
-        return report
+    """Add what the fixes need to know. A capture is taken only if the input may be mended."""
     stages = report.inputs.loader.stages
+    waits = is_asked or any(finding.id == "input_bound" for finding in report.findings)
     has_filter = any(stage.kind == "Filter" for stage in stages)
-    if has_filter or sum(bool(stage.ops) for stage in stages) > 1:
+    if waits and (has_filter or sum(bool(stage.ops) for stage in stages) > 1):
         with ignoring(Exception):
-            return with_capture(report, job)
-    return report
+            report = with_capture(report, job)
+    return diagnose(looked_at(job, report))
 
 
 def with_capture(report: Report, job: Job) -> Report:

@@ -203,7 +203,7 @@ def test_padding_is_trimmed_and_no_token_is_cut(compiled):
 
 
 LOADER = """
-SIZE = (8, 8)
+SIZE = (40, 40)
 
 
 def load(path):
@@ -217,7 +217,7 @@ def load_at_random(path):
 
 
 class Photos(keras.utils.Sequence):
-    paths, size = sorted(glob.glob("photos/*/*")), (8, 8)
+    paths, size = sorted(glob.glob("photos/*/*")), (40, 40)
 
     def __len__(self):
         return 4

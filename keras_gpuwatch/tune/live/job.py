@@ -31,6 +31,7 @@ from keras_gpuwatch.tune.live.loop_runner import LoopRunner
 from keras_gpuwatch.tune.live.object_state import ObjectState
 from keras_gpuwatch.tune.live.remembered import Remembered
 from keras_gpuwatch.tune.live.variants import CannotApply, Variant
+from keras_gpuwatch.tune.live.warm import with_kept_files
 from keras_gpuwatch.tune.live.weights import StartingWeights, has_read_to_build
 from keras_gpuwatch.tune.observe.sketch import on_host
 from keras_gpuwatch.watch.attach import Member
@@ -236,7 +237,12 @@ class Job:
                     pass
                 setup = setup.with_data(which, data.repeat())
                 return setup.with_step_limit(which, steps or _NOMINAL_STEPS)
-        elif fit_setup.is_indexed(data) and is_long and steps and _remembers(setup, which):
+            return None
+        if not (is_long and steps):
+            return None
+        if kept := with_kept_files(setup, which, self.model, steps):
+            return kept
+        if fit_setup.is_indexed(data) and _remembers(setup, which):
             return setup.with_data(which, fit_setup.view_of(self.model, data, steps, _KEPT_BATCHES))
         return None
 

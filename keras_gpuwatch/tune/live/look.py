@@ -5,7 +5,7 @@ import shutil
 import statistics
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from keras_gpuwatch.backends.keras.loaders import is_a
 from keras_gpuwatch.backends.places import is_users
@@ -22,12 +22,11 @@ from keras_gpuwatch.record.changes import Cache, Data
 from keras_gpuwatch.record.look import DataLook, Decoding, Look, Reader, StageOutput
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.source import Sites
-from keras_gpuwatch.tune.live.fit_setup import Remembered, is_indexed, is_pipeline, length_of
+from keras_gpuwatch.tune.live.fit_setup import is_indexed, is_pipeline, length_of
+from keras_gpuwatch.tune.live.job import Job
 from keras_gpuwatch.tune.live.readers import decoding_of
+from keras_gpuwatch.tune.live.remembered import Remembered
 from keras_gpuwatch.tune.patch.patch import FitEdits, make_patch, read_cell
-
-if TYPE_CHECKING:
-    from keras_gpuwatch.tune.live.job import Job
 
 T = TypeVar("T")
 
@@ -35,7 +34,7 @@ _LEAST_WAIT = 0.02  # of a step, for a look at what the loader does
 _SPREAD = (0, 1, 0.5, 0.25, 0.75, 0.125, 0.375, 0.625, 0.875)  # places in the data
 
 
-def looked_at(job: "Job", report: Report) -> Report:
+def looked_at(job: Job, report: Report) -> Report:
     """Return the report with its `look`. What could not be seen is left out of that."""
     sites = job.origin.sites
     training = _at_data(job, report, "training", ())
@@ -53,7 +52,7 @@ def _is_compiled_by_library(sites: Sites) -> bool:
     return sites.compile is not None and not is_users(sites.compile.file)
 
 
-def _at_data(job: "Job", report: Report, which: Data, known: tuple[Reader, ...]) -> DataLook:
+def _at_data(job: Job, report: Report, which: Data, known: tuple[Reader, ...]) -> DataLook:
     data = job.users.data(which)
     stats = input_stats(report) if which == "training" else validation_stats(report)
     if not is_pipeline(data):
@@ -82,7 +81,7 @@ def _or_none(look: Callable[[], T]) -> T | None:
         return None
 
 
-def _decoding(job: "Job", which: Data, known: tuple[Reader, ...]) -> Decoding | None:
+def _decoding(job: Job, which: Data, known: tuple[Reader, ...]) -> Decoding | None:
     data = job.users.data(which)
     if images.keras_of_iterator(data):
         return None if images.is_kept(data) else _of_image_iterator(data)

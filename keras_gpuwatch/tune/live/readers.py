@@ -54,6 +54,7 @@ class _Candidate(NamedTuple):
     region: Region
     call: _Call
     seconds: float  # that keeping one result spares
+    cpu_s: float
     size: int
 
 
@@ -157,17 +158,21 @@ def _candidates(call: _Call) -> Iterator[_Candidate]:
                 yield _Candidate(reader, region, call, *measured)
 
 
-def _measure(region: Region, call: _Call) -> tuple[float, int] | None:
-    """The seconds that keeping the result spares, and its size. None if it may not be kept."""
+def _measure(region: Region, call: _Call) -> tuple[float, float, int] | None:
+    """The seconds and the CPU time that keeping the result spares, and its size.
+
+    None if it may not be kept.
+    """
     with ignoring(Exception), watching_draws(global_generators()) as has_drawn:
         run = _bound(region, call, next(iter(call.scopes.values())))
-        stamp = identify(run.func, run.args, {})
+        stamp, cpu_s = identify(run.func, run.args, {}), time.thread_time()
         (first_s, first), (second_s, second) = _timed(run), _timed(run)
+        cpu_s = (time.thread_time() - cpu_s) / 2
         is_same = first == second and stamp == identify(run.func, run.args, {})
         if is_same and not has_drawn():
             began = time.perf_counter()
             pickle.loads(first)
-            return min(first_s, second_s) - (time.perf_counter() - began), len(first)
+            return min(first_s, second_s) - (time.perf_counter() - began), cpu_s, len(first)
     return None
 
 
@@ -187,8 +192,15 @@ def _best(found: list[_Candidate], known: tuple[Reader, ...]) -> _Candidate:
     """Of those that do the bulk of the work, the smallest result, and then the plainest edit."""
     if shared := [each for each in found if each.reader in known]:
         return shared[0]
-    most_s = max(each.seconds for each in found)
-    bulk = [each for each in found if each.seconds >= min(_NEARLY_ALL * most_s, most_s)]
+    longest = max(found, key=lambda each: each.seconds)
+    most_cpu_s = max(each.cpu_s for each in found)  # which other programs do not inflate
+    bulk = [
+        each
+        for each in found
+        if each is longest
+        or each.seconds > _NEARLY_ALL * longest.seconds
+        or each.cpu_s > _NEARLY_ALL * most_cpu_s
+    ]
     least = min(each.size for each in bulk)
     small = [each for each in bulk if each.size <= _ABOUT_AS_SMALL * least]
     return next((each for each in small if each.region.called), small[-1])

@@ -17,6 +17,9 @@ def write_cache(fit: Fit, change: Cache) -> None:
     ]
     if twins and twins[0] != change:
         return  # the edit for the first serves both
+    if own and (own, own.route) in fit.script.written:
+        return  # an earlier fit has the same data
+    fit.script.written.add((own, own and own.route))
     if change.batch:
         file, data = fit.data(change.data)
         if f"len({file.quote(data)})" in file.text:

@@ -10,7 +10,6 @@ import contextlib
 from keras_gpuwatch.diagnosis.changes.workers import keras_arguments
 from keras_gpuwatch.record import changes as kinds
 from keras_gpuwatch.record.changes import Change, Data
-from keras_gpuwatch.record.source import Site
 from keras_gpuwatch.tune.patch.cache_edit import helper_name, write_cache
 from keras_gpuwatch.tune.patch.extract import region_of
 from keras_gpuwatch.tune.patch.origins import set_argument, set_origin
@@ -267,21 +266,3 @@ def _batch_size(fit: Fit, change: kinds.BatchSize) -> None:
 def _bracketed(file: SourceFile, node: ast.expr) -> str:
     is_simple = isinstance(node, (ast.Name, ast.Attribute, ast.Constant, ast.Call, ast.Subscript))
     return file.quote(node) if is_simple else f"({file.quote(node)})"
-
-
-def other_fits(file: SourceFile, site: Site) -> bool:
-    """Whether the file seems to fit a Keras model again, after that call."""
-    fit = file.call_at(site)
-    function = file.function_of(fit)
-    callers = [one for one in file.calls() if function and name_of(one) == function.name]
-    in_loop = any(
-        isinstance(node, (ast.For, ast.While, ast.ListComp))
-        for one in (fit, *callers)
-        for node in file.ancestors(one)
-    )
-    later = [one for one in file.calls() if name_of(one) == "fit" and one.lineno > fit.lineno]
-    like_keras = (
-        ast.dump(one.func) == ast.dump(fit.func) or any(k.arg == "epochs" for k in one.keywords)
-        for one in later
-    )
-    return in_loop or len(callers) > 1 or any(like_keras)

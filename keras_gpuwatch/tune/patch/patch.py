@@ -17,7 +17,7 @@ from typing import NamedTuple
 from keras_gpuwatch.record.changes import Change
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.source import Sites
-from keras_gpuwatch.tune.patch.edits import other_fits, write_change
+from keras_gpuwatch.tune.patch.edits import write_change
 from keras_gpuwatch.tune.patch.script import Fit, Script
 from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile
 
@@ -94,12 +94,6 @@ def _edited(
             if isinstance(file, SourceFile):
                 SourceFile(new)  # it must still be Python
     return versions
-
-
-def has_more_fits(sites: Sites, read: Read) -> bool:
-    with contextlib.suppress(ByHand):
-        return sites.fit is not None and other_fits(SourceFile(read(sites.fit.file)), sites.fit)
-    return False
 
 
 def reader(since_ns: int) -> Read:

@@ -12,7 +12,7 @@ import pytest
 from keras_gpuwatch.record import changes as kinds
 from keras_gpuwatch.record.inputs import Loader, Stage
 from keras_gpuwatch.record.source import Site, Sites, Source
-from keras_gpuwatch.tune.patch.patch import FitEdits, has_more_fits, make_patch, reader, write
+from keras_gpuwatch.tune.patch.patch import FitEdits, make_patch, reader, write
 from keras_gpuwatch.tune.patch.source_file import ByHand, name_of
 from tests.support.records import fit
 
@@ -341,16 +341,3 @@ def test_writing_keeps_the_mode_and_a_way_back():
     (backup,) = write(patch, lambda path: False)
     assert (Path(backup).name, Path(backup).read_text()) == ("train.py.orig1", "m.compile()")
     assert (os.stat("train.py").st_mode, len(os.listdir())) == (mode, 3)
-
-
-@pytest.mark.parametrize(
-    ("source", "expected"),
-    [
-        ("m.fit(a)\nscaler.fit(b)", False),
-        ("m.fit(a)\nm.fit(b)", True),
-        ("for k in a:\n  m.fit(k)", True),
-    ],
-)
-def test_whether_a_script_has_more_fits(source, expected):
-    Path("train.py").write_text(source)
-    assert has_more_fits(sites_in(source), reader(0)) == expected
