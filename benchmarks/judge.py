@@ -2,7 +2,14 @@
 
 Each backend has a script with its usual kind of loader. No script sets a seed. A miss is a harmful
 edit that passes, and a false alarm is a harmless one that does not.
+
+With `store` as its argument, it observes every version in this process, and saves what it saw in
+`tests/fixtures/judge/`, from which the tests judge the same edits.
 """
+
+import sys
+import tempfile
+from pathlib import Path
 
 from scripts import BACKEND, NAMES, ask, edited, folder_with
 
@@ -54,6 +61,32 @@ train = torch.utils.data.DataLoader(Rows(), batch_size=32, shuffle=True)
 }
 COMPILE = 'entropy")'
 BUILD_FIRST = "model.fit(", "model.test_on_batch(*train[0])\nmodel.fit("
+LOADED = (
+    "model.compile(",
+    "model.set_weights([w[::-1] for w in model.get_weights()])\nmodel.compile(",
+)
+STEERED = """\
+class Cut(keras.callbacks.Callback):
+    def on_epoch_begin(self, epoch, logs=None):
+        if epoch == CUT_AT:
+            self.model.optimizer.learning_rate = 3e-4
+CUT_AT = 6
+stop = keras.callbacks.EarlyStopping(patience=3)
+model.fit(callbacks=[Cut(), stop], x="""
+NOTING = """\
+class Note(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        self.last = logs["loss"]
+        if self.last < 0.01:
+            print("done")
+class Cut("""
+SCHEDULED = "Adam(keras.optimizers.schedules.PiecewiseConstantDecay([100], [3e-3, 3e-4]))"
+# What each backend's script has beyond `MODEL`.
+EXTRAS = {
+    "tensorflow": ("model.fit(", "model.fit("),
+    "jax": ("model.fit(", STEERED),
+    "torch": ("Adam(0.003)", SCHEDULED),
+}
 HARMLESS = {
     "tensorflow": {
         "cache_before_augmentation": (".shuffle(640)", ".cache().shuffle(640)"),
@@ -68,12 +101,20 @@ HARMLESS = {
         "threads": ("train = Rows()", "train = Rows(workers=2)", *BUILD_FIRST),
         "steps_per_execution": (COMPILE, 'entropy", steps_per_execution=4)'),
         "validation_batch_size": ("epochs=8", "validation_batch_size=128, epochs=8"),
-        "a_log": ("epochs=8", "callbacks=[keras.callbacks.CSVLogger('log.csv')], epochs=8"),
+        "a_log": ("stop]", "stop, keras.callbacks.CSVLogger('log.csv')]"),
+        "a_callback_that_notes": ("class Cut(", NOTING, "stop]", "stop, Note()]"),
+        "a_default_spelt_out": ("patience=3", 'patience=3, mode="min", min_delta=0'),
+        "renamed": (*("CUT_AT", "EPOCH_OF_CUT") * 2, *("Cut(", "Lower(") * 2),
+        "another_seed": ("layers = [", "keras.utils.set_random_seed(5)\nlayers = ["),
     },
     "torch": {
         "workers": ("shuffle=True", "shuffle=True, num_workers=2"),
         "scaled_once": ("[index]) / 2", "[index])", "import torch", "import torch\nx = x / 2"),
         "own_generator": ("shuffle=True", "shuffle=True, generator=torch.Generator()"),
+        "a_loss_by_its_class": (
+            '"sparse_categorical_crossentropy"',
+            "keras.losses.SparseCategoricalCrossentropy()",
+        ),
         "progress_bar": ("verbose=0", "verbose=1"),
     },
 }
@@ -96,6 +137,15 @@ HARMFUL = {
         "less_validation": ("epochs=8", "validation_batch_size=32, validation_steps=2, epochs=8"),
         # Keras reads ahead to build the model, and each epoch then misses a tenth of the samples.
         "threads_before_building": ("train = Rows()", "train = Rows(workers=2)"),
+        "an_earlier_cut": ("CUT_AT = 6", "CUT_AT = 4"),
+        "no_cut": ("[Cut(), stop]", "[stop]"),
+        "less_patience": ("patience=3", "patience=2"),
+        "other_data_later": (
+            *("self.order = np", "self.epoch += 1\n        self.order = np"),
+            *("    order =", "    epoch = 0\n    order ="),
+            *("x[row] / 2", "x[row] / (2 + (self.epoch > 4))"),
+        ),
+        "loaded_weights": LOADED,
         "more_dropout": ("Dropout(0.1)", "Dropout(0.15)"),
     },
     "torch": {
@@ -104,14 +154,33 @@ HARMFUL = {
             "sampler=torch.utils.data.RandomSampler(range(640), replacement=True)",
         ),
         "no_augmentation": (" + 0.1 * torch.randn(12)", ""),
-        "clipped_gradients": ("Adam(0.003)", "Adam(0.003, clipnorm=0.5)"),
+        "clipped_gradients": ("3e-4]))", "3e-4]), clipnorm=0.5)"),
+        "a_later_drop": ("[100]", "[120]"),
+        "slightly_more_noise": ("0.1 * torch", "0.105 * torch"),
+        "a_second_dropout": ("*layers,", "*layers, keras.layers.Dropout(0.02),"),
         "another_activation": ('"relu"', '"gelu"'),
     },
 }
 
 
+def store(script):
+    root = Path(__file__).parents[1]
+    sys.path.insert(0, str(root))
+    from tests.support import observed
+
+    versions = {"original": script}
+    for label, edits in (("harmless", HARMLESS[BACKEND]), ("harmful", HARMFUL[BACKEND])):
+        versions |= {f"{label} {name}": edited(script, *edits[name]) for name in edits}
+    with tempfile.TemporaryDirectory() as folder:
+        observed.save(BACKEND, observed.observe_all(versions, Path(folder)))
+
+
 def main():
-    script, wrong = DATA + LOADERS[BACKEND] + MODEL, {"miss": 0, "false alarm": 0}
+    script = edited(DATA + LOADERS[BACKEND] + MODEL, *EXTRAS[BACKEND])
+    if "store" in NAMES:
+        store(script)
+        return
+    wrong = {"miss": 0, "false alarm": 0}
     for edits, is_harmless in ((HARMLESS[BACKEND], True), (HARMFUL[BACKEND], False)):
         for name in [name for name in edits if name in NAMES or not NAMES]:
             with folder_with(old=script, train=edited(script, *edits[name])) as folder:

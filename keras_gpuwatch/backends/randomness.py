@@ -1,6 +1,7 @@
 """Seeds the program's random generators, and tells whether any of them has been drawn from."""
 
 import contextlib
+import os
 import pickle
 import random
 import sys
@@ -13,6 +14,8 @@ from keras_gpuwatch.backends.private import private
 
 _SEED = 20_240_229
 _NUMPY_ENTROPY = "numpy.random.bit_generator"  # its `randbits` seeds a generator that is given none
+
+_entropy = random.Random(_SEED)  # takes its place in a script that is seeded from the start
 
 
 class RandomGenerator(NamedTuple):
@@ -63,31 +66,40 @@ def global_seed() -> int | None:
 
 
 def seed_globally(draw: int = 0) -> None:
-    """The generators that loaders use. TensorFlow's own would have its functions traced anew."""
+    """Seed the generators that loaders use. TensorFlow's would have its functions compiled anew."""
     import numpy as np
 
     random.seed(_SEED + draw)
     np.random.seed(_SEED + draw)
+    _entropy.seed(_SEED + draw)
     if torch := sys.modules.get("torch"):
         torch.manual_seed(_SEED + draw)
 
 
-def seed_from_the_start() -> Callable[[], None]:
-    """Have a script that sets no seed make the same data and weights each time that it is run.
+def seed_later_code(draw: int) -> None:
+    """Have the code after a fit draw the same numbers, however many the fit has drawn."""
+    seed_globally(draw)
+    if seeds := private(sys.modules.get("tensorflow.python.eager.context"), "_context._rng"):
+        seeds.seed(_SEED + draw)
 
-    Returns what gives new NumPy generators real entropy again, as a loader's workers need.
-    """
-    overrides, entropy = Overrides(), random.Random(_SEED)
+
+def seed_from_the_start() -> None:
+    """Have a script that sets no seed make the same data and weights each time that it is run."""
+    pid = os.getpid()
+
+    def entropy(randbits: Callable[[int], int], bits: int) -> int:
+        if os.getpid() != pid:  # a loader's workers must not all get the same
+            return randbits(bits)
+        return _entropy.getrandbits(bits)
 
     def seed_numpy(module: Any) -> None:
         module.seed(_SEED)
-        overrides.set(sys.modules[_NUMPY_ENTROPY], "randbits", entropy.getrandbits)
+        Overrides().wrap(sys.modules[_NUMPY_ENTROPY], "randbits", entropy)
 
     random.seed(_SEED)
     after_import("numpy.random", seed_numpy)
     after_import("tensorflow", lambda tf: tf.random.set_seed(_SEED))
     after_import("torch", lambda torch: torch.manual_seed(_SEED))
-    return overrides.remove
 
 
 @contextlib.contextmanager

@@ -79,7 +79,8 @@ def _parser() -> argparse.ArgumentParser:
     )
     earlier = commands.choices["verify"].add_mutually_exclusive_group().add_argument
     earlier("--against", metavar="REV", default="HEAD", help="git's earlier version; default: HEAD")
-    earlier("--before", metavar="FILE", help="the script's earlier version, in place of git's")
+    earlier("--staged", action="store_true", help="compare with what `git add` has staged")
+    earlier("--before", metavar="PATH", help="an earlier copy of the script, or of this folder")
 
     option = add("report", "show the latest fit's report")
     option("dir", metavar="DIR", help="a log folder, a run in it, or a report file")

@@ -1,15 +1,14 @@
 """`keras-gpuwatch verify`."""
 
+import filecmp
 import json
 import os
 from argparse import Namespace
-from dataclasses import replace
 from pathlib import Path
 
 from keras_gpuwatch.commands.cli import Refusal
 from keras_gpuwatch.commands.measuring import INTERRUPTED, users_command, words_of
 from keras_gpuwatch.console import show, tell
-from keras_gpuwatch.diagnosis.facts import listed
 from keras_gpuwatch.record.codec import encode
 from keras_gpuwatch.tune.observe.edit import ChangedFile
 from keras_gpuwatch.tune.patch import git
@@ -20,61 +19,83 @@ from keras_gpuwatch.views.trials import verification_summary
 
 def run(arguments: Namespace) -> int:
     words = words_of(arguments, "verify")
-    earlier, others = (
-        _from_file(arguments.before, words)
-        if arguments.before
-        else _from_git(arguments.against, words)
-    )
+    edit = edit_of(arguments, _script(words))
     try:
         with users_command(words, arguments) as command:
-            edit = [
-                ChangedFile(path, old, Path(path).read_bytes() if os.path.exists(path) else None)
-                for path, old in earlier.items()
-            ]
             result = verify(command, edit, arguments.seconds or SECONDS)
     except KeyboardInterrupt:
         tell("keras-gpuwatch: interrupted. Your files are as they were.")
         return INTERRUPTED
-    if others:
-        note = f"Only Python files were swapped. Both sides read {listed(others)} as they are now."
-        result = replace(result, notes=(*result.notes, note))
     show(json.dumps(encode(result), indent=2) if arguments.json else verification_summary(result))
     return 0 if result.is_same else 1
 
 
-def _from_file(before: str, words: list[str]) -> tuple[dict[str, bytes], list[str]]:
-    if (script := _script(words)) is None:
-        raise Refusal("--before needs the script named in the command, as in: -- python train.py")
-    data = Path(before).expanduser().read_bytes()
-    if data == Path(script).read_bytes():
+def edit_of(arguments: Namespace, script: str | None) -> list[ChangedFile]:
+    """Return the files that differ from the earlier version that the options name."""
+    if arguments.before is None:
+        return _from_git(None if arguments.staged else arguments.against, script)
+    before = Path(arguments.before).expanduser()
+    if before.is_dir():
+        return _from_folder(before, script)
+    return _from_file(before, script)
+
+
+def _from_file(before: Path, script: str | None) -> list[ChangedFile]:
+    if script is None:
+        raise Refusal("--before FILE needs the script named in the command, as in: train.py")
+    file = git.with_content(Path(script), before.read_bytes())
+    if file.before == file.after:
         raise Refusal(
             f"there is no difference between {before} and {script}, so nothing to verify."
         )
-    return {os.path.realpath(script): data}, []
+    return [file]
 
 
-def _from_git(revision: str, words: list[str]) -> tuple[dict[str, bytes], list[str]]:
+def _from_folder(before: Path, script: str | None) -> list[ChangedFile]:
+    """Compare each file of an earlier copy of the working folder. It need not have them all."""
+    if script and not (before / os.path.relpath(script)).is_file():
+        raise Refusal(f"{before} is no copy of this folder: it has no {os.path.relpath(script)}.")
+    edit = []
+    for folder, inner_folders, names in os.walk(before):
+        inner_folders[:] = [name for name in inner_folders if not name.startswith((".", "__pyc"))]
+        for old in (Path(folder, name) for name in names):
+            new = old.relative_to(before)
+            if not old.is_file() or (new.is_file() and filecmp.cmp(old, new, shallow=False)):
+                continue
+            if old.stat().st_size > git.LARGEST_BYTES:
+                edit.append(git.unswappable(new, git.TOO_LARGE))
+            else:
+                edit.append(git.with_content(new, old.read_bytes()))
+    if not edit:
+        raise Refusal(
+            f"there is no difference between {before} and this folder, so nothing to verify."
+        )
+    return edit
+
+
+def _from_git(revision: str | None, script: str | None) -> list[ChangedFile]:
     try:
-        earlier, others = git.changed_python_files(revision)
+        edit = git.changed_files(revision)
     except git.NoRevision as error:
         raise Refusal(str(error)) from None
-    if (script := _script(words)) and not git.is_in(revision, script) and not earlier:
+    name = f"git's {revision or 'index'}"
+    if script and not git.is_in(revision, script):
+        is_edit_elsewhere = any(file.before is not None for file in edit)
+        if not is_edit_elsewhere:
+            raise Refusal(
+                f"{script} is not in {name}. Give its earlier version with --before FILE."
+            )
+    if not any(file.is_tracked for file in edit):
         raise Refusal(
-            f"{script} is not in git's {revision}. Give its earlier version with --before FILE."
+            f"there is no difference between your files and {name}, so nothing to verify. "
+            "If the edit is committed, add --against HEAD~1."
         )
-    if not earlier:
-        raise Refusal(
-            f"there is no difference between your Python files and git's {revision}, so nothing to "
-            "verify. If the edit is committed, add --against HEAD~1."
-        )
-    return earlier, others
+    return edit
 
 
 def _script(words: list[str]) -> str | None:
-    module = words[words.index("-m") + 1].replace(".", os.sep) if "-m" in words[:-1] else ""
-    names = (
-        *(one for one in words if one.endswith(".py")),
-        f"{module}.py",
-        os.path.join(module, "__main__.py"),
-    )
+    names = [word for word in words if word.endswith(".py")]
+    if "-m" in words[:-1]:
+        module = words[words.index("-m") + 1].replace(".", os.sep)
+        names += [f"{module}.py", os.path.join(module, "__main__.py")]
     return next(filter(os.path.isfile, names), None)

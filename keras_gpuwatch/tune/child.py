@@ -37,14 +37,7 @@ class _Child:
         self._inside = inside
         order: Order = inside.ask(Message("hello"))
         self._order = order
-        self._witness = Witness(
-            order.edit,
-            order.side,
-            order.scratch,
-            order.observes,
-            order.is_worker,
-            inside.audit_handlers,
-        )
+        self._witness = Witness(order)
         self._calls: ScriptCalls | None = None  # once measuring has begun
         # It is held during a call. One that is made meanwhile, as by a callback, runs as usual.
         self._in_call = threading.Lock()

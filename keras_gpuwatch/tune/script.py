@@ -5,7 +5,6 @@ from dataclasses import replace
 from keras_gpuwatch.console import tell
 from keras_gpuwatch.tune.command import Command
 from keras_gpuwatch.tune.measurement import Measurement
-from keras_gpuwatch.tune.observe import witness
 from keras_gpuwatch.tune.orders import Order, Precedent
 
 
@@ -40,11 +39,7 @@ class Script:
         ending = self._command.run(order)
         has_fewer_calls = first is not None and len(ending.calls) < len(first.calls)
         if not ending.calls or (ending.has_error and has_fewer_calls):
-            failure = self._command.failure(ending, self._name)
-            failure.output = witness.real_names(
-                failure.output, order.edit, self._command.guard.scratch
-            )
-            raise failure
+            raise self._command.failure(ending, self._name)
         measurement = self._command.measurement(ending)
         self.first = self.first or measurement
         return measurement

@@ -175,7 +175,7 @@ class ScriptCalls:
         )
         if self._order.observes:
             deadline = time.monotonic() + self._order.seconds + 100 * timed.step_s
-            self._witness.observe(job, call.place, timed.step_s, deadline)
+            self._witness.observe(job, timed.step_s, deadline)
         return replace(call, time=timed.time, logs=timed.logs, on_gpu=job.is_on_gpu())
 
     def _watch_or_search(self, job: Job, call: Call, line: _Line, later: LaterCalls) -> Call:

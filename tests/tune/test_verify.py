@@ -68,7 +68,7 @@ def test_another_learning_rate_against_a_file():
         SCRIPT.replace("model()", "model(optimizer=keras.optimizers.SGD(0.011))")
     )
     written, _ = finish(start("verify", "--before", "old.py", "--seconds=5"), 1)
-    assert "(different). The learning rate: 0.011, where it was 0.01." in written
+    assert "(different). The learning rate is 0.011, where it was 0.01." in written
 
 
 def test_a_script_that_differs_from_itself_is_unknown():

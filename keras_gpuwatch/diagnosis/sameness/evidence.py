@@ -7,12 +7,14 @@ import numpy as np
 from keras_gpuwatch.record.trials import Training
 
 _ROUNDING = 1e-5  # of a sample's norm
+_Z = 4.3  # deviations of a normal distribution
 _TRIED = 200  # rows that are near enough to be compared in full
 
 
 class Evidence(NamedTuple):
     training: Training
     why: str  # a clause
+    topic: str | None = None  # set where an unsafe fix may have announced this very difference
 
 
 def are_close(first: Any, second: Any) -> Any:
@@ -40,8 +42,24 @@ def identities(*tables: Any) -> list[Any]:
 
 
 def is_beyond_chance(difference: float, error: float, freedom: float) -> bool:
-    """Chance gives this about once in 50,000 times: Student's t, by its series around z = 4.3."""
-    return abs(difference) > error * (4.3 + 21 / freedom + 85 / freedom**2 + 500 / freedom**3)
+    """Whether chance gives so large a difference less than about once in 50,000 times."""
+    return abs(difference) > error * student_limit(freedom)
+
+
+def student_limit(freedom: float) -> float:
+    """Return the quantile of Student's t that matches `_Z`, by its Cornish-Fisher expansion.
+
+    The terms are those of Abramowitz and Stegun, 26.7.5.
+    """
+    z = _Z
+    terms = (
+        z,
+        (z**3 + z) / 4,
+        (5 * z**5 + 16 * z**3 + 3 * z) / 96,
+        (3 * z**7 + 19 * z**5 + 17 * z**3 - 15 * z) / 384,
+        (79 * z**9 + 776 * z**7 + 1482 * z**5 - 1920 * z**3 - 945 * z) / 92160,
+    )
+    return sum(term / freedom**power for power, term in enumerate(terms))
 
 
 def means_differ(first: Any, second: Any) -> bool:

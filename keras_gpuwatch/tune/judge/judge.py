@@ -1,93 +1,135 @@
-"""The word `training`, with its evidence and with how much was compared."""
+"""The word `training` for one fit, with its evidence and with how much was compared."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
-from keras_gpuwatch.diagnosis.sameness.evidence import Evidence
-from keras_gpuwatch.diagnosis.sameness.losses import compare_losses, runs_agree
+from keras_gpuwatch.diagnosis.facts import listed
+from keras_gpuwatch.diagnosis.sameness import losses
+from keras_gpuwatch.diagnosis.sameness.evidence import Evidence, in_same_order
 from keras_gpuwatch.record.observation import Observation, Stream
 from keras_gpuwatch.record.trials import Sameness
-from keras_gpuwatch.tune.judge.samples import compare_samples, has_same_order
+from keras_gpuwatch.tune.judge import callbacks, settings
+from keras_gpuwatch.tune.judge.loaders import compare_loaders
+from keras_gpuwatch.tune.judge.samples import compare_samples, has_same_order, topic_of_values
 
-AUGMENTATION = "the random layers in the model"  # a key of `Observation.doubts`
-
-_GRAVITY = ("different", "unknown", "equivalent")
-_SAME = "it has the same samples in the same order, and the same losses"
+_GRAVEST_FIRST = ("different", "unknown", "equivalent", "identical")
+_SAME = Evidence("identical", "it has the same samples in the same order, and the same losses")
 
 
 def judge(before: Observation, after: Observation) -> Sameness:
-    found = list(_evidence(before, after))
-    first = min(found, key=lambda one: _GRAVITY.index(one.training), default=None)
-    training, why = first or Evidence("identical", _SAME)
-    return Sameness(training, f"{why[0].upper()}{why[1:]}.", _covered(before, after))
+    training, why, _ = gravest(evidence(before, after))
+    return Sameness(training, as_sentence(why), covered(before, after))
 
 
-def differing_settings(before: Observation, after: Observation) -> Iterator[Evidence]:
-    """Those that only one side has are left to the losses."""
-    for name, was in before.settings.items():
-        if (now := after.settings.get(name, was)) != was:
-            yield Evidence("different", f"{name}: {now}, where it was {was}")
+def gravest(found: Iterable[Evidence]) -> Evidence:
+    return min(found, key=lambda item: _GRAVEST_FIRST.index(item.training), default=_SAME)
 
 
-def _evidence(before: Observation, after: Observation) -> Iterator[Evidence]:
-    yield from differing_settings(before, after)
+def as_sentence(clause: str) -> str:
+    return f"{clause[0].upper()}{clause[1:].removesuffix('.')}."
+
+
+def evidence(before: Observation, after: Observation) -> Iterator[Evidence]:
+    """Yield all that speaks against `identical`, the plainest first."""
+    yield from settings.differing_settings(before, after)
+    yield from callbacks.compare_callbacks(before, after)
     if obstacle := before.obstacle or after.obstacle:
         yield Evidence("unknown", obstacle)
         return
-    if before.doubts.get(AUGMENTATION) != after.doubts.get(AUGMENTATION):
-        why = (
-            "random layers have moved between the model and its data, so samples cannot be matched"
-        )
-        yield Evidence("unknown", why)
+    yield from settings.compare_weights(before, after)
+    of_validation = list(_of_data(before, after, "validation"))
+    yield from _of_data(before, after, "training")
+    yield from (found._replace(why=f"in validation, {found.why}") for found in of_validation)
+    if after.training and bool(before.validation) != bool(after.validation):
+        yield Evidence("different", f"the fit has {'' if after.validation else 'no '}validation")
+    yield from settings.compare_metrics(before, after)
+    yield from settings.compare_schedules(before, after)
+    yield from _of_model(before, after, is_same_validation=not of_validation)
+
+
+def _of_data(before: Observation, after: Observation, which: str) -> Iterator[Evidence]:
+    old: Stream | None = getattr(before, which)
+    new: Stream | None = getattr(after, which)
+    if old is None or new is None:
         return
     same_form = _has_same_form(before, after)
-    if before.training and after.training:
-        yield from compare_samples(before.training, after.training, True, same_form)
-        if not same_form and not has_same_order(
-            *(o.training.passes[0] for o in (before, after) if o.training)
-        ):
-            yield Evidence("unknown", "the samples have another form and another order")
-            return
-    same_validation = False
-    if before.validation and after.validation:
-        found = list(compare_samples(before.validation, after.validation, False, same_form))
-        same_validation = not found
-        yield from (Evidence(one.training, f"in validation, {one.why}") for one in found)
-    elif after.training and bool(before.validation) != bool(after.validation):
-        yield Evidence("different", f"the fit has {'' if after.validation else 'no '}validation")
-    if before.computation and after.computation:
-        yield from compare_losses(before.computation, after.computation, same_validation)
-    for name in sorted(before.doubts.keys() | after.doubts.keys()):
-        if before.doubts.get(name) != after.doubts.get(name):
-            yield Evidence("unknown", f"{name} changed, and may steer training later on")
+    yield from compare_samples(old, new, which == "training", same_form)
+    if same_form:
+        topic = topic_of_values(old, new)
+        yield from (found._replace(topic=topic) for found in compare_loaders(old, new))
+    elif not has_same_order(old.passes[0], new.passes[0]):
+        yield Evidence("unknown", "the samples have another form and another order")
+    if (old.code.digest, old.delivery) != (new.code.digest, new.delivery):
+        yield from callbacks.steering_of_data(after, which)
+
+
+def _of_model(
+    before: Observation, after: Observation, is_same_validation: bool
+) -> Iterator[Evidence]:
+    old, new = before.computation, after.computation
+    if old is None or new is None:
+        return
+    is_same_code = before.step_code.digest == after.step_code.digest
+    found = list(
+        losses.compare_losses(old, new, is_same_code, before.compiled_as != after.compiled_as)
+    )
+    if found:
+        yield from settings.differing_at_once(before, after)
+    yield from found
+    if is_same_validation:
+        yield from losses.compare_validation(old, new)
+    if before.training and after.training and _is_padded_otherwise(before.training, after.training):
+        if in_same_order(before.training.passes[0].inputs, after.training.passes[0].inputs):
+            yield from losses.compare_padding(old, new)
+        else:
+            yield Evidence("unknown", "the batches have other shapes and another order")
+    if settings.changed_number(before.step_code, after.step_code):
+        why = (
+            "a number that the model or its loss uses was replaced, and the first steps show no "
+            "effect. It may act later, so compare two full runs"
+        )
+        yield Evidence("unknown", why)
+
+
+def _is_padded_otherwise(before: Stream, after: Stream) -> bool:
+    is_edited = before.code.digest != after.code.digest and before.form == after.form
+    return is_edited and any(
+        old != new for old, new in zip(before.widths, after.widths, strict=False)
+    )
 
 
 def _has_same_form(before: Observation, after: Observation) -> bool:
     """Not where work has moved between the data and the model, as a rescaling may."""
+    if not (before.training and after.training):
+        return True
     old, new = before.computation, after.computation
-    if old and new and new.own_run and runs_agree(old.runs[0], new.own_run, old.on_gpu):
+    own_run = new.own_run if new and before.step_code.digest != after.step_code.digest else None
+    if old and own_run and losses.runs_agree(old.runs[0], own_run, old.on_gpu):
         return False
-    return not (before.training and after.training) or before.training.form == after.training.form
+    return before.training.form == after.training.form
 
 
-def _covered(before: Observation, after: Observation) -> str:
+def covered(before: Observation, after: Observation) -> str:
+    """Say how much of the two fits was compared."""
+    if before.obstacle or after.obstacle or not (after.training or after.computation):
+        return "Only the fit's settings were compared."
     parts = ["the fit's settings"]
-    for name, old, new in (
-        ("training", before.training, after.training),
-        ("validation", before.validation, after.validation),
-    ):
-        parts += [_extent(name, old)] if old and new else []
+    if before.weights:
+        parts.append("its starting weights")
+    if any(callback.conduct for callback in (*before.callbacks, *after.callbacks)):
+        parts.append("what its callbacks do over the epochs")
+    if before.training and after.training:
+        parts.append(_extent("training", before.training))
+    if before.validation and after.validation:
+        parts.append(_extent("validation", before.validation))
     if before.computation and after.computation:
         parts.append(f"the losses of {before.computation.steps} steps from the same weights")
-    text = " and ".join(filter(None, [", ".join(parts[:-1]), parts[-1]]))
-    if before.obstacle or after.obstacle:
-        return f"Only {parts[0]} were compared."
-    unchanged = "" if after.computation else " The change does not touch the model."
-    unchanged += "" if after.training else " The change does not touch the data."
-    stream = before.training if after.training else None
-    if stream and stream.is_random:
-        unchanged += " Samples that are drawn at random are compared by their statistics."
-    return f"Compared {text}.{unchanged}"
+    sentences = [f"Compared {listed(parts, len(parts))}."]
+    if not after.computation:
+        sentences.append("The change does not touch the model.")
+    if not after.training:
+        sentences.append("The change does not touch the data.")
+    return " ".join(sentences)
 
 
 def _extent(name: str, stream: Stream) -> str:

@@ -19,6 +19,7 @@ from keras_gpuwatch.record.observation import Pass, Stream
 from keras_gpuwatch.tune.judge.draws import compare_draws
 
 _LEAST_SAMPLES = 16  # for a statement about order
+_EIGHT_BITS = 0.01  # of a norm
 _MOST_MATCHED = 2000
 _MOST_CLASSES, _LEAST_IN_CLASS = 100, 30
 
@@ -90,12 +91,21 @@ def compare_samples(
     yield from _randomness(old, new)
     yield from _labels(old, new)
     if same_form:
-        yield from _values(old, new)
+        yield from (
+            found._replace(topic=topic_of_values(before, after)) for found in _values(old, new)
+        )
         yield from compare_draws(before, after)
     if not all(map(_is_same_pass, before.passes, after.passes)) and same_form:
         yield Evidence("equivalent", "only the order or the random draws differ")
     elif not all(map(has_same_order, before.passes, after.passes)):
         yield Evidence("equivalent", "only the order differs")
+
+
+def topic_of_values(before: Stream, after: Stream) -> str | None:
+    """Name a difference in the values that is no more than storing them in 8 bits makes."""
+    old, new = (np.sort(stream.passes[0].inputs[:, 0]) for stream in (before, after))
+    is_slight = len(old) == len(new) and np.abs(old - new).mean() <= _EIGHT_BITS * old.mean()
+    return "eight_bits" if is_slight else None
 
 
 def has_same_order(first: Pass, second: Pass) -> bool:
@@ -111,18 +121,20 @@ def _sizes(before: Stream, after: Stream, is_training: bool) -> Iterator[Evidenc
     counts = [[len(one.labels) for one in stream.passes] for stream in (before, after)]
     is_steady = len(set(counts[0])) == 1  # a random `filter` gives each epoch its own length
     if is_training and old != new and len(set(before.passes[0].batch_sizes)) <= 2:
-        yield Evidence("different", f"a batch has {new:,} samples, where it had {old:,}")
+        yield Evidence("different", f"a batch has {new:,} samples, where it had {old:,}", "batch")
     if before.steps and after.steps and before.steps != after.steps and is_steady:
         gap = abs(before.steps * old - after.steps * new)
         if is_training or gap >= max(old, new):
             steps = f"an epoch has {after.steps:,} steps, where it had {before.steps:,}"
-            yield Evidence("different", steps)
+            is_regrouped = old != new and gap < max(old, new)
+            yield Evidence("different", steps, "batch" if is_regrouped else None)
     if len(counts[0]) > len(counts[1]):
         yield Evidence("unknown" if after.is_cut else "different", "epoch 2 gave no samples")
     elif not (before.is_cut or after.is_cut) and is_steady and counts[0][0] != counts[1][0]:
         were = f"{counts[1][0]:,} samples, where it had {counts[0][0]:,}"
         if not before.is_shortened:
-            yield Evidence("different", f"an epoch has {were}")
+            is_remainder = old != new and abs(counts[0][0] - counts[1][0]) < max(old, new)
+            yield Evidence("different", f"an epoch has {were}", "batch" if is_remainder else None)
         else:  # the two may have been shortened differently
             yield Evidence("unknown", f"the start of the data gives {were}")
 
@@ -138,6 +150,11 @@ def _order(old: _Side, new: _Side) -> Iterator[Evidence]:
         yield Evidence("different", "epoch 2 repeats the order of epoch 1")
     elif old.repeats_order and not new.repeats_order:
         yield Evidence("different", "the samples are shuffled, where every epoch had one order")
+    reach, new_reach = old.stream.shuffle_reach, new.stream.shuffle_reach
+    if reach and new_reach is not None and new_reach < reach:
+        yield Evidence(
+            "different", f"the shuffle mixes {new_reach:,} samples, where it mixed {reach:,}"
+        )
     if new.repeated_batches > max(old.repeated_batches + 0.5, 0.9):
         yield Evidence("different", "the same samples share a batch in every epoch")
     was, now = old.stayed_near, new.stayed_near
@@ -204,7 +221,9 @@ def _values(old: _Side, new: _Side) -> Iterator[Evidence]:
     is_paired = has_same_order(before, after) and len(set(old.labels[0][:length])) > 1
     differs = ~are_close(before.inputs[:length], after.inputs[:length])
     unseen = _unseen(new.samples[0], np.concatenate(old.samples))
-    if _is_stable(old, old.samples) and not new.stream.is_cut:
+    has_whole_epochs = not (old.stream.is_cut or _has_random_ops(old.stream))
+    # Under a global seed, a pipeline's random ops draw the same numbers in every epoch.
+    if _is_stable(old, old.samples) and not (new.stream.is_cut or _has_random_ops(old.stream)):
         if changed := max(_surplus(samples, old.samples[0]) for samples in new.samples):
             is_new = _unseen(np.concatenate(new.samples), old.samples[0]) > 0
             what = "have other values" if is_new else "come twice, while others are left out"
@@ -220,8 +239,12 @@ def _values(old: _Side, new: _Side) -> Iterator[Evidence]:
         yield Evidence("different", "the samples' values have another mean or size")
     elif _classes_differ(old, new):
         yield Evidence("different", "the samples that go with a label have other values")
-    elif not old.stream.is_cut and old.has_two and unseen > old.fresh + 0.25:
+    elif has_whole_epochs and old.has_two and unseen > old.fresh + 0.25:
         yield Evidence("different", f"{unseen:.0%} of an epoch's samples have other values")
+
+
+def _has_random_ops(stream: Stream) -> bool:
+    return stream.has_random_stage and stream.shuffle_reach is not None
 
 
 def _is_stable(side: _Side, numbers: list[Any]) -> bool:

@@ -1,58 +1,138 @@
-"""Judges two versions of a whole script, fit by fit."""
+"""Judges two versions of a whole script: every fit, and every changed file and line."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass
 
-from keras_gpuwatch.record.trials import Sameness, Training
-from keras_gpuwatch.tune.judge.judge import differing_settings, judge
-from keras_gpuwatch.tune.observe.edit import ChangedFile
-from keras_gpuwatch.tune.observe.witness import Trace
+from keras_gpuwatch.diagnosis.sameness.evidence import Evidence
+from keras_gpuwatch.record.trials import Training
+from keras_gpuwatch.tune.judge.callbacks import compare_arguments
+from keras_gpuwatch.tune.judge.coverage import not_covered
+from keras_gpuwatch.tune.judge.judge import as_sentence, covered, evidence, gravest
+from keras_gpuwatch.tune.judge.settings import differing_settings
+from keras_gpuwatch.tune.observe.edit import Edit
+from keras_gpuwatch.tune.observe.statements import changed_statements
+from keras_gpuwatch.tune.observe.trace import SeenFit, Trace
 
-_WORST_FIRST = ("different", "unknown", "equivalent", "identical")
+# By the id of an unsafe fix, the topic of the one difference that it announces.
+ANNOUNCED = {"mixed_precision": "precision", "batch_size": "batch", "prepare_once": "eight_bits"}
+
+_SAME = ("identical", "equivalent")
 
 
 @dataclass(frozen=True)
 class Judgement:
+    """Attributes:
+    by_fit: A word for each line that fits, in the order in which they first do.
+    may_be_chance: Whether the script might differ as much from itself, so that it is worth
+        running the original again.
+    is_admitted: Whether it is the same, but for the differences that were announced.
+    """
+
     training: Training
     why: str
     covered: str
     not_covered: tuple[str, ...]
     by_fit: list[Training]
     may_be_chance: bool
-    is_admitted: bool  # whether a patch may be written: it is the same, but for what was announced
+    is_admitted: bool
 
 
 def judge_script(
-    edit: Sequence[ChangedFile],
+    edit: Edit,
     before: Trace,
     after: Trace,
     unreached: Sequence[str] = (),
-    announced: Sequence[str] = (),
+    announced: Collection[str] = (),
     again: Trace | None = None,
 ) -> Judgement:
-    pairs = list(zip(before.observations, after.observations, strict=False))
-    each = [(place, judge(old, new)) for (_, old), (place, new) in pairs]
-    results = [result for _, result in each]
-    if len(before.observations) != len(after.observations) or not pairs:
-        results.append(Sameness("different", "The two versions do not make the same fits."))
-    worst = min(results, key=lambda result: _WORST_FIRST.index(result.training))
-    by_place: dict[str, list[Training]] = {}
-    for place, result in each:
-        by_place.setdefault(place, []).append(result.training)
-    has_settings = any(any(differing_settings(old, new)) for (_, old), (_, new) in pairs)
-    may_be_chance = worst.training == "different" and not has_settings
-    if again and (itself := judge_script(edit, before, again)).training == "different":
-        why = f"Two runs of the script as it was differ too, so this shows nothing. {itself.why}"
-        worst = replace(worst, training="unknown", why=why)
-    not_covered = tuple(f"The call at {place} was not reached." for place in unreached)
-    if not_covered and worst.is_same:
-        worst = replace(worst, training="unknown", why=not_covered[0])
+    """Judge an edit by one run of each version.
+
+    Args:
+        unreached: The places of the Keras calls that a run did not get to.
+        announced: The ids of the unsafe fixes that the user has accepted.
+        again: A second run of the original. What differs in that shows nothing about the edit.
+    """
+    by_place = _by_place(before, after)
+    found = [item for items in by_place.values() for item in items]
+    found += _count_of_fits(before, after)
+    gaps = not_covered(edit, before, after)
+    gaps += [
+        f"The Keras call at {place} was not reached, so what the edit does to it is not known."
+        for place in unreached
+        if any(not file.is_python or any(changed_statements(file).values()) for file in edit)
+    ]
+    found += [Evidence("unknown", gap) for gap in gaps]
+    topics = {ANNOUNCED[name] for name in announced if name in ANNOUNCED}
+    unannounced = [item for item in found if item.topic not in topics]
+    is_admitted = gravest(unannounced).training in _SAME
+    verdict = gravest(found if is_admitted else unannounced)
+    is_plain = any(any(_at_a_glance(*pair)) for pair in zip(before.fits, after.fits, strict=False))
+    may_be_chance = verdict.training == "different" and not (is_plain or is_admitted)
+    words = [gravest(items).training for items in by_place.values()]
+    if again is not None and may_be_chance:
+        itself = gravest(item for items in _by_place(before, again).values() for item in items)
+        if itself.training == "different":
+            why = "two runs of the script as it was differ too, so this shows nothing"
+            verdict = Evidence("unknown", f"{why}. {as_sentence(itself.why)}")
+            words = [word if word in _SAME else "unknown" for word in words]
     return Judgement(
-        worst.training,
-        worst.why,
-        worst.covered,
-        not_covered,
-        [min(words, key=_WORST_FIRST.index) for words in by_place.values()],
+        verdict.training,
+        verdict.why if verdict.why in gaps else as_sentence(verdict.why),
+        _covered(before, after),
+        tuple(gaps),
+        words,
         may_be_chance,
-        worst.is_same or bool(announced),
+        is_admitted,
     )
+
+
+def _by_place(before: Trace, after: Trace) -> dict[str | None, list[Evidence]]:
+    by_place: dict[str | None, list[Evidence]] = {}
+    has_several = len({fit.place for fit in after.fits}) > 1
+    for old, new in zip(before.fits, after.fits, strict=False):
+        found = list(_of_fit(old, new))
+        if has_several:
+            found = [item._replace(why=f"in the fit at {new.place}, {item.why}") for item in found]
+        by_place.setdefault(new.place, []).extend(found)
+    return by_place
+
+
+def _of_fit(old: SeenFit, new: SeenFit) -> Iterator[Evidence]:
+    yield from differing_settings(old.glance, new.glance)
+    if obstacle := old.glance.obstacle or new.glance.obstacle:
+        yield Evidence("unknown", obstacle)
+    if old.observation and new.observation:
+        yield from evidence(old.observation, new.observation)
+        return
+    if old.observation or new.observation:
+        yield Evidence("unknown", "the two versions do not make their fits in the same order")
+    yield from compare_arguments(old.glance, new.glance)
+
+
+def _at_a_glance(old: SeenFit, new: SeenFit) -> Iterator[Evidence]:
+    yield from differing_settings(old.glance, new.glance)
+    if old.observation and new.observation:
+        yield from differing_settings(old.observation, new.observation)
+        yield from compare_arguments(old.observation, new.observation)
+
+
+def _count_of_fits(before: Trace, after: Trace) -> Iterator[Evidence]:
+    old, new = len(before.fits), len(after.fits)
+    if old != new:
+        yield Evidence("different", f"the number of fits is {new:,}, where it was {old:,}")
+    elif not any(fit.observation for fit in after.fits):
+        yield Evidence("unknown", "no fit trains for even one epoch, so none was observed")
+
+
+def _covered(before: Trace, after: Trace) -> str:
+    pairs = zip(before.fits, after.fits, strict=False)
+    seen = [(old.observation, new.observation) for old, new in pairs]
+    texts = [covered(old, new) for old, new in seen if old and new]
+    sentences = texts[:1]
+    if len(texts) > 1:
+        sentences.append(f"That was the first of {len(texts)} fits that were compared in this way.")
+    if others := len(seen) - len(texts):
+        sentences.append(
+            f"Of {others:,} more from the same lines, only the settings were compared."
+        )
+    return " ".join([*sentences, "Nothing after the last Keras call was run."])

@@ -50,7 +50,7 @@ def with_changes(dataset: Any, changes: Sequence[Change], scratch: str) -> Any:
                     copy = _on(stages[change.moves], copy)
         return copy
 
-    dataset = _rebuilt(dataset, edit, scratch)
+    dataset = rebuilt(dataset, edit, scratch)
     for change in changes:
         if isinstance(change, kinds.Prefetch):
             dataset = dataset.prefetch(tf.data.AUTOTUNE)
@@ -73,7 +73,7 @@ def with_short_sources(dataset: Any, samples: int, batch_size: int) -> Any:
         each *= stage.fixed_size or 1 if "Batch" in stage.kind else 1
         count += stage.fixed_size * each if stage.kind == "Skip" else 0
         count *= stage.fixed_size or 1 if stage.kind == "Shard" else 1
-    return _rebuilt(dataset, lambda node, copy: copy.take(count) if _is_source(node) else copy)
+    return rebuilt(dataset, lambda node, copy: copy.take(count) if _is_source(node) else copy)
 
 
 def thinned(node: Any, step: int) -> Any:
@@ -89,7 +89,7 @@ def thinned(node: Any, step: int) -> Any:
             return inputs_of(copy)[0]
         return copy
 
-    return _rebuilt(node, edit)
+    return rebuilt(node, edit)
 
 
 def on_one_element(dataset: Any) -> tuple[Any, list[Any]]:
@@ -168,7 +168,7 @@ def _is_source(node: Any) -> bool:
     return not inputs_of(node) or kind_of(node) == "Generator"
 
 
-def _rebuilt(dataset: Any, edit: Edit, scratch: str | None = None) -> Any:
+def rebuilt(dataset: Any, edit: Edit, scratch: str | None = None) -> Any:
     """A file cache that is not complete gets a new name: in `scratch`, or else beside the old."""
 
     @functools.cache  # branches that share a stage share its copy, and so its state

@@ -1,141 +1,212 @@
-"""What a fit is set up to do, including all that acts later than a few steps could show."""
+"""What a fit is set up to do, by resolved values, with all that acts only later on."""
 
-import collections
-import dis
-import hashlib
-import inspect
+import copy
 import math
-import re
-from collections.abc import Iterator
-from types import CodeType
+import time
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from typing import Any
 
-from keras_gpuwatch.backends.keras.call import with_batch_hooks
-from keras_gpuwatch.backends.keras.layers import every_layer, is_keras
+from keras_gpuwatch.backends.keras.call import members_of, optimizer_steps, with_batch_hooks
+from keras_gpuwatch.backends.keras.layers import every_layer, graph_nodes, is_keras
+from keras_gpuwatch.backends.private import private
 from keras_gpuwatch.backends.registry import adapter_for
 from keras_gpuwatch.console import ignoring
-from keras_gpuwatch.tune.judge.judge import AUGMENTATION
-from keras_gpuwatch.tune.live.callbacks import BATCH_HOOKS, is_stock, only_writes
+from keras_gpuwatch.measure.step import leaves
+from keras_gpuwatch.record.observation import BATCH_SIZE, Callback, Code, Observation, Part
+from keras_gpuwatch.tune.live import fit_setup
+from keras_gpuwatch.tune.live.callbacks import BATCH_HOOKS
 from keras_gpuwatch.tune.live.job import Job
+from keras_gpuwatch.tune.live.weights import optimizers_of
+from keras_gpuwatch.tune.observe.parts import config_of, is_configured, part_of, text_of
+from keras_gpuwatch.tune.observe.reach import Reach, has_own_code, is_own_class, own_attributes
+from keras_gpuwatch.watch.attach import Member
 
-# Early losses show these only faintly, through the noise of their random draws, or not at all.
-_OF_LAYERS = re.compile(
-    r"rate|.*dropout|stddev|.*factor|mode|momentum|.*_regularizer|.*_constraint"
-)
-_ONLY_SPEED = {"name", "jit_compile", "is_legacy_optimizer", "verbose", "schedule", "learning_rate"}
-_STEERING_STORES = {"stop_training", "learning_rate", "lr", "trainable"}
-_STEERING_CALLS = {"assign", "assign_add", "assign_sub", "set_value", "set_weights", "load_weights"}
+_SCHEDULE_S = 0.3
+_STEPS_IF_UNKNOWN = 2**20
 
 
-def settings_of(job: Job, callbacks: list[Any]) -> dict[str, str]:
+def glance_at(model: Any, arguments: dict[str, Any]) -> Observation:
+    """Return what can be read from a call's arguments at once, before the model is even built."""
+    settings = _optimizer_settings(model) | {
+        "the number of epochs": arguments["epochs"] - arguments.get("initial_epoch", 0),
+        "`initial_epoch`": arguments.get("initial_epoch", 0),
+    }
+    validates = arguments.get("validation_data") is not None or arguments.get("validation_split")
+    if validates:
+        settings["`validation_freq`"] = arguments.get("validation_freq", 1)
+    if fit_setup.is_arrays(arguments.get("x")):
+        rows = len(next(leaves(arguments["x"]))) * (1 - (arguments.get("validation_split") or 0))
+        if arguments.get("steps_per_epoch") is None:
+            settings[BATCH_SIZE] = arguments.get("batch_size") or 32
+        settings["the number of training samples"] = int(rows)
+    given = arguments.get("callbacks") or []
+    callbacks = members_of(given) if hasattr(given, "callbacks") else leaves(given)
+    return Observation(
+        {name: text_of(value) for name, value in settings.items()},
+        layers=_layers(model),
+        callbacks=tuple(
+            Callback(_callback_part(model, callback))
+            for callback in callbacks
+            if not isinstance(callback, Member)
+        ),
+    )
+
+
+def settings_of(job: Job, callbacks: Iterable[Any]) -> Observation:
+    """Return all that can be read from a fit that is ready to run."""
     model = job.model
-    optimizer = getattr(model.optimizer, "inner_optimizer", model.optimizer)
-    layers = [layer for layer in every_layer(model) if not is_keras(layer, "Model")]
-    stock = [one for one in callbacks if is_stock(one) and not only_writes(one)]
-    steering = [one for one in stock if hasattr(one, "monitor") or hasattr(one, "schedule")]
-    found = {
-        "the number of epochs": job.epochs,
-        "`validation_freq`": job.validation_freq if "validation" in job.users.parts else None,
-        "the dtype policy": sorted({layer.dtype_policy.name for layer in layers if layer.weights}),
-        "the trainable weights": _sizes([tuple(one.shape) for one in model.trainable_variables]),
-        "the optimizer": type(optimizer).__name__,
-        "the learning rate": _rates(optimizer),
-        "the callbacks that steer training": sorted(type(one).__name__ for one in steering)
-        or "none",
-    }
-    with ignoring(Exception):  # a schedule of the user's own may have no config
-        config = optimizer.get_config().items()
-        found |= {f"the optimizer's `{key}`": v for key, v in config if key not in _ONLY_SPEED}
-    for callback in steering:
-        for key in inspect.signature(type(callback)).parameters.keys() - _ONLY_SPEED:
-            found[f"`{key}` of `{type(callback).__name__}`"] = getattr(callback, key, None)
-        if hasattr(callback, "schedule"):
-            found["the learning rate by epoch"] = _scheduled(callback, optimizer, job.epochs or 1)
-    seen: collections.Counter[str] = collections.Counter()
-    for layer in (*layers, *job.objects.layers):
-        kind = type(layer).__name__
-        seen[kind] += 1
-        with ignoring(Exception):
-            for key, value in layer.get_config().items():
-                if _OF_LAYERS.fullmatch(key):
-                    found[f"`{key}` of {kind} layer number {seen[kind]}"] = value
-    return {name: _text(value) for name, value in found.items()}
+    steps = job.steps(job.users, "training")
+    settings = _optimizer_settings(model)
+    shapes = [tuple(variable.shape) for variable in model.trainable_variables]
+    settings["the number of trainable weights"] = f"{sum(map(math.prod, shapes)):,}"
+    return Observation(
+        {name: text_of(value) for name, value in settings.items()},
+        layers=_layers(model),
+        losses=tuple(map(part_of, _losses(model))),
+        metrics=tuple(map(_metric_part, _metrics(model))),
+        callbacks=tuple(_described(model, callback) for callback in callbacks),
+        step_code=step_reach(model).code,
+        compiled_as=text_of([model.jit_compile, model.run_eagerly, adapter_for(model, float).spe]),
+        steps_per_execution=adapter_for(model, float).spe,
+        total_steps=steps and job.epochs and steps * job.epochs,
+    )
 
 
-def doubts_of(job: Job, callbacks: list[Any]) -> dict[str, str]:
-    own = [one for one in callbacks if not is_stock(one)]
-    doubts = {
-        f"the callback `{type(one).__name__}`": code for one in own if (code := _steering(one))
-    }
-    if with_batch_hooks(
-        [one for one in own if _steering(one) or one not in job.users.callbacks], *BATCH_HOOKS
-    ):
-        doubts["how often your callbacks' batch hooks run"] = str(adapter_for(job.model, float).spe)
-    random = [
-        type(one).__name__ for one in every_layer(job.model) if "Random" in type(one).__name__
-    ]
-    return {**doubts, AUGMENTATION: " ".join(sorted(random))}
+def with_schedule(observation: Observation, model: Any) -> Observation:
+    """Add the learning rate at as many of the fit's steps as there is time for, evenly spread."""
+    schedules = [found for found in map(_schedule, optimizers_of(model)) if found]
+    if not schedules:
+        return replace(observation, rates={0: learning_rate(model.optimizer)})
+    first, rates = optimizer_steps(model) or 0, {}
+    deadline = time.monotonic() + _SCHEDULE_S
+    with ignoring(Exception):  # a function of no arguments
+        for step in spread(observation.total_steps or _STEPS_IF_UNKNOWN):
+            rates[step] = float(schedules[0](first + step))
+            if time.monotonic() > deadline and len(rates) > 32:
+                break
+    return replace(observation, schedule=Reach(schedules, [model]).code, rates=rates)
+
+
+def spread(count: int) -> Iterator[int]:
+    """Yield each number below `count`, so that the first few already cover the range evenly."""
+    yield from sorted({0, count - 1})
+    stride = 1 << count.bit_length()
+    while stride > 1:
+        yield from range(stride // 2, count - 1, stride)
+        stride //= 2
+
+
+def step_reach(model: Any, is_quick: bool = False) -> Reach:
+    """Walk all that decides what a step computes, but for the values of the model's weights."""
+    layers = every_layer(model)
+    roots: list[Any] = []
+    for layer in layers:
+        if not is_keras(layer, "InputLayer"):
+            roots += [type(layer), config_of(layer), *own_attributes(layer), *_wiring(layer)]
+    roots += [*_losses(model), private(model, "_compile_loss._user_loss_weights")]
+    roots.append(private(model, "compiled_loss._user_loss_weights"))
+    for optimizer in map(_inner, optimizers_of(model)):
+        roots += [type(optimizer), *own_attributes(optimizer)]
+    others = [*model.metrics, *optimizers_of(model), *(model.variables if model.built else ())]
+    return Reach(roots, [*layers, *others], is_quick)
+
+
+def callback_reach(model: Any, callback: Any, skip: Iterable[Any] = ()) -> Reach:
+    attributes = own_attributes(callback)
+    if not is_own_class(type(callback)) and not attributes:  # it is another library's
+        attributes = [value for name, value in sorted(vars(callback).items()) if name[0] != "_"]
+    return Reach([type(callback), *attributes], [model, model.optimizer, *skip], is_quick=True)
 
 
 def learning_rate(optimizer: Any) -> float:
-    """Now. Keras 2 gives a schedule and not its value, which then counts as 0."""
-    rate: Any = getattr(getattr(optimizer, "inner_optimizer", optimizer), "learning_rate", 0.0)
-    return 0.0 if callable(rate) else float(rate.numpy() if hasattr(rate, "assign") else rate)
+    """Return it as it is now. Keras 2 gives a schedule and not its value, which counts as 0."""
+    rate: Any = getattr(_inner(optimizer), "learning_rate", 0.0)
+    if callable(rate):
+        return 0.0
+    return float(rate.numpy() if hasattr(rate, "assign") else rate)
 
 
-def _sizes(shapes: list[tuple[int, ...]]) -> str:
-    digest = hashlib.sha256(repr(shapes).encode()).hexdigest()[:4]
-    return f"{sum(map(math.prod, shapes)):,} in {len(shapes)} tensors (shapes {digest})"
+def _optimizer_settings(model: Any) -> dict[str, Any]:
+    settings: dict[str, Any] = {}
+    names = {id(value): name for name, value in vars(model).items()}
+    for optimizer in optimizers_of(model):
+        title = "the optimizer" if optimizer is model.optimizer else f"`{names[id(optimizer)]}`"
+        optimizer = _inner(optimizer)
+        settings[title] = part_of(optimizer).kind
+        for key, value in config_of(optimizer).items():
+            if key != "learning_rate":
+                settings[f"`{key}` of {title}"] = value
+            elif _schedule(optimizer) is None:
+                of_which = "" if title == "the optimizer" else f" of {title}"
+                settings[f"the learning rate{of_which}"] = value
+    is_used = bool(optimizer_steps(model))
+    settings["the optimizer's state"] = "kept from an earlier fit" if is_used else "new"
+    return settings
 
 
-def _rates(optimizer: Any) -> Any:
-    schedules: list[Any] = [vars(optimizer).get("_learning_rate"), getattr(optimizer, "lr", None)]
-    for schedule in (one for one in schedules if callable(one)):
-        with ignoring(Exception):
-            return {
-                f"step {step}": float(schedule(step)) for step in (0, *(4**n for n in range(2, 10)))
-            }
-    return learning_rate(optimizer)
+def _inner(optimizer: Any) -> Any:
+    return getattr(optimizer, "inner_optimizer", optimizer)
 
 
-def _scheduled(callback: Any, optimizer: Any, epochs: int) -> list[float]:
-    rates, takes_rate = (
-        [learning_rate(optimizer)],
-        len(inspect.signature(callback.schedule).parameters) > 1,
+def _schedule(optimizer: Any) -> Any:
+    rates = private(_inner(optimizer), "_learning_rate"), private(_inner(optimizer), "lr")
+    return next(filter(callable, rates), None)
+
+
+def _layers(model: Any) -> tuple[Part, ...]:
+    layers = every_layer(model)
+    return tuple(
+        part_of(layer) for layer in layers if not is_keras(layer, "Model", "InputLayer", "Metric")
     )
-    with ignoring(Exception):
-        for epoch in range(epochs):
-            rates.append(float(callback.schedule(epoch, *rates[-1:] * takes_rate)))
-    return rates[1:]
 
 
-def _text(value: Any) -> str:
-    if isinstance(value, dict):
-        return ", ".join(f"{key} {_text(one)}" for key, one in value.get("config", value).items())
-    if isinstance(value, (list, tuple)):
-        return ", ".join(map(_text, value))
-    return f"{value:.5g}" if isinstance(value, float) else str(value)
+def _wiring(model: Any) -> list[Any]:
+    """Return each call in a functional model, with its inputs and its other arguments."""
+    made: dict[int, int] = {}
+    found: list[Any] = []
+    for operation, inputs, outputs in graph_nodes(model) if is_keras(model, "Model") else ():
+        if not is_keras(operation, "InputLayer"):
+            found += [operation, [made.get(id(tensor)) for tensor in inputs]]
+            for node in private(operation, "_inbound_nodes") or ():
+                if any(tensor is outputs[0] for tensor in leaves(node.outputs)):
+                    names = ("arguments.args", "call_args"), ("arguments.kwargs", "call_kwargs")
+                    given = leaves([private(node, *pair) for pair in names])
+                    found.append([v for v in given if isinstance(v, (int, float, str))])
+        for tensor in outputs:
+            made[id(tensor)] = len(made)
+    return found
 
 
-def _steering(callback: Any) -> str | None:
-    """A digest of a callback's code and plain attributes, if that code can act on training."""
-    classes = (
-        vars(kind).values() for kind in type(callback).__mro__ if "keras" not in kind.__module__
-    )
-    members = [*(member for values in classes for member in values), *vars(callback).values()]
-    codes = [code for one in members if inspect.isfunction(one) for code in _codes(one.__code__)]
-    steps = [step for code in codes for step in dis.get_instructions(code)]
-    names = (
-        (step.argval, step.opname == "STORE_ATTR") for step in steps if isinstance(step.argval, str)
-    )
-    if not any(name in (_STEERING_STORES if stores else _STEERING_CALLS) for name, stores in names):
-        return None
-    text = [(step.opname, step.argrepr) for step in steps if not isinstance(step.argval, CodeType)]
-    plain = [one for one in members if isinstance(one, (int, float))]
-    return hashlib.sha256(repr((text, plain)).encode()).hexdigest()
+def _losses(model: Any) -> list[Any]:
+    resolved = private(model, "_compile_loss._flat_losses", "compiled_loss._losses") or ()
+    losses = [getattr(loss, "loss", loss) for loss in resolved]
+    return [loss for loss in losses or leaves(getattr(model, "loss", None)) if loss is not None]
 
 
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        yield from _codes(constant) if isinstance(constant, CodeType) else ()
+def _metrics(model: Any) -> list[Any]:
+    found = []
+    for metric in model.metrics:
+        found += getattr(metric, "metrics", None) or [metric]
+    return [metric for metric in found if is_configured(metric) and metric.name != "loss"]
+
+
+def _metric_part(metric: Any) -> Part:
+    part = part_of(metric)
+    code = Reach([type(metric), *own_attributes(metric)], metric.variables, is_quick=True).code
+    own = {"code": code.digest} if has_own_code(metric) else {}
+    return replace(part, name=metric.name, config=part.config | own)
+
+
+def _callback_part(model: Any, callback: Any) -> Part:
+    twin = copy.copy(callback)
+    vars(twin)["model" if "model" in vars(twin) else "_model"] = model
+    return part_of(twin)
+
+
+def _described(model: Any, callback: Any) -> Callback:
+    code: Code | None = None
+    if has_own_code(callback):
+        code = callback_reach(model, callback).code
+    hooks_batches = bool(with_batch_hooks([callback], *BATCH_HOOKS))
+    return Callback(_callback_part(model, callback), code, hooks_batches=hooks_batches)

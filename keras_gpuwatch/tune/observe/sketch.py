@@ -33,6 +33,14 @@ def form_of(batch: Any) -> str:
     )
 
 
+def width_of(batch: Any) -> int:
+    """Return how many values a sample's inputs have, with any padding."""
+    inputs = batch[0] if isinstance(batch, tuple) else batch
+    return sum(
+        array[:1].size for array in leaves(inputs) if isinstance(array, np.ndarray) and array.ndim
+    )
+
+
 def sketch(batch: Any) -> tuple[Any, Any]:
     """Return a row for each sample's inputs, and one for its labels and weight."""
     inputs, labels, weights = (

@@ -1,73 +1,127 @@
-"""Runs a script with other versions of some of its Python files, and leaves those files alone.
+"""Runs a script with one side's version of each changed file, and leaves those files alone.
 
-A module keeps its own `__file__`, so that it finds its data where it always does.
+A module keeps its own `__file__` and its code's file name, so it finds its data where it always
+does. A file that only native code opens is not swapped, and is then never noted as read.
 """
 
+import builtins
 import importlib.machinery
 import importlib.util
+import inspect
+import io
+import linecache
 import os
+import pathlib
 import runpy
 import sys
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
+from types import CodeType
 from typing import Any
 
 from keras_gpuwatch.backends.overrides import Overrides
+from keras_gpuwatch.tune.observe.edit import ChangedFile, Edit, Side
+from keras_gpuwatch.tune.observe.marks import Mark, Marks
 
 
-def install(
-    sources: dict[str, str], audit_handlers: dict[str, Any], on_use: Callable[[str], None]
-) -> None:
-    """`sources` has, by the real path of each file, the file to read in its place."""
-    if not sources:
-        return
-    names, loaders = (
-        {os.path.basename(path) for path in sources},
-        importlib.machinery.SourceFileLoader,
-    )
+class StandIns:
+    """Args:
+    prefix: What the paths of the stand-ins begin with.
+    """
 
-    def code_for(path: str) -> Any:
-        if os.path.basename(path) not in names and not os.path.islink(path):
-            return None
-        if (other := sources.get(real := os.path.realpath(path))) is None:
-            return None
-        on_use(real)
-        return compile(Path(other).read_bytes(), other, "exec", dont_inherit=True)
+    def __init__(self, edit: Edit, side: Side, prefix: str, marks: Marks) -> None:
+        self._side, self._marks = side, marks
+        self._files = {file.path: file for file in edit}
+        self._names = {os.path.basename(path) for path in self._files}
+        self._prefix = prefix
+        self._open = io.open
 
-    def get_code(loader: Any, name: str, own: Any = loaders.get_code) -> Any:
-        return code_for(loader.path) or own(loader, name)
+    def install(self) -> None:
+        loaders: Any = importlib.machinery.SourceFileLoader
+        get_code = loaders.get_code
+        loaders.get_code = lambda loader, name: self._code(loader.path) or get_code(loader, name)
+        overrides = Overrides()
+        overrides.wrap(runpy, "_get_code_from_file", self._code_for_runpy)
+        overrides.wrap(inspect, "findsource", self._find_source)
+        # Python 3.10's pathlib keeps an `open` of its own.
+        for owner in filter(None, (builtins, io, getattr(pathlib, "_normal_accessor", None))):
+            overrides.set(owner, "open", self.open)
+        sys.addaudithook(self._run_main)
+        sys.meta_path.append(self)
 
-    def run_main(_: str, arguments: tuple[Any, ...]) -> None:
-        """Python opens the main file itself, just after this event."""
-        path = os.fsdecode(arguments[0])
-        if code := code_for(path):
-            scope = vars(sys.modules["__main__"])
-            scope.update(__file__=path, __cached__=None)
-            exec(code, scope)
-            raise SystemExit
-
-    def read_for_spawning(own: Any, *arguments: Any) -> Any:
-        result, code = own(*arguments), code_for(arguments[-1])
-        return (
-            result if code is None else (code, *result[1:]) if isinstance(result, tuple) else code
-        )
-
-    loaders.get_code = get_code  # type: ignore[assignment, method-assign]
-    Overrides().wrap(runpy, "_get_code_from_file", read_for_spawning)
-    audit_handlers["cpython.run_file"] = run_main
-    sys.meta_path.append(_RemovedModules(sources))
-
-
-class _RemovedModules:
-    """Finds those that the other version has, and the working tree no longer does."""
-
-    def __init__(self, sources: dict[str, str]) -> None:
-        self._sources = sources
+    def open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        """Stand in for the built-in `open`."""
+        changed = self._changed(file)
+        if changed is None or self._marks.has(Mark(changed.path, "rewritten")):
+            return self._open(file, mode, *args, **kwargs)
+        if "w" in mode:  # what either version had in it is gone
+            self._marks.note(Mark(changed.path, "rewritten"))
+        elif set(mode) <= set("rbt"):
+            self._marks.note(Mark(changed.path, "read"))
+            file = self._path_to_read(changed)
+        return self._open(file, mode, *args, **kwargs)
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: Any = None) -> Any:
+        """Find a module that this side has, and the working tree does not."""
         for folder in path or sys.path:
             stem = os.path.join(os.path.realpath(folder), name.rpartition(".")[2])
             for file in (f"{stem}.py", os.path.join(stem, "__init__.py")):
-                if file in self._sources:
+                if file in self._files and self._files[file].content(self._side) is not None:
                     return importlib.util.spec_from_file_location(name, file)
         return None
+
+    def _changed(self, file: Any) -> ChangedFile | None:
+        if not isinstance(file, (str, bytes, os.PathLike)):
+            return None
+        path = os.fsdecode(file)
+        if os.path.basename(path) not in self._names:
+            return None
+        return self._files.get(os.path.realpath(path))
+
+    def _path_to_read(self, file: ChangedFile) -> str:
+        content = file.content(self._side)
+        if content is None:
+            return file.path
+        path = f"{self._prefix}-{list(self._files).index(file.path)}-{os.path.basename(file.path)}"
+        if not os.path.exists(path):
+            partial = f"{path}-{os.urandom(4).hex()}"  # workers may get here at the same time
+            with self._open(partial, "wb") as stand_in:
+                stand_in.write(content)
+            os.replace(partial, path)
+        return path
+
+    def _code(self, path: str) -> CodeType | None:
+        file = self._changed(os.path.realpath(path) if os.path.islink(path) else path)
+        if file is None:
+            return None
+        self._marks.note(Mark(file.path, "read"))
+        if (content := file.content(self._side)) is None:
+            return None
+        if not file.is_python:  # one of its versions has a syntax error
+            return compile(content, file.path, "exec", dont_inherit=True)
+        lines = io.StringIO(file.source(self._side)).readlines()
+        linecache.cache[file.path] = len(content), None, lines, file.path  # None: it never expires
+        return self._marks.compiled(file)
+
+    def _run_main(self, event: str, arguments: tuple[Any, ...]) -> None:
+        """Python opens the main file itself, just after this event."""
+        if event == "cpython.run_file" and (code := self._code(os.fsdecode(arguments[0]))):
+            scope = vars(sys.modules["__main__"])
+            scope.update(__file__=os.fsdecode(arguments[0]), __cached__=None)
+            exec(code, scope)
+            raise SystemExit
+
+    def _code_for_runpy(self, own: Any, *arguments: Any) -> Any:
+        result, code = own(*arguments), self._code(arguments[-1])
+        if code is None:
+            return result
+        if isinstance(result, tuple):
+            return code, *result[1:]
+        return code
+
+    def _find_source(self, own: Any, function: Any) -> Any:
+        """AutoGraph compiles a function anew from its source, without the marks."""
+        lines, first = own(function)
+        is_compiler = "autograph" in sys._getframe(1).f_globals.get("__name__", "")
+        if is_compiler and (file := self._changed(inspect.getsourcefile(function))):
+            self._marks.note_lines(file, first + 1, first + len(inspect.getblock(lines[first:])))
+        return lines, first

@@ -22,7 +22,9 @@ from keras_gpuwatch.tune.live.clock import OutOfTime
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
 from keras_gpuwatch.tune.live.job import Job
 from keras_gpuwatch.tune.live.weights import reading_to_build
-from keras_gpuwatch.tune.observe.sketch import form_of, on_host, sketch
+from keras_gpuwatch.tune.observe.reach import Reach
+from keras_gpuwatch.tune.observe.replay import replayed, sources_of
+from keras_gpuwatch.tune.observe.sketch import form_of, on_host, sketch, width_of
 
 _LEAST_BATCHES, _MOST_SAMPLES = 6, 100_000
 _KEPT_BATCHES, _KEPT_BYTES = 16, 2**27
@@ -36,6 +38,7 @@ Extents = dict[Data, tuple[int, int]]
 class Seen:
     stream: Stream
     batches: list[Any]  # the first few
+    batch_s: float = 0.0
 
 
 @dataclass
@@ -127,6 +130,14 @@ def with_remade_batch(job: Job, stream: Stream, deadline: float) -> Stream:
     return stream
 
 
+def with_replay(
+    job: Job, changes: Sequence[Change], which: Data, stream: Stream, count: int, deadline: float
+) -> Stream:
+    """Add `count` batches that are made one by one, from draws that every version gets."""
+    data = _fresh(job, changes).data(which)
+    return replace(stream, replay=replayed(data, count, job.epochs or 1, deadline))
+
+
 def _telling(labels: Any) -> Any:
     """A batch's labels, if they are mixed enough to tell it from another batch."""
     return labels if (labels[1:] != labels[:-1]).any(axis=1).sum() >= _LEAST_CHANGES else None
@@ -136,6 +147,7 @@ def _observe(
     job: Job, changes: Sequence[Change], extents: Extents, seconds: float, deadline: float
 ) -> tuple[dict[Data, Seen], dict[Data, _Reading]]:
     setup = short = _fresh(job, changes)
+    codes = {which: Reach(sources_of(setup, which), [job.model]).code for which in setup.parts}
     uncut: set[Data] = set()
     for which, (samples, size) in extents.items():
         if which in setup.parts and (
@@ -147,7 +159,10 @@ def _observe(
             steps = math.ceil(samples / size)
             short = short.with_step_limit(which, min(steps, job.steps(setup, which) or steps))
     readings = _read(job, short, extents, seconds, deadline)
-    return _seen(job, setup, readings, extents, uncut), readings
+    seen = _seen(job, setup, readings, extents, uncut)
+    for which, part in seen.items():
+        seen[which] = replace(part, stream=replace(part.stream, code=codes[which]))
+    return seen, readings
 
 
 def _fresh(job: Job, changes: Sequence[Change]) -> FitSetup:
@@ -206,9 +221,23 @@ def _seen(
             is_cut=is_cut,
             has_random_stage=any(s.is_random for s in loader.stages) or setup.workers(which)[1],
             cached=_cached(loader),
+            delivery=repr(
+                ([(s.kind, s.parallel_calls) for s in loader.stages], setup.workers(which))
+            ),
+            shuffle_reach=_shuffle_reach(setup.data(which)),
+            widths=tuple(map(width_of, one.batches)),
         )
-        found[which] = Seen(_with_hazards_of_workers(job, setup, which, stream), one.batches)
+        stream = _with_hazards_of_workers(job, setup, which, stream)
+        found[which] = Seen(stream, one.batches, one.batch_s * max(setup.workers(which)[0], 1))
     return found
+
+
+def _shuffle_reach(data: Any) -> int | None:
+    if not fit_setup.is_pipeline(data):
+        return None
+    from keras_gpuwatch.tune.observe.pipelines import shuffle_reach
+
+    return shuffle_reach(data)
 
 
 def pass_steps(loader: Loader) -> float | None:

@@ -1,85 +1,99 @@
-"""In the script's process: runs one side of an edit, and gathers what the judge needs."""
+"""In the script's process: runs one side of an edit, and gathers what the judge needs.
+
+It is made as Python starts, so it imports the observers only once the script has reached a fit.
+"""
 
 import os
 import pickle
-from dataclasses import dataclass, field, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
 from keras_gpuwatch.backends import randomness
-from keras_gpuwatch.tune.observe import stand_ins
-from keras_gpuwatch.tune.observe.edit import ChangedFile
+from keras_gpuwatch.record.observation import Observation
+from keras_gpuwatch.tune.observe.marks import Mark, Marks
+from keras_gpuwatch.tune.observe.stand_ins import StandIns
+from keras_gpuwatch.tune.observe.trace import SeenFit, Trace
+from keras_gpuwatch.tune.orders import Order
 
+if TYPE_CHECKING:
+    from keras_gpuwatch.tune.live.job import Job
 
-@dataclass
-class Trace:
-    observations: list[tuple[str, Any]] = field(default_factory=list)  # each with its place
-    used: set[str] = field(default_factory=set)
+_PASSES_IN_ALL = 30  # one pass over the data gets this share of the seconds
+_LEAST_PASS_S, _MOST_PASS_S = 0.2, 2.0
 
 
 class Witness:
-    def __init__(
-        self,
-        edit: tuple[ChangedFile, ...],
-        side: str,
-        scratch: str,
-        observes: bool,
-        is_worker: bool,
-        audit_handlers: dict[str, Any],
-    ) -> None:
-        self._side, self._scratch, self._trace = side, scratch, Trace()
-        sources = {}
-        for number, file in enumerate(edit):
-            path = sources[file.path] = _stand_in(scratch, side, number, file)
-            if not is_worker:
-                os.makedirs(os.path.dirname(path), exist_ok=True)
-                Path(path).write_bytes(getattr(file, side) or b"")
-        stand_ins.install(sources, audit_handlers, self._trace.used.add)
-        self._restore_entropy = randomness.seed_from_the_start() if edit and not is_worker else int
+    def __init__(self, order: Order) -> None:
+        self._order = order
+        self._fits: list[SeenFit] = []
+        self._first_epoch = 0  # of the fit that was last glanced at
+        self._hand_overs = 0  # since then
+        self._before_first_fit: frozenset[Mark] = frozenset()
+        self._before_last_fit: frozenset[Mark] = frozenset()
+        self._marks: Marks | None = None
+        if order.edit:
+            run = os.path.join(order.scratch, f"run-{order.launched_at}")
+            self._marks = Marks(order.edit, order.side, f"{run}.marks")
+            StandIns(order.edit, order.side, run, self._marks).install()
+        if order.task == "measure" and not order.is_worker:
+            randomness.seed_from_the_start()
 
     def glance(self, model: Any, arguments: dict[str, Any], place: str) -> None:
-        self._restore_entropy()
+        """Note a fit as it is called, whether or not it is then observed."""
+        self._before_last_fit = self._noted()
+        if not self._fits:
+            self._before_first_fit = self._before_last_fit
+        self._first_epoch, self._hand_overs = arguments.get("initial_epoch", 0), 0
+        found = Observation()
+        if self._order.observes:
+            from keras_gpuwatch.tune.observe.fit_settings import glance_at
 
-    def observe(self, job: Any, place: str, step_s: float, deadline: float) -> None:
-        from keras_gpuwatch.tune.live.clock import OutOfTime
-        from keras_gpuwatch.tune.live.job import clause_of
+            try:
+                found = glance_at(model, arguments)
+            except Exception as error:  # noqa: BLE001
+                found = Observation(obstacle=f"the fit's settings could not be read: {error!r}")
+        self._fits.append(SeenFit(place, found))
+
+    def observe(self, job: "Job", step_s: float, deadline: float) -> None:
+        """Observe the fit that was last glanced at. The first run leaves the reference."""
         from keras_gpuwatch.tune.observe.observer import Observer
-        from keras_gpuwatch.tune.observe.streams import with_remade_batch
 
-        file = Path(self._scratch, f"reference-{len(self._trace.observations)}")
-        is_first = self._side == "before" or not file.exists()
-        if is_first:
+        order = self._order
+        path = os.path.join(order.scratch, f"reference-{len(self._fits)}.pickle")
+        is_first_run = order.precedent is None
+        if is_first_run:
             reference = Observer.reference_for(step_s, job.is_on_gpu())
+        elif os.path.exists(path):
+            with open(path, "rb") as file:
+                reference = pickle.load(file)
         else:
-            reference = pickle.loads(file.read_bytes())
-        observer = Observer(job, reference, 1.0)
-        try:
-            found = observer.original(deadline) if is_first else observer.changed((), deadline)
-            found = replace(
-                found, training=found.training and with_remade_batch(job, found.training, deadline)
-            )
-        except OutOfTime:
-            found = replace(observer.settings(), obstacle="the time ran out. Allow more seconds")
-        except Exception as error:  # noqa: BLE001
-            why = f"the batches could not be compared: {clause_of(error)}"
-            found = replace(observer.settings(), obstacle=why)
-        file.write_bytes(pickle.dumps(reference))
-        self._trace.observations.append((place, found))
-
-    def hand_over(self, job: Any) -> None:
-        job.weights.restore()
+            return
+        seconds = min(max(order.seconds / _PASSES_IN_ALL, _LEAST_PASS_S), _MOST_PASS_S)
+        found = Observer(job, reference, seconds).whole(is_first_run, self._first_epoch, deadline)
+        self._fits[-1] = replace(self._fits[-1], observation=found)
         job.objects.restore()
+        if is_first_run:
+            with open(path, "wb") as file:
+                pickle.dump(reference, file, pickle.HIGHEST_PROTOCOL)
+
+    def hand_over(self, job: "Job") -> None:
+        """Leave weights and random states that both versions share, as if the fit had trained.
+
+        Each call gives other weights, so it shows which of a fit's checkpoints a later one loads.
+        """
+        if job.weights is not None:
+            if not self._hand_overs:
+                job.weights.restore()
+            self._hand_overs += 1
+            job.weights.pretend_training(self._hand_overs)
+        if self._order.task == "measure":
+            randomness.seed_later_code(1000 + len(self._fits))
 
     def trace(self) -> Trace:
-        return self._trace
+        between = self._before_last_fit - self._before_first_fit
+        return Trace(tuple(self._fits), self._noted(), between)
 
-
-def real_names(text: str, edit: tuple[ChangedFile, ...], scratch: str) -> str:
-    for number, file in enumerate(edit):
-        for side in ("before", "after"):
-            text = text.replace(_stand_in(scratch, side, number, file), file.path)
-    return text
-
-
-def _stand_in(scratch: str, side: str, number: int, file: ChangedFile) -> str:
-    return os.path.join(scratch, f"{side}-{number}", os.path.basename(file.path))
+    def _noted(self) -> frozenset[Mark]:
+        if self._marks is None:
+            return frozenset()
+        return self._marks.noted()
