@@ -44,8 +44,10 @@ _HOMES = {
     "disable": "autoload",
     "enable": "autoload",
     "keep_decoded": "keeping",
+    "load_ipython_extension": "notebook.extension",
     "load_report": "store.reports",
     "try_changes": "tune.in_process",
+    "unload_ipython_extension": "notebook.extension",
 }
 
 

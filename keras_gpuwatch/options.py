@@ -73,6 +73,11 @@ def check(
     )
 
 
+def for_process() -> Options:
+    """Return the options that `enable()` was given."""
+    return _process_options
+
+
 def set_for_process(options: Options) -> None:
     global _process_options
     _process_options = options

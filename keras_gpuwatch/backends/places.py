@@ -6,6 +6,7 @@ import sys
 import sysconfig
 from types import FrameType
 
+from keras_gpuwatch.backends.cells import cell_line
 from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.record.origins import Origin
 
@@ -38,9 +39,11 @@ def is_users(filename: str) -> bool:
 
 
 def place(filename: str, line: int) -> str | None:
-    """Such as "train.py:12"; None for a line of a framework's."""
+    """Such as "train.py:12" or "cell [3], line 12"; None for a line of a framework's."""
     if in_framework(filename):
         return None
+    if (in_cell := cell_line(filename, line)) is not None:
+        return str(in_cell)
     with ignoring(OSError):  # the working directory may have been deleted
         filename = filename.removeprefix(os.getcwd() + os.sep)
     return f"{filename}:{line}"

@@ -39,7 +39,10 @@ def nearby(path: str) -> str:
 
 
 def path_argument(path: str) -> str:
-    """Return `path` as one argument for this system's shell."""
-    if os.name == "nt":
-        return subprocess.list2cmdline([nearby(path)])
-    return shlex.quote(nearby(path))
+    """Return `path` as one argument for this system's shell, shortened as by `nearby`."""
+    return shell_argument(nearby(path))
+
+
+def shell_argument(text: str) -> str:
+    """Return `text` as one argument for this system's shell."""
+    return subprocess.list2cmdline([text]) if os.name == "nt" else shlex.quote(text)

@@ -186,6 +186,5 @@ def _unexplained(framework: Framework) -> Obstacle:
     return Obstacle(
         "placed_on_cpu",
         "the program left the model on the CPU",
-        f"{move} the device scope or setting that builds it there. "
-        "`keras-gpuwatch doctor` checks that the GPU works.",
+        f"{move} the device scope or setting that builds it there.",
     )

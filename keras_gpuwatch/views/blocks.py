@@ -76,6 +76,11 @@ class Bar:
     figure: str
     parts: Sequence[Part]
 
+    @property
+    def named_parts(self) -> list[Part]:
+        """Those of its legend. Input wait is worth naming even where there is next to none."""
+        return [part for part in self.parts if part.share >= 0.01 or part.colour == "input_wait"]
+
 
 @dataclass(frozen=True)
 class Bars:

@@ -67,7 +67,8 @@ def _block(block: Block) -> Html | None:
         case Chart():
             return _chart(block)
         case Section():
-            return tag("section", tag("h2", block.title), _all(block.blocks), **_key(block))
+            title = tag("h2.jp-toc-ignore", block.title)
+            return tag("section", title, _all(block.blocks), **_key(block))
         case Fold():
             return tag("details", tag("summary", block.title), _all(block.blocks), **_key(block))
 
@@ -83,7 +84,8 @@ def _heading(heading: Heading) -> Html:
         facts.append(f"last step at {heading.last_step}")
     return tag(
         f"header.{heading.mood}",
-        tag("h1", prose(heading.answer)),
+        # An `h1` would enter a notebook's table of contents, and be huge in an untrusted one.
+        tag("p.answer", tag("b", prose(heading.answer)), role="heading", **{"aria-level": "1"}),
         tag(
             "p",
             join(tag("span.status", heading.state), " ") if heading.state else None,
@@ -145,14 +147,16 @@ def _segments(parts: Iterable[Part], named: bool) -> Html:
 
 def _legend(entries: Iterable[tuple[str, str]]) -> Html:
     """`entries` are (colour, text)."""
-    items = (
-        tag("span", tag(f"i.{colour.replace(' ', '.')}"), f"{text} ") for colour, text in entries
-    )
+    items: list[Html] = []
+    for colour, text in entries:
+        # The comma shows only where a notebook is not trusted, and so has lost the styles.
+        swatch = tag(f"i.{colour.replace(' ', '.')}", ", " if items else "")
+        items.append(tag("span", swatch, text))
     return tag("div.legend", *items)
 
 
 def _bar(bar: Bar) -> Html:
-    entries = [(part.colour, f"{part.name} {part.figure}") for part in bar.parts]
+    entries = [(part.colour, f"{part.name} {part.figure}") for part in bar.named_parts]
     return tag(
         "div.whole",
         _row(Row(bar.label, bar.figure)),

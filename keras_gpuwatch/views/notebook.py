@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.views import details, html, page, summary, terminal, text
-from keras_gpuwatch.views.blocks import Block, Fold, Heading, Section
+from keras_gpuwatch.views.blocks import Block, Fold, Heading, Row, Section
 from keras_gpuwatch.views.conclusions import conclude
 
 Bundle = dict[str, str]  # by MIME type, as IPython's `display` takes it with `raw=True`
@@ -32,13 +32,23 @@ def waiting_panel(header: Report) -> Bundle:
 
 
 def live_panel(report: Report) -> Bundle:
-    """Return the panel of a running fit. It keeps its height, so that the page does not jump."""
+    """Return the panel of a running fit. Of its findings, only a critical one cannot wait."""
     found = conclude(report)
     report = found.report
     heading = replace(summary.heading(found), last_step=None)
-    if found.state.phase == "Running" and not terminal.is_settled(report):
+    is_early = found.state.phase == "Running" and not terminal.is_settled(report)
+    if is_early:
         heading = replace(heading, answer="Measuring the first steps.", mood="info")
-    blocks: list[Block] = [heading, summary.step_bar(report), summary.gpu_row(report)]
+    blocks: list[Block] = [
+        heading,
+        summary.step_bar(report),
+        summary.gpu_row(report),
+        summary.forecast_row(report),
+    ]
+    if found.start is not None and found.start.severity == "critical" and not is_early:
+        (card,) = summary.cards(found, [found.start])
+        # Each update would close the fold of its evidence again.
+        blocks.append(replace(card, blocks=[Row("Fix", found.start.fix)]))
     return bundle(blocks)
 
 

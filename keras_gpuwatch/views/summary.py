@@ -5,7 +5,8 @@ from collections.abc import Sequence
 
 from keras_gpuwatch.diagnosis import next_steps
 from keras_gpuwatch.diagnosis.changes.catalog import TRIALS
-from keras_gpuwatch.diagnosis.facts import batch_shape
+from keras_gpuwatch.diagnosis.facts import batch_shape, is_worth
+from keras_gpuwatch.diagnosis.forecast_words import cost_sentence, forecast_sentence, roughly
 from keras_gpuwatch.diagnosis.utilization import utilization_sentence
 from keras_gpuwatch.record.model import NO_LAYER
 from keras_gpuwatch.record.places import SlowLine
@@ -56,10 +57,23 @@ def heading(found: Conclusions, run_name: str | None = None) -> Heading:
 def cost(report: Report) -> list[Block]:
     """Return where the whole fit's time went. The verdict's share is that of this bar."""
     label = "Whole fit" if report.kind == "fit" else "In all"
+    if not report.complete and not report.ended_early:
+        label = "So far"
     total_s = report.time_s.total
     if total_s <= 0 or not (parts := time_parts(report, total_s)):
         return [Row(label, words.UNAVAILABLE)]
-    return [Bar(label, words.duration(total_s), parts)]
+    return [forecast_row(report), Bar(label, words.duration(total_s), parts)]
+
+
+def forecast_row(report: Report) -> Row:
+    """Return how long a fit that has not finished takes in all, and how much can be avoided."""
+    if report.complete or report.forecast is None:
+        return Row("Forecast", None)
+    sentence = forecast_sentence(report)
+    if not report.ended_early:
+        left_s = max(report.forecast.total_s - report.time_s.total, 1.0)
+        sentence = f"About {roughly(left_s)} left. {sentence}"
+    return Row("Forecast", sentence)
 
 
 def time_parts(report: Report, full_length_s: float) -> list[Part]:
@@ -124,11 +138,14 @@ def cards(found: Conclusions, findings: list[Finding] | None = None) -> list[Car
     """Return a card for each of these findings, or for all, with the one to start with marked."""
     if findings is None:
         findings = list(found.report.findings)
-    return [card(finding, is_start=finding is found.start) for finding in findings]
+    return [
+        card(finding, cost_sentence(found.report, finding), is_start=finding is found.start)
+        for finding in findings
+    ]
 
 
-def card(finding: Finding, is_start: bool = False) -> Card:
-    """Return a finding with its fix and its gain, and its evidence folded away."""
+def card(finding: Finding, cost: str | None = None, is_start: bool = False) -> Card:
+    """Return a finding with its cost, its fix and its gain, and its evidence folded away."""
     evidence = [Line((key, _evidence(value))) for key, value in finding.evidence.items()]
     if finding.trial:
         evidence.append(Line(("trial that measures the fix", finding.trial)))
@@ -138,7 +155,11 @@ def card(finding: Finding, is_start: bool = False) -> Card:
         finding.severity,
         finding.severity.capitalize(),
         words.finding_summary(finding),
-        [Row("Fix", finding.fix), Fold(f"{finding.severity} · {finding.id}", [shown], finding.id)],
+        [
+            Row("Cost", cost),
+            Row("Fix", finding.fix),
+            Fold(f"{finding.severity} · {finding.id}", [shown], finding.id),
+        ],
         words.finding_gain(finding),
         START_HERE if is_start else "",
     )
@@ -195,15 +216,19 @@ def readings(found: Conclusions) -> list[Row]:
     return [
         step_row(report),
         Row("Batches", batch_shape(report)),
-        *slow_line_rows(report.slow_lines),
         layers,
-        _ops_row(report),
         Row("Memory", words.memory_sentence(report)),
         gpu_row(report),
         *_worker_rows(report),
         Row("Note", " ".join(words.clock_notes(report)), is_minor=True),
         Row("Note", found.judged_by, is_minor=True),
     ]
+
+
+def places(report: Report) -> list[Row]:
+    """Return the user's lines and the step's ops that take much of the time, whatever the cause."""
+    lines = [line for line in report.slow_lines if is_worth(report, line.seconds or 0.0)]
+    return [*slow_line_rows(lines), _ops_row(report)]
 
 
 def slow_line_rows(lines: Sequence[SlowLine]) -> list[Row]:

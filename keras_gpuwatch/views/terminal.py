@@ -33,6 +33,7 @@ def summary(report: Report, every_finding: bool = False, state: State | None = N
         *fit.cost(report),
         *fit.cards(found, shown),
         _others_row(others, report),
+        *fit.places(report),
         fit.next_step(found),
         *fit.readings(found),
         *(_capture_row(capture, report) for capture in report.captures[:_CAPTURES_SHOWN]),

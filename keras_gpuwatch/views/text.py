@@ -23,7 +23,6 @@ _LABEL = 10
 _BAR = 40
 _GLYPHS = {"input_wait": "░", "compute": "█"}  # by colour
 _OTHER_GLYPH = "▒"
-_LEAST_SHARE = 0.01  # a bar's legend leaves out smaller parts
 
 
 def render(blocks: Iterable[Block]) -> str:
@@ -142,9 +141,7 @@ def _glyphs(parts: Iterable[Part]) -> str:
 
 def _bar(bar: Bar) -> list[str]:
     lines = [f"{bar.label:<{_LABEL}}[{_glyphs(bar.parts)}] {bar.figure}", ""]
-    for part in bar.parts:
-        if part.share < _LEAST_SHARE and part.colour not in _GLYPHS:
-            continue
+    for part in bar.named_parts:
         entry = f"{_glyph(part)} {part.name} {part.figure}"
         if len(lines[-1]) + len(entry) + 3 > WIDTH:
             lines.append("")

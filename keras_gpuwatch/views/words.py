@@ -176,7 +176,8 @@ def op_name(op: CostlyOp) -> str:
 
 def line_place(line: SlowLine) -> str:
     """Return where a slow line is. Reports from before 0.4.0 have no `place`."""
-    return line.place or f"{line.file}:{line.line}"
+    place = line.place or f"{line.file}:{line.line}"
+    return f"the function at {place}" if line.whole_function else place
 
 
 def layer_name(row: LayerTime) -> str:

@@ -1,5 +1,6 @@
 """The part of a report that is known before the first step."""
 
+import os
 import socket
 import sys
 import uuid
@@ -12,6 +13,7 @@ from keras_gpuwatch.backends.keras.call import KerasCall
 from keras_gpuwatch.backends.keras.model import is_jit_compiled
 from keras_gpuwatch.backends.randomness import global_seed
 from keras_gpuwatch.backends.sites import source_of
+from keras_gpuwatch.console import notebook
 from keras_gpuwatch.options import format_profile_steps
 from keras_gpuwatch.record.report import Environment, Report, Settings, Worker
 from keras_gpuwatch.watch.plan import Plan
@@ -48,7 +50,9 @@ def report_header(
         model_name=name,
         worker=worker.rank,
         progress=keras_call.plan_of(call) if call else None,
-        environment=Environment(_versions(), settings, socket.gethostname()),
+        environment=Environment(
+            _versions(), settings, socket.gethostname(), notebook() is not None, _notebook_file()
+        ),
         source=source_of(call.frame if call and call.frame else sys._getframe(), is_fit),
     )
 
@@ -85,6 +89,13 @@ def _of_call(call: KerasCall, adapter: Adapter, callbacks: list[Any]) -> dict[st
         "batch_callbacks": names(keras_call.with_batch_hooks(callbacks, begin, end)),
         "validation_readers": names(filter(keras_call.reads_validation, callbacks)),
     }
+
+
+def _notebook_file() -> str | None:
+    """The file that Jupyter started this kernel for, unless it has been renamed since."""
+    path = os.environ.get("JPY_SESSION_NAME", "")
+    is_there = notebook() is not None and path.endswith(".ipynb") and os.path.isfile(path)
+    return path if is_there else None
 
 
 def _versions() -> dict[str, str]:

@@ -24,6 +24,7 @@ class RunListener(StepListener):
             self._began, self._stopwatch.first_epoch = True, epoch
             with self._stopwatch.watcher_time():
                 self._owner.before_first_epoch()
+        self._owner.before_epoch()
         self._stopwatch.begin_epoch()
 
     def input_ran_out(self) -> None:

@@ -63,6 +63,11 @@ class Origin:
         """Whether a call of this age may yet prove one of many that leave no report each."""
         return self._short is not None and self._short.is_folded and age_s < SHORT_S
 
+    def follows_short_calls(self) -> bool:
+        """Whether this is a later call of a loop whose calls have been short so far."""
+        earlier = self.site.count - 1
+        return earlier > 0 and self.site.total_s / earlier < SHORT_S
+
     def of_calls(self) -> dict[str, Any]:
         """The fields of the call's report that tell of other calls."""
         inner = [self._during_call(site) for site in self._inner_sites()]

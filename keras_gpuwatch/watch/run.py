@@ -12,10 +12,11 @@ from keras_gpuwatch.backends.keras.call import KerasCall
 from keras_gpuwatch.backends.keras.loaders import describe_loader
 from keras_gpuwatch.backends.keras.sizes import state_memory
 from keras_gpuwatch.backends.registry import adapter_for
-from keras_gpuwatch.console import Console
+from keras_gpuwatch.console import Console, notebook
 from keras_gpuwatch.measure.completion import Completions
 from keras_gpuwatch.measure.stopwatch import Stopwatch
 from keras_gpuwatch.measure.ticks import ticks
+from keras_gpuwatch.notebook.panel import Panel
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.system.background import Background, in_forked_child
 from keras_gpuwatch.watch.batch_values import BatchValues
@@ -32,6 +33,7 @@ from keras_gpuwatch.watch.writer import Writer
 _QUICK_TICK_S, _SLOW_TICK_S = 0.05, 0.25
 _LEAST_IMPLICIT_STEPS = 3  # a smaller call that nobody asked to watch leaves no output
 _SILENT_S, _SILENT_COMPILING_S = 10.0, 60.0  # unless it stands still for longer than this
+_PANEL = "The notebook's panel"
 _CLOSE_LIMIT_S = 120.0  # each part's own limit is shorter
 
 _running: list["Run"] = []
@@ -137,6 +139,7 @@ class Run:
         self._open_at = _LEAST_IMPLICIT_STEPS if plan.implicit else 0
         if worker.rank:  # once a step has finished, the chief has made the shared folder
             self._open_at = max(self._open_at, 1)
+        self._panel: Panel | None = None
         self._complete = False
         self._ended: float | None = None
         self._is_ending = False
@@ -144,6 +147,8 @@ class Run:
     def start(self, driver: Driver | None = None) -> None:
         self._driver = weakref.ref(driver) if driver else None
         self.origin.begin()
+        with self.console.guard(_PANEL):
+            self._open_panel()
         self.supervisor.start()
         _running.append(self)
         with self.console.guard("Watching", self.end):
@@ -169,6 +174,11 @@ class Run:
             with self.console.guard("Continuing the step axis"):
                 offset = keras_call.optimizer_steps(self.adapter.model())
         self.recorder.step_offset = offset
+
+    def before_epoch(self) -> None:
+        if self._panel is not None:
+            with self.stopwatch.watcher_time(), self.console.guard(_PANEL):
+                self._panel.restore()
 
     def after_first_launch(self) -> Completions | None:
         model, recorder = self.adapter.model(), self.recorder
@@ -247,6 +257,15 @@ class Run:
         else:
             job()
 
+    def _open_panel(self) -> None:
+        """In a notebook, give a fit a panel. That has all that the console would have said."""
+        shell, header, plan = notebook(), self.recorder.header, self._plan
+        if shell is None or header.kind != "fit" or not (plan.summary and self.console.verbose):
+            return
+        if not self.origin.follows_short_calls():
+            self._panel = Panel(shell, header, plan.implicit and self.origin.site.has_summary)
+            self.console.verbose = False
+
     def _open_output(self) -> None:
         steps = self.stopwatch.steps
         self.console.mid_line = steps > 0 and self._has_progress_bar
@@ -269,7 +288,7 @@ class Run:
                 self._warn_if_wait_is_unseen()
                 if self._writer.wants_report:
                     with self.console.guard("Logging"):
-                        self._writer.add_report(self.report())
+                        self._pass_on(self.report())
                 if self._sample_lines():
                     break
         self._is_ending = True
@@ -287,6 +306,12 @@ class Run:
                     self.console.release()
             return was_woken
         return False
+
+    def _pass_on(self, report: Report) -> None:
+        self._writer.add_report(report)
+        if self._panel is not None:
+            with self.console.guard(_PANEL):
+                self._panel.update(report)
 
     def _tick_s(self) -> float:
         """Each wake costs the training thread a little, so wake less once the fit is known."""
@@ -337,6 +362,9 @@ class Run:
             self.outcome.final = self._final_report()
         with guard("Logging"):
             self._writer.close(self.outcome.final)
+        if self._panel is not None:
+            with guard(_PANEL):
+                self._panel.close(None if self.console.is_held else self.outcome.final)
         self._values.close()
         self._capturing.discard_unsaved()
         self.origin.end()

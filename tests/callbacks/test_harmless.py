@@ -138,7 +138,7 @@ with GPUWatch().training() as run:
         client.stop_channels()
         kernel.shutdown_kernel(now=True)
     ours = [one["msg_type"] for one in messages if "== keras-gpuwatch" in str(one["content"])]
-    assert ours == ["display_data"]
+    assert (ours[0], set(ours[1:])) == ("display_data", {"update_display_data"})
 
 
 @pytest.mark.fit

@@ -24,7 +24,10 @@ class Driver:
         self.stopwatch = Stopwatch(lambda: self.now)
         self.adapter = Adapter(None, self.stopwatch.clock)
         owner = SimpleNamespace(
-            needs_steps=False, before_first_epoch=list, after_first_launch=lambda: None
+            needs_steps=False,
+            before_first_epoch=list,
+            before_epoch=list,
+            after_first_launch=lambda: None,
         )
         self.listener = RunListener(owner, self.stopwatch, self.adapter, Console())
         self.listener.captures = Captures(None, ranges, self.stopwatch, Console(), None, None, None)

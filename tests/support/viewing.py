@@ -247,5 +247,5 @@ def open_tab(page, address):
     """Open the GPUWatch tab and return its frame."""
     page.goto(f"{address}#gpuwatch")
     tab = page.frame_locator('iframe[src*="name=gpuwatch"]')
-    tab.locator("h1").wait_for()
+    tab.locator(".answer").wait_for()
     return tab

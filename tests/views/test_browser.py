@@ -93,9 +93,9 @@ def brightness(locator, style):
 def test_the_first_screen_says_what_is_wrong_and_what_to_do(page, address):
     tab = open_tab(page, address)
     choose(tab, "é &amp; co")
-    expect(tab.locator("h1")).to_contain_text("starved for input")
+    expect(tab.locator(".answer")).to_contain_text("starved for input")
     expect(tab.locator(".gain").first).to_contain_text("faster")
-    for part in ("h1", ".bar", "[data-key=Fix]", ".gain", "[data-key=Next]"):
+    for part in (".answer", ".bar", "[data-key=Fix]", ".gain", "[data-key=Next]"):
         expect(tab.locator(part).first).to_be_in_viewport(ratio=1)
     chart = tab.get_by_role("img", name="Step time")
     wait, whole = (
@@ -158,7 +158,7 @@ def test_two_fits_compare_with_the_older_as_before(page, address):
         expect(tab.locator("#compare")).to_be_disabled()
         tab.locator("tr", has_text=run).first.get_by_role("checkbox").check()
     tab.locator("#compare").click()
-    expect(tab.locator("h1")).to_contain_text("the whole fit takes")
+    expect(tab.locator(".answer")).to_contain_text("the whole fit takes")
     page.reload()
     expect(tab.locator("header")).to_contain_text("twice against é &amp; co")
     page.go_back()
@@ -244,7 +244,9 @@ def test_a_narrow_window_shows_whole_charts_and_tables(browser):
         page.set_content(page_html(load_report(H100 / "tf-transformer.json"), "run"))
         page.evaluate("document.querySelectorAll('details').forEach((fold) => fold.open = true)")
         assert page.evaluate(cut) == []
-        assert page.get_by_text("GPU 0, in tensors", exact=True).bounding_box()["height"] < 25
+        assert (
+            page.locator(".legend span", has_text="GPU 0, in tensors").bounding_box()["height"] < 25
+        )
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
@@ -254,8 +256,8 @@ def test_the_file_opens_alone_on_a_narrow_screen(browser, logs, tmp_path, scheme
     options = {"color_scheme": scheme, "viewport": {"width": 420, "height": 800}}
     with fenced_page(browser, file.as_uri(), **options) as (page, problems):
         page.goto(file.as_uri())
-        expect(page.locator("h1")).to_contain_text("starved for input")
-        assert (brightness(page.locator("h1"), "color") > 200) == (scheme == "dark")
+        expect(page.locator(".answer")).to_contain_text("starved for input")
+        assert (brightness(page.locator(".answer"), "color") > 200) == (scheme == "dark")
         assert page.evaluate("document.documentElement.scrollWidth") <= 420
         assert problems == []
 

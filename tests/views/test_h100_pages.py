@@ -22,7 +22,7 @@ def page(tmp_path):
 
 def test_a_fit_that_died_has_ended_early_and_no_all_clear(page):
     html = page("tf-out-of-memory")
-    assert "<h1>The fit ended early, after 30 steps. The reason was not recorded.</h1>" in html
+    assert "<b>The fit ended early, after 30 steps. The reason was not recorded.</b>" in html
     assert "an unfinished step 25%" in html
     assert "between epochs" not in html
     assert "No findings" not in html
@@ -40,7 +40,7 @@ def test_an_idle_gpu_is_not_green(page, name, is_green):
     [
         ("tf-strings-in-model", "The layers are text_vectorization and string_lookup."),
         ("tf-starved", "The findings as keras-gpuwatch 0.1.11 stored them"),
-        ("tf-starved", "Memory, MiB (the card has 81,559)GPU 0, reserved GPU 0, in tensors"),
+        ("tf-starved", "Memory, MiB (the card has 81,559)GPU 0, reserved, GPU 0, in tensors"),
         ("tf-transformer", "The shares count it, and a finding's gain does not."),
         ("jax-transformer", "Steps 40 to 51: profiled, or slowed by saving the capture"),
     ],

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from keras_gpuwatch.diagnosis import thresholds
+from keras_gpuwatch.diagnosis import next_steps, thresholds
 from keras_gpuwatch.diagnosis.causes import Advice, Cause, Cost
 from keras_gpuwatch.diagnosis.facts import compute_s, reading, used_gpus
 from keras_gpuwatch.diagnosis.no_gpu import NAMES, why_no_gpu
@@ -20,10 +20,13 @@ def gpu_unused(report: Report) -> Iterator[Cause]:
     cause = next((cause for cause in causes if cause.deliberate), causes[0])
     cost = Cost.FAULT if cause.id == "placed_on_cpu" else Cost.BLOCKER
     name = (machine.cards[0].name if machine.cards else None) or "GPU"
+    fix = cause.fix
+    if cause.id == "placed_on_cpu":
+        fix += f" {next_steps.command(report, 'doctor')} checks that the GPU works."
     yield Cause(
         "gpu_unused",
         f"The model runs on the CPU and not on this machine's {name}, because {cause.reason}.",
-        Advice(cause.fix),
+        Advice(fix),
         0.0 if cause.deliberate else compute_s(report) * thresholds.LOSS_CPU_FOR_GPU,
         Cost.REMARK if cause.deliberate else cost,
         evidence={"causes": [cause.id for cause in causes], "gpus": len(machine.cards)},
