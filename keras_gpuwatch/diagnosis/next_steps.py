@@ -23,7 +23,7 @@ def program(report: Report) -> str:
     if environment.in_notebook:
         return path_argument(environment.notebook_file or "YOUR_NOTEBOOK.ipynb")
     script = _SCRIPT.fullmatch(report.source.place or "")
-    return f"-- python {script[1] if script else 'YOUR_SCRIPT'}"
+    return script[1] if script else "YOUR_SCRIPT.py"
 
 
 def verify_command(report: Report) -> str:

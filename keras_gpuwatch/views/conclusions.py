@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from keras_gpuwatch import __version__
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.facts import reading, used_gpus
-from keras_gpuwatch.diagnosis.overruled import overruled_by, trial_against
+from keras_gpuwatch.diagnosis.overruled import as_tried, trial_against
 from keras_gpuwatch.diagnosis.today import is_judged_anew, judged_today, stored_by
 from keras_gpuwatch.record.report import Finding, Report
 from keras_gpuwatch.views import words
@@ -76,10 +76,7 @@ class Conclusions:
 def conclude(stored: Report, state: State | None = None) -> Conclusions:
     """Judge a stored report by today's rules, and put its findings in the order to show them."""
     report, state = judged_today(stored), state or state_of(stored)
-    findings = []
-    for finding in report.findings:
-        trial = trial_against(report, finding)
-        findings.append(overruled_by(finding, trial) if trial else finding)
+    findings = [as_tried(report, finding) for finding in report.findings]
     symptom = _put_symptom_after_cause(findings)
     start = _first_to_fix(report, [finding for finding in findings if finding is not symptom])
     has_ended = state.phase in ("Ended early", "Killed")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from keras_gpuwatch.diagnosis import next_steps
 from keras_gpuwatch.diagnosis.changes.catalog import TRIALS
+from keras_gpuwatch.diagnosis.overruled import UNDECIDED, is_undecided
 from keras_gpuwatch.record.report import Finding, Report
 from keras_gpuwatch.record.trials import FitVerification, Trial, Trials, Verification
 from keras_gpuwatch.views import summary, text, words
@@ -119,6 +120,9 @@ def _line(trial: Trial, trials: Trials) -> Line:
         remarks.append(("Changes", trial.changes_training))  # a report from before 0.3.0
     remarks.append(("Note", trial.note or ""))
     outcome = _OUTCOMES.get(trial.outcome, trial.outcome)
+    if is_undecided(trial):
+        outcome = "not certain"
+        remarks.append(("Next", UNDECIDED))
     rows = [Row(label, remark, is_minor=True) for label, remark in remarks]
     name = f"{trial.id} ({trial.place})" if trial.place else trial.id
     return Line((name, outcome, result, training), rows)
@@ -173,6 +177,8 @@ def _plan_sentence(trials: Trials) -> str:
         )
     if not any(trial.speedup for trial in trials.trials):
         return "No fix was measured, since none of the standard ones could be tried on this fit."
+    if trials.best is None and any(map(is_undecided, trials.trials)):
+        return "No gain is certain yet. To settle that, measure again and allow more seconds."
     if trials.best is None:
         return "No change that trains the same was shown to be faster."
     sentence = f"An epoch is {words.trial_result(trials.best)} as fast with this."

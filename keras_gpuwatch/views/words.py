@@ -353,7 +353,7 @@ def finding_gain(finding: Finding) -> str | None:
     if finding.speedup is None:
         return None
     if finding.speedup_basis == "measured":
-        return f"{gain(finding.speedup)} per epoch, measured"
+        return f"{finding.speedup:.2f}x per epoch, measured"
     if finding.speedup < 1.025:
         return "next to no gain by itself"
     is_bound = finding.speedup_basis == "bound" or finding.id == "input_bound"

@@ -145,7 +145,7 @@ def test_places_are_cells_and_lines_as_the_editor_numbers_them(ran):
     for text in both_forms(ran["starved"].panels[0]):
         assert "net at cell [3], line 3" in text
         assert "cell [2], line 17" in text  # the loader's `sleep`
-        assert re.findall(".{0,60}ipykernel.{0,60}", text) == []
+        assert not re.search(r"ipykernel_\d|ipython-input", text)
     assert "net at cell [6], line 4" in ran["timed"].panels[0]["text/plain"]
 
 

@@ -16,6 +16,7 @@ from keras_gpuwatch.record.timing import FitSeconds
 from keras_gpuwatch.record.trials import Baseline, Trial, Trials
 from keras_gpuwatch.store.accounts import write_account
 from keras_gpuwatch.views.page import page_html
+from keras_gpuwatch.views.trials import trials_summary
 from tests.support import viewing
 from tests.support.records import H100, fit
 from tests.support.viewing import PATCH, ago, made_report, made_running, made_trials, store
@@ -322,6 +323,35 @@ def test_the_tab_shows_the_right_figure(page, runs, report, right, wrong):
     main = open_run(page, "judged").locator("main")
     expect(main).to_contain_text(right, use_inner_text=True)
     expect(main).not_to_contain_text(wrong, use_inner_text=True)
+
+
+def tried(trial, **finding_changes):
+    report = fit(wait=30.0)
+    findings = tuple(
+        replace(finding, **finding_changes) if finding.trial == trial.id else finding
+        for finding in report.findings
+    )
+    return replace(report, findings=findings, trials=Trials(Baseline(), (trial,)))
+
+
+def test_a_tried_fix_has_one_gain_on_its_card_and_in_the_table(page, runs):
+    won = replace(LOST, outcome="faster", speedup=7.14, low=6.0, high=8.0, training="identical")
+    store(runs / "judged", tried(won, speedup=5.7, speedup_basis="measured"))
+    tab = open_run(page, "judged")
+    expect(tab.locator(".gain")).to_have_text("7.14x per epoch, measured")
+    expect(tab.locator("tr", has_text="7.14x (6.00 to 8.00)")).to_be_visible()
+    expect(tab.locator("main")).not_to_contain_text("5.7x")
+
+
+def test_a_trial_that_only_looks_faster_gets_one_piece_of_advice(page, runs):
+    report = tried(replace(LOST, outcome="no_gain", speedup=1.4, low=0.9, high=2.1))
+    store(runs / "judged", report)
+    tab = open_run(page, "judged")
+    expect(tab.locator(".first")).to_contain_text("Measure it for longer before you edit")
+    expect(tab.locator(".gain")).to_have_count(0)
+    for text in (tab.locator("main").inner_text(), trials_summary(report)):
+        assert "not certain" in text and "No gain is certain yet" in text
+        assert "advised" not in text and "no gain" not in text
 
 
 def in_batches_of(size, **changes):

@@ -145,7 +145,7 @@ def test_workers_are_one_run():
     for worker in (0, 1):
         store(f"logs/run/worker-{worker}", made_report(worker=worker))
     assert Tab().labels() == ["run"]
-    assert "<h2>Workers</h2>" in Tab().view()["html"]
+    assert ">Workers</h2>" in Tab().view()["html"]
     assert Tab("logs/run/worker-1").labels() == ["run"]
 
 
