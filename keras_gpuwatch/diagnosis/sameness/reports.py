@@ -60,7 +60,7 @@ def work_ratio(old: Report, new: Report) -> float:
 
 
 def judge_reports(old: Report, new: Report) -> Sameness:
-    training, why = next(_differences(old, new), None) or _by_losses(old, new)
+    training, why, _ = next(_differences(old, new), None) or _by_losses(old, new)
     return Sameness(training, f"{why[0].upper()}{why[1:]}.")
 
 
