@@ -94,7 +94,9 @@ class _Child:
 
     def _at_exit(self) -> None:
         if self._pid == os.getpid():
-            self._inside.ask(Message("exit", self._witness.trace()))
+            error = getattr(sys, "last_value", None)
+            last_words = error and "".join(traceback.format_exception_only(error))
+            self._inside.ask(Message("exit", (self._witness.trace(), last_words)))
 
     def _patch_loops(self, module: ModuleType) -> None:
         """Have a hand-written loop run its body on whatever batches the trials give it."""

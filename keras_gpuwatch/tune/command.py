@@ -20,6 +20,7 @@ _POLL_S = 0.05
 _HUNG_S = 15.0  # with no step, and with next to no use of the CPU
 _LEAST_CPU_S = 0.5  # in that time
 _GRACE_S = 5.0  # past the time for trials, and for a script to exit
+_STATUS_S = 1.0
 _LEAST_WAIT_S = 60.0  # for the code between two Keras calls
 _LEAST_LOOP_WAIT_S = 10.0  # for a loop to make its next call
 
@@ -56,7 +57,7 @@ class Ending:
     @property
     def has_error(self) -> bool:
         if self.how == "exited":
-            return self.in_call or bool(self.status)
+            return self.in_call or bool(self.status or self.value)
         return self.how in ("refused", "failed", "hung")
 
     @property
@@ -158,9 +159,10 @@ class Command:
             return f"{which} hung {'in' if ending.in_call else 'after'} its fit."
         if ending.in_call:
             return f"{which} crashed in its fit{ending.last_words}"
+        if ending.calls:
+            return f"{which} failed after a fit{ending.last_words}"
         if ending.status:
-            when = "after a fit" if ending.calls else "before it reached its fit"
-            return f"{which} failed with exit status {ending.status} {when}."
+            return f"{which} failed with exit status {ending.status} before it reached its fit."
         fit = f"fit number {self.only_fit}" if (self.only_fit or 1) > 1 else "a fit"
         return (
             f"{which} ended without reaching {fit}. It must call `model.fit` or "
@@ -211,8 +213,8 @@ class _Run:
             case "call":
                 self._note_call(message.value)
             case "exit":
-                self.ending.trace, self._deadline = message.value, time.monotonic() + _GRACE_S
-                self._is_exiting = True
+                self.ending.trace, self.ending.value = message.value
+                self._is_exiting, self._deadline = True, time.monotonic() + _GRACE_S
             case "done" | "refused" | "failed" if not self._ended.is_set():
                 self.ending.how, self.ending.value = message.kind, message.value
                 self._ended.set()
@@ -223,10 +225,13 @@ class _Run:
         self._script = script
         self._started.set()
         while not self._ended.wait(_POLL_S):
-            has_trainer_ended = self._trainer and not processes.is_running(self._trainer)
-            if has_trainer_ended or script.poll() is not None:
+            if script.poll() is not None:
                 self.ending.how, self.ending.status = "exited", script.poll()
                 return
+            if self._trainer and not processes.is_running(self._trainer):
+                # Its status takes a moment to arrive, and never does from under a launcher.
+                self._is_exiting = True
+                self._deadline = min(self._deadline, time.monotonic() + _STATUS_S)
             is_overdue = time.time() > self._order.launched_at + self._order.most_s
             if is_overdue or time.monotonic() > self._deadline:
                 self.ending.how = "exited" if self._is_exiting else "late"

@@ -12,9 +12,9 @@ from keras_gpuwatch.record.codec import ReportError
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.store import files
 from keras_gpuwatch.store.accounts import find_accounts, read_account
-from keras_gpuwatch.store.reports import find_fits, list_fits
+from keras_gpuwatch.store.reports import find_fits, list_fits, read_fit
 
-_MOST_ACCOUNTS = 50
+_MOST_ACCOUNTS = _MOST_REPORTS = 50
 
 
 class EarlierRun:
@@ -29,8 +29,9 @@ class EarlierRun:
         with contextlib.suppress(OSError, ReportError):
             if account := _latest_account(log_dir):
                 self.counts = {call.place: call.count for call in account.calls if not call.inside}
-                reports = filter(None, (row.report for row in list_fits(find_fits(log_dir))))
-                self._reports = [report for report in reports if report.fit_id in account.fit_ids]
+                listed = list_fits(find_fits(log_dir))
+                ours = [row for row in listed if row.report and row.report.fit_id in account.fit_ids]
+                self._reports = [read_fit(row.fit.paths) for row in ours[:_MOST_REPORTS]]
 
     def lines_after(self, reached: Collection[str]) -> tuple[str, ...]:
         """Return the lines that it first reached after all of these, if it had all of these."""

@@ -15,6 +15,7 @@ import numpy as np
 
 from keras_gpuwatch import options
 from keras_gpuwatch.backends.keras.call import optimizer_steps
+from keras_gpuwatch.backends.overrides import Overrides
 from keras_gpuwatch.backends.registry import adapter_for
 from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.record.changes import Data
@@ -94,7 +95,11 @@ class FitRunner:
             on_epoch_end=on_epoch,
         )
         gc.collect()
-        with self.variants.only_reading(setup.variant, read):
+        with self.variants.only_reading(setup.variant, read), contextlib.ExitStack() as undo:
+            # The metrics of a model that has taken no step yet have no result to give.
+            overrides = Overrides()
+            undo.callback(overrides.remove)
+            overrides.set(model, "get_metrics_result", dict)
             self.fit(replace(setup, callbacks=()).with_arguments(verbose=0), epochs, [hooks], True)
 
     def fit(
