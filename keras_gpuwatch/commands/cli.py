@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
         option("--fit", metavar="N", type=_above_zero(int), help=one_fit)
         all_fits = "go on past the first fit even where connections cannot all be stopped"
         option("--all-fits", action="store_true", help=all_fits)
-        option("--allow-network", action="store_true", help="let the loader read from a server")
+        option("--allow-network", action="store_true", help="let the script make connections")
         what = "your script and its arguments, as train.py --epochs 9, or any command after --"
         option("command", metavar="COMMAND", nargs=argparse.REMAINDER, help=what)
 
