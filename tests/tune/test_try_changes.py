@@ -294,3 +294,17 @@ def test_what_can_be_read_only_once_is_refused_wherever_it_is():
     assert len(list(stream)) == 9
     with pytest.raises(ValueError, match=r"no trial 'cach'.*cache"):
         try_changes(small_model(), Batches(3), only="cach")
+
+
+@on_tensorflow
+def test_only_the_trials_that_change_a_pipeline_need_a_copy_of_it():
+    import tensorflow as tf
+
+    last = tf.data.experimental.Reducer(
+        lambda _: (tf.zeros(4), tf.zeros(1)), lambda _, row: row[1], lambda *row: row
+    )
+    data = rows(40).enumerate().apply(tf.data.experimental.group_by_reducer(lambda n, _: n, last))
+    data = data.map(napping(0.001)).batch(BATCH)
+    trials = tried(small_model(), data, epochs=5, only=["parallel_map", "ready_batches"])
+    assert "`GroupByReducer` stage cannot be copied" in str(trials["parallel_map"])
+    assert trials["ready_batches"]["outcome"] == "faster"

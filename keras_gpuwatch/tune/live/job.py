@@ -18,7 +18,7 @@ from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.diagnosis.changes.advice import Refused
 from keras_gpuwatch.diagnosis.facts import listed
 from keras_gpuwatch.measure.step import leaves, samples_in, shapes_of
-from keras_gpuwatch.record.changes import Change, Data, ReadyBatches
+from keras_gpuwatch.record.changes import Change, Data, ModelChange, ReadyBatches, SequenceLength
 from keras_gpuwatch.record.inputs import Loader
 from keras_gpuwatch.record.source import Sites, Source
 from keras_gpuwatch.tune.live import fit_setup
@@ -107,12 +107,27 @@ class Job:
         try:
             setup = changed(self.users, changes, self.scratch)
         except CannotApply:
-            stages = self.loader(self.users, "training").stages
-            has_state = any(one.kind in ("Shuffle", "Cache") or one.is_random for one in stages)
-            if changes or (self._must_copy and has_state):
+            if self._needs_copy(changes):
                 raise
-            return self.users  # a pipeline that cannot be copied can still be run
+            setup = self._on_users_data(changes)
         return self.with_ready_batches(setup) if ReadyBatches() in changes else setup
+
+    def _needs_copy(self, changes: Sequence[Change]) -> bool:
+        """Whether the changes cannot be measured on the user's own pipeline."""
+        for change in changes:
+            cuts_padding = isinstance(change, SequenceLength)
+            if cuts_padding or not isinstance(change, (ModelChange, ReadyBatches)):
+                return True
+        stages = self.loader(self.users, "training").stages
+        has_state = any(stage.kind in ("Shuffle", "Cache") or stage.is_random for stage in stages)
+        return self._must_copy and has_state
+
+    def _on_users_data(self, changes: Sequence[Change]) -> FitSetup:
+        """A setup with those changes to the model, on a pipeline that cannot be copied."""
+        given = self.users.arguments
+        data = {name: given[name] for name in ("x", "validation_data") if name in given}
+        without_data = self.users.with_arguments(**dict.fromkeys(data))
+        return changed(without_data, changes, self.scratch).with_arguments(**data)
 
     def with_ready_batches(self, setup: FitSetup, steps: int | None = None) -> FitSetup:
         batches, steps = self.first_batches("training"), steps or self.steps(setup, "training")
