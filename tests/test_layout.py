@@ -15,6 +15,7 @@ OF_NAMED_TUPLES = {"_replace", "_make", "_asdict", "_fields"}
 OF_PYTHON = {"_getframe", "_current_frames", "_exit", "_repr_html_"}
 # Strings that look like private names, and are Python's own or no attribute at all.
 OF_NO_FRAMEWORK = {
+    "_normal_accessor",
     *("_poll", "_winapi", "_get_code_from_file", "_lru_cache_wrapper", "_pytest"),
     "_EagerConst",  # an op, in the text of an error
     "_r",  # a key in a capture

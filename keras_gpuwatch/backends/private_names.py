@@ -107,6 +107,13 @@ _KERAS3 = (
     _keras3("keras:Variable", "_value", Feature.TRYING),
     _keras3(_MODEL, "_compile_loss _eval_epoch_iterator _run_eagerly", Feature.TRYING),
     _keras3("keras.src.backend.common.global_state", "GLOBAL_STATE_TRACKER", Feature.TRYING),
+    _keras3("keras.utils:PyDataset", "_max_queue_size", Feature.TRYING),
+    _keras3(_LAYER, "_inbound_nodes", Feature.TRYING),
+    _keras3("keras.metrics:MeanMetricWrapper", "_fn", Feature.TRYING),
+    _keras3(
+        f"{_TRAINERS}.compile_utils:CompileLoss", "_flat_losses _user_loss_weights", Feature.TRYING
+    ),
+    Row("keras.callbacks:EarlyStopping", "_set_monitor_op", Feature.TRYING, since=(3, 8)),
     _keras3(_MODEL, "_jit_compile _dtype_policy", Feature.MODEL_TRIALS),
     _keras3(f"{_TRAINERS}.trainer", "model_supports_jit", Feature.MODEL_TRIALS),
     Row("keras.src.utils.rng_utils", "get_random_seed", Feature.TRYING, since=(3, 10)),

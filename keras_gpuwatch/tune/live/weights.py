@@ -1,6 +1,7 @@
 """A model's variables as a fit begins, so that any number of runs can start from them."""
 
 import contextlib
+import math
 import tempfile
 import weakref
 from collections.abc import Iterator
@@ -120,7 +121,7 @@ class StartingWeights:
         for variable in self._groups()["trainable"]:
             gap = (_on_host(variable) - self.value(variable)).astype("float32", copy=False)
             total += float(np.square(gap).sum(dtype="float64"))
-        return total**0.5
+        return math.sqrt(total)
 
     def _put_in_file(self, variable: Any, value: Any) -> None:
         if self._file is None:

@@ -185,7 +185,7 @@ def _losses(model: Any) -> list[Any]:
 
 
 def _metrics(model: Any) -> list[Any]:
-    found = []
+    found: list[Any] = []
     for metric in model.metrics:
         found += getattr(metric, "metrics", None) or [metric]
     return [metric for metric in found if is_configured(metric) and metric.name != "loss"]

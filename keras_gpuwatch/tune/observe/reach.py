@@ -10,6 +10,7 @@ import functools
 import hashlib
 import inspect
 import os
+import re
 import sys
 import types
 import zlib
@@ -33,6 +34,7 @@ _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), range, sl
 _MACHINERY = frozenset({"IPython", "ipykernel", "tqdm", "matplotlib", "h5py", "jax", "jaxlib"}) | (
     sys.stdlib_module_names - {"types", "argparse", "configparser"}
 )
+_SET_BY_LIBRARIES = re.compile("__|_(abc|api|keras)_")  # on a class
 _NAMED_BY_TEXT = ("pathlib", "enum", "re", "decimal", "fractions", "numpy")
 # How a loader's batches are delivered, which is no part of what they are.
 _DELIVERY = frozenset(
@@ -261,8 +263,7 @@ def _class(kind: type) -> list[Any]:
     found: list[Any] = [base.__qualname__ for base in kind.__mro__ if base not in own][:1]
     for base in own:
         for name, member in sorted(vars(base).items()):
-            is_method = inspect.isroutine(member)
-            if is_method or not name.startswith(("__", "_abc_", "_api_", "_keras_")):
+            if inspect.isroutine(member) or not _SET_BY_LIBRARIES.match(name):
                 found += [name, member]
     return found
 

@@ -62,7 +62,7 @@ class _Figures(dict[str, float]):
         self.was_read = True
         return super().__getitem__(name)
 
-    def get(self, name: str, default: Any = None) -> float:  # type: ignore[override]
+    def get(self, name: str, default: Any = None) -> float:
         return self[name]
 
 

@@ -19,6 +19,7 @@ from types import CodeType
 from typing import Any
 
 from keras_gpuwatch.backends.overrides import Overrides
+from keras_gpuwatch.backends.private import private
 from keras_gpuwatch.tune.observe.edit import ChangedFile, Edit, Side
 from keras_gpuwatch.tune.observe.marks import Mark, Marks
 
@@ -43,7 +44,7 @@ class StandIns:
         overrides.wrap(runpy, "_get_code_from_file", self._code_for_runpy)
         overrides.wrap(inspect, "findsource", self._find_source)
         # Python 3.10's pathlib keeps an `open` of its own.
-        for owner in filter(None, (builtins, io, getattr(pathlib, "_normal_accessor", None))):
+        for owner in filter(None, (builtins, io, private(pathlib, "_normal_accessor"))):
             overrides.set(owner, "open", self.open)
         sys.addaudithook(self._run_main)
         sys.meta_path.append(self)
