@@ -64,7 +64,9 @@ def main():
     cell = nbformat.v4.new_code_cell("import panel; panel.in_kernel()")
     book = nbformat.v4.new_notebook(cells=[cell])
     nbclient.NotebookClient(book).execute(cwd=os.path.dirname(os.path.abspath(__file__)))
-    print(*(output.text for output in book.cells[0].outputs if output.get("name") == "stdout"), end="")
+    print(
+        *(output.text for output in book.cells[0].outputs if output.get("name") == "stdout"), end=""
+    )
 
 
 if __name__ == "__main__":

@@ -236,7 +236,7 @@ class _Run:
             if is_overdue or time.monotonic() > self._deadline:
                 self.ending.how = "exited" if self._is_exiting else "late"
                 return
-            if self._trainer and self._hangs(script, was_stopped()):
+            if self._trainer and self._hangs(script, was_stopped):
                 self.ending.how = "hung"
                 return
 
@@ -259,7 +259,7 @@ class _Run:
             wait_s = max(3 * max(gaps_s), _LEAST_LOOP_WAIT_S)
         self._deadline = time.monotonic() + wait_s
 
-    def _hangs(self, script: Script, was_stopped: bool) -> bool:
+    def _hangs(self, script: Script, was_stopped: Callable[[], bool]) -> bool:
         """A compilation takes no step either, but it keeps a core busy."""
         silent_s = time.monotonic() - self._sign_of_life
         if silent_s < _HUNG_S / 3:
@@ -269,7 +269,7 @@ class _Run:
             self._sign_of_life, self._cpu_s = time.monotonic(), cpu_s
             return False
         # The user's own first steps may wait for a slow disk for as long as they need.
-        return silent_s > _HUNG_S * (1 if self._is_in_trial or was_stopped else 20)
+        return silent_s > _HUNG_S * (1 if self._is_in_trial or was_stopped() else 20)
 
     def _reached_fit(self, pid: int) -> bool:
         assert self._script is not None

@@ -30,7 +30,9 @@ class EarlierRun:
             if account := _latest_account(log_dir):
                 self.counts = {call.place: call.count for call in account.calls if not call.inside}
                 listed = list_fits(find_fits(log_dir))
-                ours = [row for row in listed if row.report and row.report.fit_id in account.fit_ids]
+                ours = [
+                    row for row in listed if row.report and row.report.fit_id in account.fit_ids
+                ]
                 self._reports = [read_fit(row.fit.paths) for row in ours[:_MOST_REPORTS]]
 
     def lines_after(self, reached: Collection[str]) -> tuple[str, ...]:

@@ -43,7 +43,7 @@ class Progress:
         plan: The fixes that train the same, and `unsafe` those that pay but do not.
         lacked_time: The trials that did not fit in the time.
         left_s: Of the time for trials, as this was told.
-        needs_s: About how many seconds the baseline and one trial take.
+        needs_s: About how many seconds the baseline and one trial take, if these were too few.
     """
 
     report: Report | None = None

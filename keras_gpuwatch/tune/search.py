@@ -85,7 +85,7 @@ class Search:
         assert self.progress.time is not None
         self._seconds, self._deadline = seconds, began + self.progress.time.start_s + seconds
         self._observer = self._new_observer()
-        self._note(needs_s=seconds - self._left_s() + self._trial_s())
+        self._note(needs_s=max(seconds - self._left_s() + self._trial_s(), 2 * seconds))
         for trial_id in self.progress.pending:
             if not needs_new_process(trial_id, self._report):
                 self._note(running=trial_id)

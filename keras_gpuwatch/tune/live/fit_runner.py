@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gc
 import math
-import sys
 import time
 import warnings
 from collections.abc import Callable, Iterator
@@ -22,6 +21,7 @@ from keras_gpuwatch.record.changes import Data
 from keras_gpuwatch.tune.live.callbacks import Callbacks, callback_for
 from keras_gpuwatch.tune.live.clock import Epoch, EpochClock, Limits, Meter, Part
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
+from keras_gpuwatch.tune.live.on_torch import ending_workers, torch_threads
 from keras_gpuwatch.tune.live.remembered import Remembered
 from keras_gpuwatch.tune.live.variants import Variant, Variants, stop_validating
 
@@ -111,7 +111,7 @@ class FitRunner:
             if isinstance(value, Remembered):
                 arguments[name] = value.from_start() if from_start else value.onwards()
         callbacks = [*self.callbacks.copies(setup.callbacks), *more]
-        with _quietly(), _torch_threads(setup.torch_threads):
+        with _quietly(), torch_threads(setup.torch_threads), ending_workers():
             return dict(self._fit(self._model, callbacks=callbacks, **arguments).history)
 
     def evaluate(self, data: Any) -> dict[str, float]:
@@ -130,16 +130,6 @@ def _as_plain(figure: Any) -> Any:
 def _quietly() -> Iterator[None]:
     with options.suspended(), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        yield
-
-
-@contextlib.contextmanager
-def _torch_threads(count: int | None) -> Iterator[None]:
-    with contextlib.ExitStack() as undo:
-        if count:
-            torch = sys.modules["torch"]
-            undo.callback(torch.set_num_threads, torch.get_num_threads())
-            torch.set_num_threads(count)
         yield
 
 
