@@ -34,6 +34,7 @@ from keras_gpuwatch.tune.progress import BASELINE, Progress, not_measured, sente
 
 _NOT_WORTH_COMPARING = Sameness("unknown", "No gain was shown, so no time was spent on comparing.")
 _MOST_PASS_S = 1.5  # for the judge's look at one pass over the data
+_CHOOSING_SHARE = 0.15  # of the time that is left, for choosing among a fix's ways
 # A trial warms both versions up, times two pairs, and reads the data four times for the judge.
 _RUNS_IN_A_TRIAL, _STEPS_IN_A_RUN = 10, 8
 
@@ -182,55 +183,58 @@ class Search:
         return alone._replace(speedup=alone.speedup._replace(value=1.0))
 
     def _measure(self, trial_id: str, ways: list[Advice], on_plan: bool) -> Measured:
+        """Of several ways to make a change, return the fastest that trains the same."""
         plan = self.progress.changes if on_plan else ()
         while_filling = _acts_before_a_cache(ways[0].changes, plan)
         under = tuple(change for change in plan if not (while_filling and change.fills))
-        # The first trials are the likeliest, so each may take half of what is left.
-        is_last = len(self.progress.pending) == 1
-        share_s = self._left_s() * (0.7 if is_last else 0.5)
-        aim = time.monotonic() + share_s
         every = (*under, *(change for way in ways for change in way.changes))
         window = Window.of(
             self._report, self.progress.parts_s, every, self._seconds, self._deadline
         )
-        way, after, sameness = self._choose(trial_id, ways, under, plan, window, aim - share_s / 2)
-        self._job.restore_weights()
-        before = Live(self._job, under, window)
-        speedup = compare(before, after, aim).speedup
-        if sameness is None:
-            is_wanted = speedup.outcome == "faster" or bool(self._only)
-            sameness = self._judge((*plan, *way.changes)) if is_wanted else _NOT_WORTH_COMPARING
-        more_compile_s = 0.0
-        if any(change.touches_model for change in way.changes):
-            more_compile_s = max(after.first_steps_s - self.progress.first_steps_s, 0.0)
-        return Measured(way, speedup, sameness, more_compile_s, while_filling)
+        fastest = None
+        for way, after in self._by_speed(ways, under, window):
+            try:
+                measured = self._against_plan(way, after, under, plan, window)
+            except OutOfTime:
+                if fastest is None:
+                    raise
+                break
+            measured = measured._replace(while_filling=while_filling)
+            if measured.sameness.is_same and measured.speedup.outcome == "faster":
+                return measured
+            fastest = fastest or measured
+            if measured.speedup.outcome != "faster" or TRIALS[trial_id].role != "fix":
+                break
+        assert fastest is not None
+        return fastest
 
-    def _choose(
+    def _against_plan(
         self,
-        trial_id: str,
-        ways: list[Advice],
+        way: Advice,
+        after: Live,
         under: tuple[Change, ...],
         plan: tuple[Change, ...],
         window: Window,
-        aim: float,
-    ) -> tuple[Advice, Live, Sameness | None]:
-        """Of several ways to make a change, pick the fastest that trains the same."""
-        if len(ways) == 1:
-            return ways[0], Live(self._job, (*under, *ways[0].changes), window), None
-        ready = self._by_speed(ways, under, window, aim)
-        if TRIALS[trial_id].role != "fix":
-            return (*ready[0], None)
-        judged = []
-        for way, version in ready:
-            judged.append((way, version, self._judge((*plan, *way.changes))))
-            if judged[-1][2].is_same:
-                return judged[-1]
-        return judged[0]
+    ) -> Measured:
+        """Time one way, and judge it with the whole plan. Half of the time left is kept back."""
+        aim = time.monotonic() + self._left_s() / 2
+        self._job.restore_weights()
+        speedup = compare(Live(self._job, under, window), after, aim).speedup
+        sameness = _NOT_WORTH_COMPARING
+        if speedup.outcome == "faster" or self._only:
+            sameness = self._judge((*plan, *way.changes))
+        more_compile_s = 0.0
+        if any(change.touches_model for change in way.changes):
+            more_compile_s = max(after.first_steps_s - self.progress.first_steps_s, 0.0)
+        return Measured(way, speedup, sameness, more_compile_s)
 
     def _by_speed(
-        self, ways: list[Advice], under: tuple[Change, ...], window: Window, aim: float
+        self, ways: list[Advice], under: tuple[Change, ...], window: Window
     ) -> list[tuple[Advice, Live]]:
-        """Time each way once, as long as there is time. The last one's error is passed on."""
+        """Time each way once, within a share of the time. If all fail, the last error is raised."""
+        if len(ways) == 1:
+            return [(ways[0], Live(self._job, (*under, *ways[0].changes), window))]
+        aim = time.monotonic() + self._left_s() * _CHOOSING_SHARE
         timed: list[tuple[float, Advice, Live]] = []
         for way in ways:
             if timed and time.monotonic() > aim:
