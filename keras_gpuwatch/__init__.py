@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from keras_gpuwatch.autoload import disable, enable
+    from keras_gpuwatch.callbacks.background_checkpoint import BackgroundCheckpoint
     from keras_gpuwatch.callbacks.device_placement import DevicePlacement
     from keras_gpuwatch.callbacks.gpu_monitor import GPUMonitor
     from keras_gpuwatch.callbacks.gpu_watch import GPUWatch
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 __version__ = "0.3.0"
 __all__ = [
+    "BackgroundCheckpoint",
     "DevicePlacement",
     "GPUMonitor",
     "GPUWatch",
@@ -34,6 +36,7 @@ __all__ = [
 
 # Names load on first use, because the callbacks import Keras.
 _HOMES = {
+    "BackgroundCheckpoint": "callbacks.background_checkpoint",
     "DevicePlacement": "callbacks.device_placement",
     "GPUMonitor": "callbacks.gpu_monitor",
     "GPUWatch": "callbacks.gpu_watch",

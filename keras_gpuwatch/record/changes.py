@@ -224,6 +224,11 @@ class WithoutCallback(ModelChange):
 
 
 @dataclass(frozen=True)
+class AsyncCheckpoint(Change):
+    """Each `ModelCheckpoint` becomes a `BackgroundCheckpoint`."""
+
+
+@dataclass(frozen=True)
 class ReadyBatches(Change):
     @property
     def touches(self) -> Reach:

@@ -10,8 +10,9 @@ from keras_gpuwatch.diagnosis.changes.advice import Advice, Refused, unless_refu
 from keras_gpuwatch.diagnosis.changes.cache import cache
 from keras_gpuwatch.diagnosis.changes.keeping import keep_decoded, prepare_once, way_to_keep
 from keras_gpuwatch.diagnosis.changes.padding import shorter_padding
+from keras_gpuwatch.diagnosis.changes.rewrite import slow_indexing
 from keras_gpuwatch.diagnosis.changes.workers import loader_workers, more_workers
-from keras_gpuwatch.diagnosis.facts import is_on_gpu
+from keras_gpuwatch.diagnosis.facts import is_on_gpu, working_s
 from keras_gpuwatch.diagnosis.input_stats import InputStats, input_stats, validation_stats
 from keras_gpuwatch.record.inputs import Stage
 from keras_gpuwatch.record.report import Report
@@ -59,7 +60,7 @@ def validation_input(report: Report) -> list[Advice]:
     elif kept := unless_refused(keep_decoded, stats):
         found = [kept]
     else:
-        found = loader_workers(stats)[:1]
+        found = [slow_indexing(stats) or loader_workers(stats)[0]]
     return [replace(way, trial=way.trial and "validation_input") for way in found]
 
 
@@ -106,6 +107,9 @@ TRIALS = {
     "jit_compile": TrialKind("A compiled step", _other_compilation, bounds.steps),
     "no_jit_compile": TrialKind("A step without XLA", model.no_jit_compile, bounds.steps),
     "shorter_padding": TrialKind("Less padding", shorter_padding, bounds.steps),
+    "async_checkpoint": TrialKind(
+        "Checkpoints in the background", model.async_checkpoint, bounds.callbacks
+    ),
     "mixed_precision": TrialKind("Mixed precision", model.mixed_precision, bounds.steps, "unsafe"),
     "batch_size": TrialKind("A larger batch", model.batch_size, bounds.everything, "unsafe"),
     "without_callback": TrialKind(
@@ -144,14 +148,22 @@ def worth_trying(report: Report, validation_share: float) -> list[str]:
         keeping = way_to_keep(stats)
         ids = [keeping, *ids] if keeping else ids
         ids += ["cache", "parallel_map"] if stats.loader.kind == "tf.data" else []
-        ids += ["loader_workers"] if more_workers(stats) else []
+        workers = more_workers(stats)
+        ids += [workers.trial] if workers and workers.trial else []
     if validation_share >= thresholds.MENTION_SHARE:
         ids += _for_validation(report)
     if keeping and _keeps_validation_too(keeping, report):
         ids = [trial_id for trial_id in ids if trial_id != "validation_input"]
     if report.environment.settings.loop == "fit":
         ids += _for_the_step(report)
+    if _checkpoint_share(report) >= thresholds.MENTION_SHARE:
+        ids += ["async_checkpoint"] if unless_refused(model.async_checkpoint, report) else []
     return in_running_order(list(dict.fromkeys(ids)))
+
+
+def _checkpoint_share(report: Report) -> float:
+    timed = report.time_detail.callbacks
+    return sum(each.total_s for each in timed if each.name == "ModelCheckpoint") / working_s(report)
 
 
 def _keeps_validation_too(trial_id: str, report: Report) -> bool:

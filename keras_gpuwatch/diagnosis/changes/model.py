@@ -184,6 +184,19 @@ def without_callback(report: Report) -> Advice:
     return Advice(text, "without_callback", changes=(changes.WithoutCallback(name),))
 
 
+def async_checkpoint(report: Report) -> Advice:
+    _require_fit(report)
+    if not any(callback.name == "ModelCheckpoint" for callback in report.time_detail.callbacks):
+        raise Refused("no `ModelCheckpoint` takes time")
+    if report.environment.settings.keras2:
+        raise Refused("only Keras 3 can save a copy of the model's state")
+    text = (
+        "Use `keras_gpuwatch.BackgroundCheckpoint` in place of `ModelCheckpoint`. It saves the "
+        "same files while training goes on, from a copy of the weights in the host's memory."
+    )
+    return Advice(text, "async_checkpoint", changes=(changes.AsyncCheckpoint(),))
+
+
 def ready_batches(report: Report) -> Advice:
     if report.inputs.loader.kind == "arrays":
         raise Refused("the data is arrays, which have no loader")

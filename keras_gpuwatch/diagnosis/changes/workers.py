@@ -10,6 +10,7 @@ from keras_gpuwatch.diagnosis.changes.advice import (
     unless_refused,
     variable_of,
 )
+from keras_gpuwatch.diagnosis.changes.rewrite import slow_indexing
 from keras_gpuwatch.diagnosis.facts import at, is_on_cpu
 from keras_gpuwatch.diagnosis.input_stats import InputStats, input_stats
 from keras_gpuwatch.record.changes import Workers
@@ -38,7 +39,12 @@ _CUT_EPOCHS = (
 
 
 def more_workers(stats: InputStats) -> Advice | None:
-    """For a finding. None where the loader has as many as are likely to help."""
+    """For a finding. None where the loader has as many as are likely to help.
+
+    Where the time goes to a line that needs rewriting, that is the advice in their place.
+    """
+    if rewrite := slow_indexing(stats):
+        return rewrite
     needs_processes = stats.is_gil_bound and not stats.loader.processes
     helps = stats.cores > 1 if needs_processes else _needed(stats) > (stats.loader.workers or 0)
     return unless_refused(loader_workers, stats) if helps else None

@@ -11,6 +11,7 @@ from keras_gpuwatch.backends.keras.loaders import is_a
 from keras_gpuwatch.keeping import keep_decoded
 from keras_gpuwatch.record import changes as kinds
 from keras_gpuwatch.record.changes import Change, Data
+from keras_gpuwatch.tune.live.callbacks import is_stock
 from keras_gpuwatch.tune.live.fit_setup import FitSetup, is_indexed, is_pipeline
 from keras_gpuwatch.tune.live.kept_readers import KeptReaders, defined
 from keras_gpuwatch.tune.live.variants import CannotApply
@@ -123,7 +124,25 @@ def _with_arguments(setup: FitSetup, change: Change) -> FitSetup:
             return varied(steps_per_execution=count)
         case kinds.Policy(name):
             return varied(policy=name)
+        case kinds.AsyncCheckpoint():
+            return replace(setup, callbacks=_with_background_checkpoints(setup.callbacks))
         case kinds.WithoutCallback(name):
             kept = (each for each in setup.callbacks if type(each).__name__ != name)
             return replace(setup, callbacks=tuple(kept))
     return setup
+
+
+def _with_background_checkpoints(callbacks: tuple[Any, ...]) -> tuple[Any, ...]:
+    from keras_gpuwatch.callbacks.background_checkpoint import SUFFIXES, BackgroundCheckpoint
+
+    if own := [type(callback).__name__ for callback in callbacks if not is_stock(callback)]:
+        raise CannotApply(f"the callback `{own[0]}` might read a checkpoint before it is complete")
+    twins = []
+    for callback in callbacks:
+        if type(callback).__name__ == "ModelCheckpoint":
+            if not str(callback.filepath).endswith(SUFFIXES):
+                raise CannotApply("the legacy `.h5` format cannot be saved from a copy")
+            callback = copy.copy(callback)
+            callback.__class__ = BackgroundCheckpoint
+        twins.append(callback)
+    return tuple(twins)

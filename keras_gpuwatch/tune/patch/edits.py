@@ -46,6 +46,8 @@ def write_change(fit: Fit, change: Change) -> None:
             was = fit.report.environment.settings.steps_per_execution
             call = fit.script.find(fit.sites.compile)
             set_argument(fit, call, "steps_per_execution", count, was=was)
+        case kinds.AsyncCheckpoint():
+            _background_checkpoints(fit)
         case kinds.Policy(name):
             _policy(fit, name)
         case kinds.BatchSize():
@@ -222,6 +224,20 @@ def _compile(fit: Fit, change: kinds.Compile) -> None:
         set_origin(fit, file, eagerly, False, True)
     if needs_jit_argument:
         set_argument(fit, (file, call), "jit_compile", change.jit, was=not change.jit)
+
+
+def _background_checkpoints(fit: Fit) -> None:
+    files = fit.modules("ModelCheckpoint")
+    made = [
+        (file, call)
+        for file in files
+        for call in file.calls()
+        if name_of(call) == "ModelCheckpoint"
+    ]
+    if not made:
+        raise ByHand("the `ModelCheckpoint` is not made in your own source")
+    for file, call in made:
+        file.replace(call.func, f"{file.module_name('keras_gpuwatch', call)}.BackgroundCheckpoint")
 
 
 def _policy(fit: Fit, name: str) -> None:

@@ -110,7 +110,7 @@ def _passed(
     position = names.index(name) if name in names else None
     default = _defaults(function).get(name)
     passed = []
-    for other in dict.fromkeys([file, *_modules(fit, called)]):
+    for other in dict.fromkeys([file, *fit.modules(called)]):
         for call in (call for call in other.calls() if name_of(call) == called):
             if (given := other.argument(call, name, position)) is not None:
                 passed.append((other, given))
@@ -168,7 +168,7 @@ def _in_settings_files(fit: Fit, key: str) -> Iterator[_Origin]:
 
 
 def _in_modules(fit: Fit, key: str) -> Iterator[_Origin]:
-    for file in _modules(fit, key, key.replace("_", "-")):
+    for file in fit.modules(key, key.replace("_", "-")):
         for node in ast.walk(file.tree):
             value = _value_for(file, node, key)
             if value is not None and (origin := _literal_origin(file, value)):
@@ -190,17 +190,6 @@ def _value_for(file: SourceFile, node: ast.AST, key: str) -> ast.expr | None:
         if key in (option.lstrip("-").replace("-", "_") for option in options):
             return keywords.get("default")
     return None
-
-
-def _modules(fit: Fit, *words: str) -> list[SourceFile]:
-    """The user's modules that have any of those words."""
-    paths = [path for path in fit.sites.files if path.endswith(".py")]
-    found = []
-    for path in [*paths, *([fit.sites.fit.file] if fit.sites.fit else [])]:
-        with contextlib.suppress(ByHand):
-            file = fit.script.source(path)
-            found += [file] if any(word in file.text for word in words) else []
-    return list(dict.fromkeys(found))
 
 
 def _literal(node: ast.expr) -> bool:

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from keras_gpuwatch.record.changes import Change
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.source import Sites
+from keras_gpuwatch.tune.contain import metadata
 from keras_gpuwatch.tune.patch.edits import write_change
 from keras_gpuwatch.tune.patch.script import Fit, Script
 from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile
@@ -128,17 +129,26 @@ def write(patch: Patch, has_copy: Callable[[str], bool]) -> list[str]:
     with contextlib.ExitStack() as stack:
         for path, (_, new) in patch.files.items():
             folder = stack.enter_context(tempfile.TemporaryDirectory(dir=os.path.dirname(path)))
-            ready[path] = Path(folder, "new")
-            ready[path].write_bytes(new)
-            shutil.copymode(path, ready[path])
+            ready[path] = os.path.join(folder, "new")
+            Path(ready[path]).write_bytes(new)
+            metadata.give_back(ready[path], metadata.read(path)._replace(content=""))
             if not has_copy(path):
-                names = (f"{path}.orig{number or ''}" for number in itertools.count())
-                backups.append(
-                    shutil.copy2(path, next(one for one in names if not os.path.lexists(one)))
-                )
+                backups.append(_back_up(path))
         for path, file in ready.items():
-            os.replace(file, path)
+            old, made = os.stat(path), os.stat(file)
+            if old.st_nlink > 1 or (old.st_uid, old.st_gid) != (made.st_uid, made.st_gid):
+                shutil.copyfile(file, path)  # a new file would lose its other names, or its owner
+            else:
+                os.replace(file, path)
     return backups
+
+
+def _back_up(path: str) -> str:
+    names = (f"{path}.orig{number or ''}" for number in itertools.count())
+    backup = next(name for name in names if not os.path.lexists(name))
+    shutil.copy2(path, backup)
+    metadata.give_back(backup, metadata.read(path))
+    return backup
 
 
 def shown(path: str) -> str:

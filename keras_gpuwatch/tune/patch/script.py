@@ -1,6 +1,7 @@
 """The user's sources as a patch sees them, and the calls in them that made each fit."""
 
 import ast
+import contextlib
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -64,6 +65,17 @@ class Fit:
     def call(self) -> tuple[SourceFile, ast.Call]:
         """The call of `fit`, or of the library that calls it."""
         return self.script.find(self.sites.fit)
+
+    def modules(self, *words: str) -> list[SourceFile]:
+        """The user's modules, and the fit's own source, that have any of those words."""
+        paths = [path for path in self.sites.files if path.endswith(".py")]
+        if self.sites.fit:
+            paths.append(self.sites.fit.file)
+        found = []
+        for path in paths:
+            with contextlib.suppress(ByHand):
+                found.append(self.script.source(path))
+        return [file for file in dict.fromkeys(found) if any(word in file.text for word in words)]
 
     def loader(self, data: Data) -> Loader:
         inputs = self.report.inputs

@@ -341,3 +341,18 @@ def test_writing_keeps_the_mode_and_a_way_back():
     (backup,) = write(patch, lambda path: False)
     assert (Path(backup).name, Path(backup).read_text()) == ("train.py.orig1", "m.compile()")
     assert (os.stat("train.py").st_mode, len(os.listdir())) == (mode, 3)
+
+
+def test_writing_keeps_a_files_other_names():
+    patch = patched("m.compile()", kinds.Compile(True))
+    os.link("train.py", "linked.py")
+    write(patch, lambda path: True)
+    assert Path("linked.py").read_text() == "m.compile(jit_compile=True)"
+
+
+def test_a_checkpoint_goes_to_the_background():
+    source = "import keras\nm.fit(d, callbacks=[keras.callbacks.ModelCheckpoint('a.keras')])\n"
+    assert edited(source, kinds.AsyncCheckpoint()) == (
+        "import keras\nimport keras_gpuwatch\n"
+        "m.fit(d, callbacks=[keras_gpuwatch.BackgroundCheckpoint('a.keras')])\n"
+    )
