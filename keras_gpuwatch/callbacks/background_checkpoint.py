@@ -25,7 +25,6 @@ else:
 
 SUFFIXES = (".keras", ".weights.h5")  # other formats read the variables themselves
 
-_writer = ThreadPoolExecutor(1, "gpuwatch-checkpoint")
 _unfinished: list["_Write"] = []  # at most one, for all callbacks
 _is_writing = contextvars.ContextVar("is_writing", default=False)
 
@@ -76,7 +75,9 @@ class _Write:
             self._overrides.wrap(part, "save_own_variables", give)
         self._compile_config = model.get_compile_config()  # it has the learning rate
         self._overrides.wrap(model, "get_compile_config", self._give_compile_config)
-        self._future = _writer.submit(self._write)
+        writer = ThreadPoolExecutor(1, "gpuwatch-checkpoint")
+        self._future = writer.submit(self._write)
+        writer.shutdown(wait=False)
 
     def finish(self) -> None:
         """Wait for the file. If it failed, write it here, where an error reaches the user."""

@@ -32,13 +32,20 @@ def contents(path):
 
 @pytest.mark.parametrize("suffix", [".keras", ".weights.h5"])
 def test_the_files_are_those_of_model_checkpoint(suffix):
-    from keras_gpuwatch import BackgroundCheckpoint, callbacks
+    from keras_gpuwatch import BackgroundCheckpoint
 
     layers = keras.layers.Dense(3), keras.layers.BatchNormalization(), keras.layers.Dense(1)
     model = keras.Sequential([keras.Input((2,)), *layers])
     model.compile("adam", "mse", metrics=["mae"])
-    has_trained_on, writer = threading.Event(), callbacks.background_checkpoint._writer
-    writer.submit(has_trained_on.wait, 60)  # the first file is written only after the next epoch
+    has_trained_on, method = threading.Event(), "save" if suffix == ".keras" else "save_weights"
+    save, waited = getattr(model, method), []
+
+    def after_the_next_epoch(*args, **kwargs):
+        if threading.current_thread() is not threading.main_thread():
+            waited.append(has_trained_on.wait(60))
+        save(*args, **kwargs)
+
+    setattr(model, method, after_the_next_epoch)
     options = {"save_weights_only": suffix != ".keras"}
     every = [
         keras.callbacks.LearningRateScheduler(lambda epoch: 0.1 / (1 + epoch)),
@@ -52,4 +59,5 @@ def test_the_files_are_those_of_model_checkpoint(suffix):
     model.fit(x, x[:, :1], batch_size=4, epochs=2, callbacks=every, verbose=0)
     assert contents(f"later1{suffix}") == contents(f"now1{suffix}") != contents(f"now2{suffix}")
     assert contents(f"later2{suffix}") == contents(f"now2{suffix}")
+    assert waited == [True, True]
     assert "save_own_variables" not in vars(layers[0])
