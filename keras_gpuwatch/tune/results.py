@@ -176,10 +176,13 @@ def _without_cut_parts(report: Report) -> Report:
     if detail.epochs > 1 or report.steps >= (detail.first_epoch_steps or report.steps + 1):
         return report
     in_steps = []
-    for one in detail.callbacks:
-        hooks = {name: s for name, s in one.hooks_s.items() if "on_train_batch" in name}
-        in_steps += [replace(one, total_s=sum(hooks.values()), hooks_s=hooks)] if hooks else []
-    callbacks_s = spent.callbacks and sum(one.total_s for one in in_steps)
+    for callback in detail.callbacks:
+        hooks_s = {
+            hook: seconds for hook, seconds in callback.hooks_s.items() if "on_train_batch" in hook
+        }
+        if hooks_s:
+            in_steps.append(replace(callback, total_s=sum(hooks_s.values()), hooks_s=hooks_s))
+    callbacks_s = spent.callbacks and sum(callback.total_s for callback in in_steps)
     left_out_s = (spent.validation or 0.0) + (spent.callbacks or 0.0) - (callbacks_s or 0.0)
     spent = replace(spent, total=spent.total - left_out_s, validation=None, callbacks=callbacks_s)
     detail = replace(detail, validation=None, callbacks=tuple(in_steps))

@@ -16,6 +16,7 @@ from keras_gpuwatch.tune.live.clock import Epoch, Limits, Meter, Part
 from keras_gpuwatch.tune.live.fit_runner import FitRunner, Timed
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
 from keras_gpuwatch.tune.live.job import Failed, Job
+from keras_gpuwatch.tune.live.warm import with_full_caches
 from keras_gpuwatch.tune.measurement import CallTime
 
 _LEAST_EPOCHS = 4  # two that happen only once, and two that stand for the rest
@@ -127,7 +128,7 @@ def _with_later_epochs(
         cold_s = _short_runs(job, job.users, limits, _SHORT_RUNS)
         # Queues fill while the step compiles, which flatters the steps just after that.
         first_s = (max(first_s[0], min(cold_s, default=0.0)),)
-    warm = job.with_full_caches(job.setup(), cut) if (job.epochs or 1) > 1 else None
+    warm = with_full_caches(job, job.setup(), cut) if (job.epochs or 1) > 1 else None
     if warm is None:
         return replace(taken, first_s=first_s, later_s=cold_s)
     # The first run of the stand-in is not counted, since it still warms up.

@@ -128,9 +128,9 @@ class EpochClock:
             return True
         self.epochs.append(Epoch(now - self._last_end, training, validation))
         self._last_end, first = now, self.epochs[0]
-        spent_s = sum(one.seconds for one in self.epochs)
+        spent_s = sum(epoch.seconds for epoch in self.epochs)
         spent_s -= first.training.first_s + first.validation.first_s
-        steps = sum(one.training.steps for one in self.epochs)
+        steps = sum(epoch.training.steps for epoch in self.epochs)
         has_steps = steps >= limits.least_steps or spent_s >= limits.cut_s
         least_epochs = limits.least_epochs if spent_s < limits.enough_s else 2
         is_enough = spent_s >= limits.seconds and len(self.epochs) >= least_epochs and has_steps

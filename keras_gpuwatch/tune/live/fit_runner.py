@@ -43,9 +43,11 @@ class Timed:
 
 
 class FitRunner:
-    """Args:
-    fit: Takes a model and `fit`'s arguments.
-    on_step: Called as each step begins.
+    """Runs short fits of one model.
+
+    Args:
+        fit: Takes a model and `fit`'s arguments.
+        on_step: Called as each step begins.
     """
 
     is_loop = False

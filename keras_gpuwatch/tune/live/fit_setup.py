@@ -15,6 +15,7 @@ from keras_gpuwatch.tune.live.variants import CannotApply, Variant
 
 MANY_STEPS = 1_000_000
 
+_KERAS_BATCH_SIZE = 32
 _STEPS: dict[Data, str] = {"training": "steps_per_epoch", "validation": "validation_steps"}
 _WORKER_SETTINGS = ("workers", "use_multiprocessing", "max_queue_size")
 
@@ -54,13 +55,16 @@ class FitSetup:
         data, given = self.data(which), self.arguments
         if data is not None and not is_arrays(data):
             return length_of(data)
+        size = given.get("batch_size") or _KERAS_BATCH_SIZE
+        if which == "validation":
+            size = given.get("validation_batch_size") or size
         rows = len(next(leaves(given["x"] if data is None else data)))
         trained = int(rows * (1 - (given.get("validation_split") or 0.0)))
-        rows = trained if which == "training" else rows - trained if data is None else rows
-        size = (which == "validation" and given.get("validation_batch_size")) or given.get(
-            "batch_size"
-        )
-        return math.ceil(rows / (size or 32))
+        if which == "training":
+            rows = trained
+        elif data is None:
+            rows -= trained
+        return math.ceil(rows / size)
 
     def workers(self, which: Data) -> tuple[int, bool]:
         """How many make batches at once, and whether they are processes."""
@@ -163,13 +167,13 @@ def first_rows(arrays: Any, count: int) -> Any:
     if isinstance(arrays, dict):
         return {key: first_rows(value, count) for key, value in arrays.items()}
     if isinstance(arrays, (list, tuple)):
-        return type(arrays)(first_rows(one, count) for one in arrays)
+        return type(arrays)(first_rows(part, count) for part in arrays)
     return None if arrays is None else arrays[:count]
 
 
 def is_arrays(data: Any) -> bool:
     """A list of whole batches, as a hand-written loop may have, is none."""
-    is_of_batches = isinstance(data, list) and any(isinstance(one, tuple) for one in data[:1])
+    is_of_batches = isinstance(data, list) and any(isinstance(item, tuple) for item in data[:1])
     has_shapes = all(leaf is None or hasattr(leaf, "shape") for leaf in leaves(data))
     return data is not None and has_shapes and not is_of_batches
 

@@ -1,8 +1,7 @@
 """The user's fit, ready to be run in other ways, and what one full epoch of it would take."""
 
 import math
-import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -24,20 +23,19 @@ from keras_gpuwatch.record.source import Sites, Source
 from keras_gpuwatch.tune.live import fit_setup
 from keras_gpuwatch.tune.live.callbacks import Callbacks
 from keras_gpuwatch.tune.live.changed import changed
-from keras_gpuwatch.tune.live.clock import Epoch
+from keras_gpuwatch.tune.live.clock import Epoch, Part
 from keras_gpuwatch.tune.live.fit_runner import FitRunner
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
 from keras_gpuwatch.tune.live.loop_runner import LoopRunner
 from keras_gpuwatch.tune.live.object_state import ObjectState
 from keras_gpuwatch.tune.live.remembered import Remembered
 from keras_gpuwatch.tune.live.variants import CannotApply, Variant
-from keras_gpuwatch.tune.live.warm import with_kept_files
 from keras_gpuwatch.tune.live.weights import StartingWeights, has_read_to_build
 from keras_gpuwatch.tune.observe.sketch import on_host
 from keras_gpuwatch.watch.attach import Member
 
-_KEPT_BATCHES = 4  # that stand for all, in a full cache or in `ready_batches`
-_NOMINAL_STEPS = 1000  # for an epoch whose length cannot be known
+FEW_BATCHES = 4  # that stand for all, in a full cache or in `ready_batches`
+NOMINAL_STEPS = 1000  # for an epoch whose length cannot be known
 
 
 class Failed(Exception):
@@ -58,11 +56,17 @@ class Origin:
 
 
 class Job:
-    """Args:
-    arguments: Those of `fit`, by name. For a hand-written loop, only `x`.
-    make_runner: Takes what copies the callbacks.
-    runs: Says which of the user's callbacks may run.
-    must_copy: Whether to refuse a pipeline that has state, if it cannot be copied.
+    """One call of `fit`, or one hand-written loop, with the state that it starts from.
+
+    Args:
+        arguments: Those of `fit`, by name. For a hand-written loop, only `x`.
+        make_runner: Takes what copies the callbacks.
+        runs: Says which of the user's callbacks may run.
+        must_copy: Whether to refuse a pipeline that has state, if it cannot be copied.
+
+    Attributes:
+        users: The fit as the user set it up, on their own objects.
+        epochs: How many it plans to run, without those before its `initial_epoch`.
     """
 
     def __init__(
@@ -80,16 +84,15 @@ class Job:
             name: Remembered(value) if _is_read_once(value) else value
             for name, value in arguments.items()
         }
-        epochs, first = given.pop("epochs", None), given.pop("initial_epoch", 0)
-        frequency, every = given.pop("validation_freq", 1), given.pop("callbacks", None) or []
-        every = list(members_of(every) if hasattr(every, "callbacks") else leaves(every))
-        ours = [one for one in every if isinstance(one, Member)]
+        epochs, initial_epoch = given.pop("epochs", None), given.pop("initial_epoch", 0)
+        callbacks = _listed_callbacks(given.pop("callbacks", None))
+        watchers = [callback for callback in callbacks if isinstance(callback, Member)]
         self._must_copy = must_copy
         self.model, self.origin, self.scratch = model, origin, scratch
-        self.epochs: int | None = epochs and epochs - first
-        self.validation_freq = frequency
-        self.log_dir = ours[0].plan().log_dirs[0] if ours else None
-        self.all_callbacks = [one for one in every if one not in ours]
+        self.epochs: int | None = epochs and epochs - initial_epoch
+        self.validation_freq = given.pop("validation_freq", 1)
+        self.log_dir = watchers[0].plan().log_dirs[0] if watchers else None
+        self.all_callbacks = [callback for callback in callbacks if callback not in watchers]
         self.users = FitSetup(given, tuple(filter(runs, self.all_callbacks)))
         self.callbacks = Callbacks(scratch, epochs)
         self.runner = make_runner(self.callbacks)
@@ -99,11 +102,14 @@ class Job:
         self._first_batches: dict[Data, list[Any]] = {}
         self.weights = None if self.runner.is_loop else self._starting_weights()
         loaded = [self.users.data(which) for which in self.users.parts]
-        roots = [one for one in loaded if not fit_setup.is_arrays(one)]
-        self._steps = {one: n for one in self.users.parts if (n := self.steps(self.users, one))}
+        roots = [data for data in loaded if not fit_setup.is_arrays(data)]
+        for which in self.users.parts:
+            if steps := self.steps(self.users, which):
+                self._steps[which] = steps
         self.objects = ObjectState([*roots, *self.users.callbacks], skip=[model])
 
     def setup(self, changes: Sequence[Change] = ()) -> FitSetup:
+        """Return the fit with those changes, on a copy of its data wherever one can be made."""
         try:
             setup = changed(self.users, changes, self.scratch)
         except CannotApply:
@@ -130,11 +136,12 @@ class Job:
         return changed(without_data, changes, self.scratch).with_arguments(**data)
 
     def with_ready_batches(self, setup: FitSetup, steps: int | None = None) -> FitSetup:
+        """Return it with training data that costs nothing: a few batches, over and over."""
         batches, steps = self.first_batches("training"), steps or self.steps(setup, "training")
         if not batches:
             raise CannotApply("the data has run out")
         if self.runner.is_loop:
-            ready = batches * math.ceil((steps or _NOMINAL_STEPS) / len(batches))
+            ready = batches * math.ceil((steps or NOMINAL_STEPS) / len(batches))
             return setup.with_data("training", ready).with_step_limit("training", steps)
         on_tensorflow = self.adapter.name == "tensorflow"
         ready = fit_setup.replayed(
@@ -154,13 +161,13 @@ class Job:
         return any(hasattr(callback, "stopped_epoch") for callback in self.all_callbacks)
 
     def notes(self) -> tuple[str, ...]:
-        """Which callbacks are missing from the timings, and why."""
+        """Say which callbacks are missing from the timings, and why."""
+        notes = []
         unrun = [
-            type(one).__name__ for one in self.all_callbacks if one not in self.users.callbacks
+            callback for callback in self.all_callbacks if callback not in self.users.callbacks
         ]
-        notes = (
-            [f"{listed(unrun)} did not run here, so the timings leave that out."] if unrun else []
-        )
+        if names := [type(callback).__name__ for callback in unrun]:
+            notes.append(f"{listed(names)} did not run here, so the timings leave that out.")
         for name, error in self.callbacks.failed.items():
             notes.append(
                 f"The callback `{name}` failed, so the timings go on without it ({error:.200})."
@@ -178,23 +185,24 @@ class Job:
 
             def keep(part: Data, batch: Any) -> bool:
                 found[part].append(batch if self.runner.is_loop else on_host(batch))
-                return len(found[part]) >= _KEPT_BATCHES
+                return len(found[part]) >= FEW_BATCHES
 
             self.runner.read(self.setup(), 1, keep, lambda: None)
             self._first_batches = found
         return self._first_batches[which]
 
     def steps(self, setup: FitSetup, which: Data) -> int | None:
-        """In a full epoch. Keras 3 runs an epoch's last execution in full, if the data lasts."""
+        """Return the steps of a full epoch's training or validation, if they can be known."""
         limit, length = setup.step_limit(which), setup.batches(which)
         if limit and limit > 0:
-            each = setup.variant.steps_per_execution or self.adapter.spe
-            limit = limit if is_keras2(self.model) else math.ceil(limit / each) * each
+            if not is_keras2(self.model):  # Keras 3 runs the last execution in full
+                each = setup.variant.steps_per_execution or self.adapter.spe
+                limit = math.ceil(limit / each) * each
             return int(min(limit, length or limit))
-        known = self._steps.get(which)
-        return length or (
-            known and math.ceil(known / (setup.batch_factor if which == "training" else 1))
-        )
+        if length or which not in self._steps:
+            return length or None
+        factor = setup.batch_factor if which == "training" else 1
+        return math.ceil(self._steps[which] / factor)
 
     def full_s(self, setup: FitSetup, epoch: Epoch) -> float:
         """What that epoch would have taken uncut, with its share of validation."""
@@ -216,50 +224,22 @@ class Job:
         return [replace(first, seconds=first.seconds - first.training.starting_s), *others]
 
     def parts_s(self, setup: FitSetup, epoch: Epoch) -> tuple[float, float]:
-        rests = []
-        for which, part in zip(setup.parts, (epoch.training, epoch.validation), strict=False):
-            if part.step_s is None and not self.steps(setup, which) and part.steps:
-                self._steps[which] = max(part.steps - 1, 1) * setup.batch_factor
-            nominal = _NOMINAL_STEPS // setup.batch_factor if which == "training" else 0
-            rests.append(part.rest_s(self.steps(setup, which) or nominal))
-        frequency, validated = self.validation_freq, epoch.validation.seconds
-        share = 1 / frequency if isinstance(frequency, int) else len(frequency) / (self.epochs or 1)
-        return epoch.seconds - validated + rests[0], share * (validated + sum(rests[1:]))
+        """Return what its training and its share of validation would have taken uncut."""
+        validated_s = epoch.validation.seconds
+        training_s = epoch.seconds - validated_s + self._rest_s(setup, "training", epoch.training)
+        if "validation" not in setup.parts:
+            return training_s, 0.0
+        validated_s += self._rest_s(setup, "validation", epoch.validation)
+        if isinstance(self.validation_freq, int):
+            return training_s, validated_s / self.validation_freq
+        return training_s, validated_s * len(self.validation_freq) / (self.epochs or 1)
 
-    def with_full_caches(self, setup: FitSetup, long_parts: Collection[Data]) -> FitSetup | None:
-        """Where there is no time to fill a cache, have a few batches stand for all that it holds.
-
-        Return None if that applies to neither the training nor the validation data.
-        """
-        warm = None
-        for which in setup.parts:
-            if which in long_parts or setup.step_limit(which):
-                warm = self._warmed(warm or setup, which, which in long_parts) or warm
-        return warm
-
-    def _warmed(self, setup: FitSetup, which: Data, is_long: bool) -> FitSetup | None:
-        data, steps = setup.data(which), self.steps(setup, which)
-        if fit_setup.is_pipeline(data):
-            if any(stage.kind == "Cache" for stage in self.loader(setup, which).stages):
-                size = self.batch_size(which) * setup.batch_factor
-                short = fit_setup.shortened(
-                    setup, which, self.model, 2 * _KEPT_BATCHES * size, size
-                )
-                if short is None:
-                    return None
-                data = short.data(which)
-                for _ in data.take(4 * _KEPT_BATCHES):
-                    pass
-                setup = setup.with_data(which, data.repeat())
-                return setup.with_step_limit(which, steps or _NOMINAL_STEPS)
-            return None
-        if not (is_long and steps):
-            return None
-        if kept := with_kept_files(setup, which, self.model, steps):
-            return kept
-        if fit_setup.is_indexed(data) and _remembers(setup, which):
-            return setup.with_data(which, fit_setup.view_of(self.model, data, steps, _KEPT_BATCHES))
-        return None
+    def _rest_s(self, setup: FitSetup, which: Data, part: Part) -> float:
+        """Return the time of the steps that were cut. A part that ran whole shows its length."""
+        if part.step_s is None and part.steps and not self.steps(setup, which):
+            self._steps[which] = max(part.steps - 1, 1) * setup.batch_factor
+        nominal = NOMINAL_STEPS // setup.batch_factor if which == "training" else 0
+        return part.rest_s(self.steps(setup, which) or nominal)
 
     def pass_steps(self) -> float | None:
         """Return the steps in one pass over the training data, where that is known."""
@@ -296,12 +276,20 @@ class Job:
         return StartingWeights(self.model)
 
 
+def _listed_callbacks(given: Any) -> list[Any]:
+    """`fit` takes one callback, a list of them, or a `CallbackList`."""
+    if hasattr(given, "callbacks"):
+        return list(members_of(given))
+    return list(leaves(given or []))
+
+
 def _is_read_once(data: Any) -> bool:
     """What `flow_from_directory` returns is an iterator too, but can be read by index."""
     return isinstance(data, Iterator) and not fit_setup.is_indexed(data)
 
 
 def clause_of(error: Exception) -> str:
+    """Return an error as a part of a sentence. One that is not ours keeps its class."""
     text = " ".join(str(error).split()).rstrip(".")
     is_ours = isinstance(error, (Refused, CannotApply, Failed))
     return text if is_ours else f"{type(error).__name__}: {text:.300}"
@@ -319,16 +307,3 @@ def fit_runner(
     model: Any, fit: Any, on_step: Callable[[], None]
 ) -> Callable[[Callbacks], FitRunner]:
     return lambda callbacks: FitRunner(model, fit, callbacks, on_step)
-
-
-def _remembers(setup: FitSetup, which: Data) -> bool:
-    """Whether a loader is much quicker to make a batch for the second time."""
-    data, times = setup.data(which), []
-    if setup.workers(which)[1]:  # what a worker process keeps ends with its epoch
-        return False
-    last = (fit_setup.length_of(data) or 1) - 1
-    for index in (last // 3, last // 2, last // 3, last // 2, *range(min(_KEPT_BATCHES, last))):
-        began = time.perf_counter()
-        data[index]
-        times.append(time.perf_counter() - began)
-    return bool(max(times[2:4]) < 0.75 * max(times[:2]))

@@ -9,6 +9,7 @@ from keras_gpuwatch.record.changes import Change, Data
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.tune.live.clock import Limits
 from keras_gpuwatch.tune.live.job import Failed, Job
+from keras_gpuwatch.tune.live.warm import with_full_caches
 from keras_gpuwatch.tune.measurement import Call, CallTime, Measurement
 
 _WHOLE_EPOCH_S = 1.0  # the most, for a part of an epoch to be timed whole
@@ -85,7 +86,7 @@ class Live:
         elif window.part == "validation":
             setup = replace(job.with_ready_batches(setup, steps=2), callbacks=())
         self._job, self._window = job, window
-        self._setup = job.with_full_caches(setup, window.long_parts) or setup
+        self._setup = with_full_caches(job, setup, window.long_parts) or setup
         warming = replace(window.limits, seconds=0.0, least_epochs=1)
         first = job.runner.time(self._setup, warming).epochs[:1]
         self.first_steps_s = sum(
