@@ -66,7 +66,8 @@ def _in_keras2(path: str) -> str:
 
 def _stage(module: str, name: str) -> str:
     """TensorFlow 2.11 and 2.12 moved each stage of tf.data into a module of its own."""
-    return f"{_DATA}.{module}:_{name}|{_DATA}.{module}:{name}|{_DATA}.dataset_ops:{name}"
+    homes = (f"{_DATA}.{module}", f"{_DATA}.dataset_ops")
+    return "|".join(f"{home}:_{name}|{home}:{name}" for home in homes)
 
 
 _LIST = "keras.callbacks:CallbackList"
