@@ -31,10 +31,10 @@ class Conclusions:
             )
         if self.state.phase == "Stalled":
             waited = words.duration(self.state.waited_s)
-            return (
-                f"No step has finished for {waited}, though the {call} is still running. "
-                "A callback, the input or compiling is holding it up."
-            )
+            stalled = f"No step has finished for {waited}, though the {call} is still running."
+            if report.standstill is not None and report.standstill.place:
+                return f"{stalled} It stands at {report.standstill.place}."
+            return f"{stalled} A callback, the input or compiling is holding it up."
         return words.verdict_sentence(report)
 
     @property

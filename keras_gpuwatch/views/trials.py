@@ -45,7 +45,20 @@ def verification(result: Verification) -> list[Block]:
     """Return the blocks of `verify`."""
     title = Heading(result.place or "the fit", "", command="verify")
     notes = [Row("Note", note, is_minor=True) for note in result.notes]
-    return [title, *_verification_rows(result), *notes]
+    return [title, *_verification_rows(result), *notes, Row("Next", _what_follows(result))]
+
+
+def _what_follows(result: Verification) -> str:
+    """Say what to do with an edit that was verified."""
+    if result.training == "different":
+        return "Undo the edit, unless you meant to change what the model learns."
+    if not result.is_same:
+        return "Do not rely on the edit yet: it was not shown to train the same."
+    if result.low is not None and result.low > 1:
+        return "Keep the edit."
+    if result.high is not None and result.high < 1:
+        return "The edit makes the job slower, so undo it unless you need it for something else."
+    return "No change in speed was shown. A larger `--seconds` may show a small one."
 
 
 def heading(found: Conclusions) -> Heading:
@@ -93,8 +106,14 @@ def _edits(trials: Trials) -> tuple[str, ...]:
 
 
 def _is_in_plan(trial: Trial, trials: Trials) -> bool:
-    is_listed = any(trial.change in edit for edit in _edits(trials))
-    return trial.outcome == "faster" and is_listed and not trial.left_out
+    if trials.best is None or trial.outcome != "faster" or _is_question(trial):
+        return False
+    return not (trial.left_out or trial.changes_training)
+
+
+def _is_question(trial: Trial) -> bool:
+    """Whether it only asks what there is to gain, and has no edit to make."""
+    return trial.id in TRIALS and TRIALS[trial.id].role == "question"
 
 
 def _rank(trial: Trial, trials: Trials) -> tuple[bool, bool, bool]:
@@ -107,8 +126,7 @@ def _line(trial: Trial, trials: Trials) -> Line:
     if trial.speedup is not None:
         result = words.trial_result(trial)
     # How it would train matters only for an edit that is worth making.
-    is_question = trial.id in TRIALS and TRIALS[trial.id].role == "question"
-    if trial.outcome == "faster" and not is_question:
+    if trial.outcome == "faster" and not _is_question(trial):
         training = trial.training or ""
 
     remarks = []

@@ -161,7 +161,7 @@ def how_to_profile(report: Report) -> str:
     """Return the clause that says how to capture chosen steps."""
     if report.environment.in_notebook:
         return 'run `import keras_gpuwatch; keras_gpuwatch.enable(profile_steps="10-14")` first'
-    return 'pass `profile_steps="10-14"`'
+    return "set `KERAS_GPUWATCH_PROFILE_STEPS=10-14`"
 
 
 def op_name(op: CostlyOp) -> str:

@@ -9,15 +9,15 @@ import pytest
 
 from keras_gpuwatch.commands.cli import main
 from keras_gpuwatch.record.account import Account, CallTotals
-from keras_gpuwatch.record.places import CostlyOp, SlowLine
+from keras_gpuwatch.record.places import CostlyOp, SlowLine, Standstill
 from keras_gpuwatch.record.report import Environment
 from keras_gpuwatch.record.source import Source
-from keras_gpuwatch.record.timing import FitSeconds, StepMs
+from keras_gpuwatch.record.timing import FitSeconds, Forecast, StepMs
 from keras_gpuwatch.record.trials import Baseline, Trial, Trials, Verification
 from keras_gpuwatch.store.accounts import write_account
 from keras_gpuwatch.views.conclusions import conclude
 from keras_gpuwatch.views.state import state_of
-from keras_gpuwatch.views.trials import trials_summary
+from keras_gpuwatch.views.trials import trials_summary, verification_summary
 from tests.support.records import fit, found
 from tests.support.viewing import Parsed, ago, made_report, made_running, made_trials, store
 
@@ -137,6 +137,36 @@ def test_the_terminal_keeps_a_patchs_characters_and_none_that_it_would_act_on():
     text = trials_summary(made_report(trials=made_trials(patch=lines)))
     assert " x = 1\u3000# \u00a0\u200c\n-\ty\n+\ty  # ?[2J café\n" in text
     assert "try --diff` prints its bytes" in " ".join(text.split())
+
+
+def test_a_stalled_fits_verdict_names_the_line_at_which_it_stands(views):
+    standstill = Standstill(100.0, "callback", place="train.py:7")
+    store("logs", made_running(last_step_at=ago(100), standstill=standstill))
+    assert all("still running. It stands at train.py:7." in text for text in views()[:2])
+
+
+def test_a_running_fit_says_when_it_will_end_and_a_finding_what_it_costs(views):
+    forecast = Forecast(7205.0, 5400.0, 100, {"input_wait": 5400.0})
+    finding = replace(made_report().findings[1], cost_s=5400.0, cost_is="about")
+    store("logs", made_running(forecast=forecast, findings=(finding,)))
+    for text in views()[:2]:
+        assert "About 2 hours left. This fit will take about 2 hours for 100 epochs" in text
+        assert text.index("It costs about 90 minutes") < text.index("workers=4")
+
+
+@pytest.mark.parametrize(
+    ("training", "low", "high", "advice"),
+    [
+        ("identical", 1.2, 1.5, "Keep the edit"),
+        ("identical", 0.9, 1.2, "No change in speed was shown"),
+        ("equivalent", 0.7, 0.9, "The edit makes the job slower"),
+        ("different", 1.2, 1.5, "Undo the edit"),
+        ("unknown", 1.2, 1.5, "Do not rely on the edit"),
+    ],
+)
+def test_verify_ends_with_what_to_do(training, low, high, advice):
+    result = Verification(training, "Why.", "Covered.", 2.0, 1.0, (low + high) / 2, low, high)
+    assert f"Next      {advice}" in verification_summary(result)
 
 
 def test_a_long_step_or_a_first_compilation_is_no_stall():
