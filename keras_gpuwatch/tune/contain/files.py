@@ -16,7 +16,6 @@ from keras_gpuwatch.tune.contain.journal import Journal, is_wanted_by
 from keras_gpuwatch.tune.contain.neighbours import Neighbours
 from keras_gpuwatch.tune.contain.paths import is_in, resolved, shown
 from keras_gpuwatch.tune.contain.restore import Restored, restore
-from keras_gpuwatch.tune.contain.vault import TooLarge
 
 _UPDATING = ("r+", "a+")
 
@@ -60,19 +59,15 @@ class Files:
                 if not self._is_open:
                     return Answer.REFUSE
                 return self._change(effect, path)
-        except TooLarge as why:
-            if effect.action == "write" and effect.flags & os.O_RDWR:
-                self._note(
-                    f"Stopped any change to {shown(path)}{at}, since {why}. If the script only "
-                    "reads it, open it in a read-only mode."
-                )
-                return Answer.READ_ONLY
-            reason = str(why)
         except CannotUndo as why:
             reason = str(why)
         except OSError as error:
             reason = f"it could not be set aside ({error.strerror})"
-        self._note(f"Stopped a change to {shown(path)}{at}, since {reason}.")
+        stopped = f"Stopped a change to {shown(path)}{at}, since {reason}."
+        if _opens_for_update(effect) and os.path.isfile(path):  # often only in order to read it
+            self._note(f"{stopped} If the script only reads it, open it in a read-only mode.")
+            return Answer.READ_ONLY
+        self._note(stopped)
         return Answer.REFUSE
 
     def is_scripts_own(self, path: str) -> bool:
@@ -135,15 +130,14 @@ class Files:
         elif action == "rename":
             self._before_renaming(path, destination)
         elif action == "link":
-            journal.before_touching(path)
+            self._before_touching(path)
             if not os.path.lexists(destination):
                 journal.before_replacing(destination)
         elif action == "touch":
-            journal.before_touching(path)
-            if not self._exempt.is_free(destination):
-                journal.before_touching(destination)
+            self._before_touching(path)
+            self._before_touching(destination)
         elif action == "write" and exists:
-            if effect.flags & os.O_RDWR and not effect.flags & os.O_TRUNC:
+            if _opens_for_update(effect):
                 self._check_nobody_updates(path)
             journal.before_writing(path, truncates=bool(effect.flags & os.O_TRUNC))
         else:
@@ -188,6 +182,11 @@ class Files:
             self._changed.touch()
             self.has_changes = True
 
+    def _before_touching(self, path: str) -> None:
+        """The C library may reach a file by its descriptor's name in /proc, which is no file."""
+        if not self._exempt.is_free(path):
+            self.journal.before_touching(path)
+
     def _before_renaming(self, source: str, destination: str) -> None:
         if any(
             is_in(folder, source) for folder in (self.journal.folder, *self.journal.vault.folders)
@@ -220,6 +219,10 @@ def _second_path(effect: Effect, path: str) -> str:
     if effect.action == "touch" and os.path.islink(path) and os.path.exists(path):
         return os.path.realpath(path)
     return path
+
+
+def _opens_for_update(effect: Effect) -> bool:
+    return effect.action == "write" and effect.flags & (os.O_RDWR | os.O_TRUNC) == os.O_RDWR
 
 
 def _opens_for_writing(path: str, flags: int) -> bool:

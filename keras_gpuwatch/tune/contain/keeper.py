@@ -58,11 +58,13 @@ class Keeper:
 
     def __init__(self, setup: Setup) -> None:
         self._setup, project = setup, os.path.realpath(os.getcwd())
-        self._occupancy = Occupancy(project)
         self._command = psutil.Process(setup.command)
         self._neighbours = Neighbours(project, self._command)
+        self._occupancy = Occupancy(project)
         exempt = Exempt(project, setup.scratch, os.environ)
         self._files = Files(self._occupancy.folder, exempt, self._neighbours, self._note)
+        if self._occupancy.last_alive_ns is not None:
+            self._files.journal.note_death(self._occupancy.last_alive_ns)
         self._server = channel.Server(setup.sockets, self._answer)
         self._running: Running | None = None
         self._stopped: list[str] = []
@@ -76,10 +78,7 @@ class Keeper:
 
     def recover(self) -> Outcome:
         """Put back what an earlier keeper has left."""
-        journal, last_alive_ns = self._files.journal, self._occupancy.last_alive_ns
-        if last_alive_ns is not None:
-            journal.note_death(last_alive_ns)
-        if journal.entries:
+        if self._files.journal.entries:
             restored = self._put_back()
             self._remarks.insert(0, f"an earlier run here was killed. {_what_was_done(restored)}")
         return self.finish()
@@ -292,10 +291,12 @@ def main(arguments: Sequence[str]) -> None:
             signal.signal(getattr(signal, name), lambda *_: None)
     try:
         keeper = Keeper(pickle.loads(bytes.fromhex(arguments[0])))
+    except psutil.NoSuchProcess:  # the command is gone already
+        return
     except CannotContain as refusal:
         print(pickle.dumps(refusal).hex(), flush=True)
         return
-    with contextlib.suppress(OSError):  # the command is gone already
+    with contextlib.suppress(OSError):
         os.write(sys.stdout.fileno(), f"{pickle.dumps(keeper.address).hex()}\n".encode())
     keeper.serve()
     os._exit(0)  # its sockets went with their folder, and Python would try to remove them again

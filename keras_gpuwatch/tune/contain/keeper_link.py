@@ -63,13 +63,15 @@ class KeeperLink:
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
-        assert self._process.stdout is not None
-        with self._process.stdout as output:
-            line = output.readline().decode("ascii")
+        self._await_address()
+        _report(self.call("recover"))
+
+    def _await_address(self) -> None:
+        assert self._process is not None and self._process.stdout is not None
+        line = self._process.stdout.readline().decode("ascii")
         if not line:
             raise CannotContain("the process that keeps your files safe did not start.")
         self.address = _unless_refusal(pickle.loads(bytes.fromhex(line)))
-        _report(self.call("recover"))
 
     def call(self, name: str, *arguments: Any) -> Any:
         """Return what that method of the `Keeper` returns."""
@@ -103,12 +105,12 @@ class KeeperLink:
         """Wait until the keeper has put all back and ended. Return whether it was killed."""
         if self._process is None:
             return False
-        if self.address:
-            with contextlib.suppress(CannotContain):
-                self.call("close")
-        else:
-            self._process.terminate()
-        was_killed = self._process.wait() != 0 and bool(self.address)
+        with contextlib.suppress(CannotContain):
+            if not self.address:  # a Ctrl-C came as it started
+                self._await_address()
+            self.call("close")
+        self._process.communicate()
+        was_killed = self._process.returncode != 0 and bool(self.address)
         channel.hang_up(self.address)
         if was_killed:
             processes.end_all(lambda: processes.marked(VARIABLE, self.address))

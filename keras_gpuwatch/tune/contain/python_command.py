@@ -5,7 +5,7 @@ import re
 import shutil
 from collections.abc import Sequence
 
-_PYTHON = re.compile(r"(python|pypy)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
+_PYTHON = re.compile(r"(python|pypy|py)[\d.]*[tw]?(\.exe)?", re.IGNORECASE)
 _TAKE_A_VALUE = ("-X", "-W", "--check-hash-based-pycs")
 _NAME_A_PYTHON = ("--python", "-p", "--name", "-n")  # options of uv and conda
 

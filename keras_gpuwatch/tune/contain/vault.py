@@ -21,10 +21,6 @@ COPY_LIMIT = 2**30  # bytes, for the script's own copy of a file that it changes
 COPY = "copy"  # the name of such a copy while it is being made
 
 
-class TooLarge(CannotUndo):
-    """The script would need a copy of its own, and the file is too large for that."""
-
-
 class Vault:
     """One hidden folder on each mount that needs one.
 
@@ -68,7 +64,7 @@ class Vault:
         if needs_content:
             size = os.lstat(path).st_size
             if size > min(COPY_LIMIT, shutil.disk_usage(folder).free / 2):
-                raise TooLarge(f"at {size / 2**20:,.0f} MiB it is too large to copy")
+                raise CannotUndo(f"at {size / 2**20:,.0f} MiB it is too large to copy")
             shutil.copyfile(path, copy, follow_symlinks=False)
         else:
             Path(copy).touch()

@@ -41,7 +41,10 @@ WAYS = [
     "subprocess.run(['cp', '-r', {0}, {1}])",
     "os.system('echo x >> a.txt; mv out moved')",
 ]
-WAYS_PAST_PYTHON = ["ctypes.CDLL(None).unlink({0}.encode())"]
+WAYS_PAST_PYTHON = [
+    "ctypes.CDLL(None).unlink({0}.encode())",
+    "ctypes.CDLL(None).lchmod({0}.encode(), 0o750)",
+]
 TOP = """
 import ctypes, mmap, os, pathlib, shutil, sqlite3, subprocess, sys, threading, time, zipfile
 held = []

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from keras_gpuwatch.store import set_aside
+from keras_gpuwatch.tune.contain.neighbours import Neighbours
 from keras_gpuwatch.tune.contain.vault import COPY_LIMIT
 from tests.support.commands import MODES, finish, folder_state, start
 from tests.support.waiting import within
@@ -75,6 +76,7 @@ class Writes(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs=None):
         {}
         native("during")
+        time.sleep(0.3)
 class Loader(Batches):
     def on_epoch_end(self):
         {}
@@ -94,8 +96,8 @@ finally:
     written, _ = finish(
         start("try", "--fit=2", "--seconds=12", "--only=without_callback", mode=mode)
     )
-    assert "without_callback       faster" in written
-    assert "Take `Writes` out" in written
+    assert "`Writes` failed" not in written, written
+    assert "Take `Writes` out" in written, written
     assert folder_state() == before
 
 
@@ -191,6 +193,22 @@ def test_a_real_run_that_begins_gets_its_files_back_and_a_tool_does_not_count():
         tool.communicate(b"\n")
     assert "real.py" in told
     command.communicate()
+
+
+def test_a_notebooks_kernel_counts_as_a_run_only_while_it_is_busy(monkeypatch):
+    Path("ipykernel_launcher.py").write_text("print(flush=True); input()")
+    used_s = [0.0]
+    monkeypatch.setattr("keras_gpuwatch.tune.contain.processes.cpu_seconds", lambda _: used_s[0])
+    with (
+        real_run("-c", "print(flush=True); input()") as command,
+        real_run("-m", "ipykernel_launcher") as kernel,
+    ):
+        neighbours = Neighbours(os.path.realpath("."), psutil.Process(command.pid))
+        assert not within(0.5, neighbours.real_run)
+        used_s[0] = 1000.0
+        assert within(10, neighbours.real_run)
+        for process in (command, kernel):
+            process.communicate(b"\n")
 
 
 def test_two_commands_share_neither_a_folder_nor_a_file(monkeypatch, tmp_path):
