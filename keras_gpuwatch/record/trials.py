@@ -59,6 +59,11 @@ class Verification:
     def is_same(self) -> bool:
         return self.training in ("identical", "equivalent")
 
+    @property
+    def is_hidden_by_noise(self) -> bool:
+        """Whether it trains the same and looks like a gain, though its interval includes 1."""
+        return self.is_same and (self.low or 0.0) <= 1 and (self.speedup or 0.0) > LIKELY_GAIN
+
 
 @dataclass(frozen=True)
 class Baseline:

@@ -63,6 +63,7 @@ def compare(
     after: Version,
     deadline: float,
     so_far: Result = Result(()),
+    least_pairs: int = 1,
     clock: Callable[[], float] = time.monotonic,
 ) -> Result:
     """Add pairs until the answer is clear, or until one more would end after the deadline.
@@ -71,7 +72,7 @@ def compare(
     `OutOfTime` is passed on only if there is no pair at all.
     """
     result = so_far
-    while not result.pairs or _needs_more(result, deadline - clock()):
+    while len(result.pairs) < least_pairs or _needs_more(result, deadline - clock()):
         try:
             result = result.with_pair(*_measure_pair(before, after, result.pairs))
         except OutOfTime:

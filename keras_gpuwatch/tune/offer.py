@@ -15,7 +15,7 @@ from keras_gpuwatch.tune.patch.source_file import ByHand
 from keras_gpuwatch.tune.progress import Kept, Progress
 from keras_gpuwatch.tune.verify import Verifier
 
-_LEAST_SECONDS = 40.0  # for verifying. With less, no gain under 1.4x could be shown.
+_LEAST_SECONDS = 40.0  # for verifying
 
 
 @dataclass
@@ -56,12 +56,14 @@ class Offer:
         if not whole.files:
             self.notes.append("There is nothing to write.")
             return
-        if self._verify(command, whole, altering, seconds):
+        self._verify(command, whole, altering, seconds)
+        if self.patch or (self.verified and self.verified.is_hidden_by_noise):
             return
-        # One edit may spoil the patch for all, so the likeliest fix is tried alone too.
+        # One edit may spoil the patch for all, so the fix that gained most is tried alone too.
         made = [kept for kept in fixes if kept.advice.text in whole.made]
-        likeliest = [kept for kept in made if kept.trial.id == made[0].trial.id]
-        alone = patch_of(searched, likeliest, calls, read)
+        best = max(made, key=lambda kept: kept.gain.value, default=None)
+        its_edits = [kept for kept in made if best and kept.trial.id == best.trial.id]
+        alone = patch_of(searched, its_edits, calls, read)
         if alone.files and alone.files != whole.files:
             self._verify(command, alone, altering, seconds)
 
@@ -79,7 +81,7 @@ class Offer:
 
     def _verify(
         self, command: Command, patch: Patch, altering: Sequence[Kept], seconds: float
-    ) -> bool:
+    ) -> None:
         """Take the patch as the offer if it trains the same and surely ends the job sooner."""
         tell("keras-gpuwatch: verifying the patch over the whole job")
         made = {kept.trial.id: kept.trial for kept in altering if kept.advice.text in patch.made}
@@ -89,11 +91,11 @@ class Offer:
         try:
             is_admitted = verifier.judge().is_admitted
             if is_admitted:
-                verifier.time(is_warm=True)
+                verifier.time(is_warm=True, least_pairs=2)
         except CommandFailed as why:
             error = "".join(why.output.strip().splitlines()[-1:])
             self.notes.append(f"{which} is not offered, since {why} {error}".rstrip())
-            return False
+            return
         result = self.verified = verifier.verification()
         if not is_admitted:
             why_not = f"it was not shown to train the same. {result.why}"
@@ -102,12 +104,13 @@ class Offer:
                 f"over the whole job it gave {result.speedup:.2f}x ({result.low:.2f} to "
                 f"{result.high:.2f}), which shows no gain."
             )
+            if result.is_hidden_by_noise:
+                why_not += " Its timings varied too much, so allow more seconds."
         else:
             self.patch = patch
             self.notes += [f"`{name}` alters training. {trial.why}" for name, trial in made.items()]
-            return True
+            return
         self.notes.append(f"{which} is not offered, since {why_not}")
-        return False
 
 
 def patch_of(

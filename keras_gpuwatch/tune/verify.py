@@ -51,7 +51,7 @@ class Verifier:
         self._result = Result(()).with_pair(old, new)
         return self._judgement
 
-    def time(self, is_warm: bool = False) -> None:
+    def time(self, is_warm: bool = False, least_pairs: int = 1) -> None:
         """Time more pairs, until the answer is clear or the time is up.
 
         The very first run may have read Python's files and the data from a cold disk. So it is
@@ -65,7 +65,7 @@ class Verifier:
         looks_faster = self._result.speedup.outcome == "faster"
         if not is_warm and not self._is_warm and (has_time or looks_faster):
             self._result = Result(()).with_pair(self._before.measure(), new)
-        self._result = compare(self._before, self._after, self._deadline, self._result)
+        self._result = compare(self._before, self._after, self._deadline, self._result, least_pairs)
 
     def verification(self) -> Verification:
         result, judgement = self._result, self._judgement

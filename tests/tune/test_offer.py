@@ -24,7 +24,7 @@ def fixed(monkeypatch, training="identical", low=1.5, error=None):
         return SimpleNamespace(is_admitted=verification.is_same)
 
     verifier = SimpleNamespace(
-        judge=judge, time=lambda is_warm: None, verification=lambda: verification
+        judge=judge, time=lambda **_: None, verification=lambda: verification
     )
     monkeypatch.setattr(offer, "Verifier", lambda *_, **__: verifier)
     monkeypatch.setattr(offer, "patch_of", lambda *_: patch)
