@@ -56,7 +56,7 @@ def run(arguments: Namespace) -> int:
     if arguments.json:
         show(json.dumps(results.to_dict(), indent=2))
     elif arguments.diff:  # standard output is the patch alone, byte for byte
-        tell(repr(results.with_trials(patch=None)))
+        tell(repr(results.with_trials(patch=offer.patch and "")))
         sys.stdout.buffer.write(offer.patch.diff if offer.patch else b"")
         sys.stdout.flush()
     else:

@@ -46,6 +46,8 @@ class Result:
         figure = Measurement.seconds if self.is_of_whole_job else Measurement.epoch_s
         ratios = [figure(before) / figure(after) for before, after in self.pairs]
         noises = [math.hypot(before.noise(), after.noise()) for before, after in self.pairs]
+        if len(self.pairs) == 1:
+            noises = [max(noises[0], _start_up_gap(*self.pairs[0]))]
         return speedup_of(ratios, statistics.fmean(noises))
 
     def means(self, figure: Callable[[Measurement], float]) -> tuple[float, float]:
@@ -106,6 +108,12 @@ def _measure_pair(before: Version, after: Version, earlier: Sequence[Pair]) -> P
         return before.measure(), after.measure()
     changed = after.measure()
     return before.measure(), changed
+
+
+def _start_up_gap(before: Measurement, after: Measurement) -> float:
+    """Few edits touch start-up. So with one pair, it shows how much the machine's speed changed."""
+    starts_s = before.calls[0].before_s, after.calls[0].before_s
+    return math.log(max(starts_s) / min(starts_s)) if min(starts_s) > 0 else 0.0
 
 
 def _mean(values: list[float]) -> float:

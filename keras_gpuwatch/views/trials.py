@@ -174,7 +174,7 @@ def plan(report: Report) -> Card:
 def _standing(trials: Trials) -> tuple[Mood, str]:
     if trials.best is None and not trials.patch:
         return "info", ""
-    if trials.verified and not trials.patch:
+    if trials.verified and trials.patch is None:
         return "info", "Not offered as a patch, after a check of the whole job"
     if trials.written:
         return "good", "Already written"
@@ -184,7 +184,7 @@ def _standing(trials: Trials) -> tuple[Mood, str]:
 def _plan_sentence(trials: Trials) -> str:
     """Return the plan's gain: the whole job's where that was measured, and else an epoch's."""
     verified = trials.verified
-    if verified and not trials.patch:
+    if verified and trials.patch is None:
         return "These edits won their trials, but not the check of the whole job."
     if verified and verified.before_s and verified.speedup:
         return f"With this patch, the whole job is {verified.speedup:.2f}x as fast."

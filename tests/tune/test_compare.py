@@ -7,7 +7,7 @@ import statistics
 import pytest
 from pytest import approx
 
-from keras_gpuwatch.tune.compare import compare
+from keras_gpuwatch.tune.compare import Result, compare
 from keras_gpuwatch.tune.interval import speedup_of, student
 from keras_gpuwatch.tune.live.clock import OutOfTime
 from keras_gpuwatch.tune.measurement import Call, CallTime, Measurement
@@ -47,6 +47,13 @@ def test_the_table_is_students():
 def test_what_was_measured_once_has_no_narrow_interval():
     once = speedup_of([1.11])
     assert (once.low < 0.85, once.high > 1.45, once.outcome) == (True, True, "no_gain")
+
+
+def test_one_pair_whose_start_ups_disagree_shows_nothing():
+    def run(slowness):
+        return Measurement((Call(before_s=5 * slowness, time=CallTime(later_s=(9 * slowness,))),))
+
+    assert Result(()).with_pair(run(1), run(2)).speedup.outcome == "no_gain"
 
 
 def test_timings_that_agree_by_luck_have_no_narrow_interval():
