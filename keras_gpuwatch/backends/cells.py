@@ -4,9 +4,15 @@ import linecache
 import os
 import sys
 import traceback
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 _TIMED = ("<timed exec>", "<timed eval>")  # `%time` and `%%time` compile under these names
+# Where we join cells into one script, each begins with this and its name. Empty lines follow, which
+# keep an edit above a cell's first statement inside that cell.
+CELL_START = "# keras-gpuwatch: cell "
+LINES_BEFORE_CODE = 3
+KERNELS_CELLS = "<ipython-input-gpuwatch"  # begins the name of such a script of a kernel's cells
 
 
 class CellLine(NamedTuple):
@@ -18,6 +24,25 @@ class CellLine(NamedTuple):
             return "a cell with %time"
         cell = f"cell [{self.number}]"
         return cell if self.line is None else f"{cell}, line {self.line}"
+
+
+def joined_place(filename: str, line: int) -> str | None:
+    """Return a place such as "train.ipynb, cell 4, line 2", if `filename` is of joined cells."""
+    if not filename.lower().endswith(".ipynb") and not filename.startswith(KERNELS_CELLS):
+        return None
+    return place_among_cells(filename, linecache.getlines(filename), line)
+
+
+def place_among_cells(filename: str, script: Sequence[str], line: int) -> str | None:
+    """Return the place of a line of joined cells. `script` has all their lines."""
+    for start in reversed(range(min(line, len(script)))):
+        if script[start].startswith(CELL_START):
+            cell = script[start].removeprefix(CELL_START).strip()
+            place = f"cell {cell}, line {line - start - LINES_BEFORE_CODE}"
+            if filename.startswith(KERNELS_CELLS):
+                return place
+            return f"{os.path.basename(filename)}, {place}"
+    return None
 
 
 def cell_line(filename: str, line: int) -> CellLine | None:

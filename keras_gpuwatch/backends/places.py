@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from types import FrameType
 
-from keras_gpuwatch.backends.cells import cell_line
+from keras_gpuwatch.backends.cells import cell_line, joined_place
 from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.record.origins import Origin
 
@@ -42,7 +42,7 @@ def place(filename: str, line: int) -> str | None:
     """Such as "train.py:12" or "cell [3], line 12"; None for a line of a framework's."""
     if in_framework(filename):
         return None
-    if (in_cell := cell_line(filename, line)) is not None:
+    if in_cell := joined_place(filename, line) or cell_line(filename, line):
         return str(in_cell)
     with ignoring(OSError):  # the working directory may have been deleted
         filename = filename.removeprefix(os.getcwd() + os.sep)

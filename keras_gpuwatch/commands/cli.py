@@ -59,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
         all_fits = "go on past the first fit even where connections cannot all be stopped"
         option("--all-fits", action="store_true", help=all_fits)
         option("--allow-network", action="store_true", help="let the script make connections")
-        what = "your script and its arguments, as train.py --epochs 9, or any command after --"
+        what = "train.py with its arguments, or train.ipynb, or any command after --"
         option("command", metavar="COMMAND", nargs=argparse.REMAINDER, help=what)
 
     option = add(

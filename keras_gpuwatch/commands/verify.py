@@ -10,7 +10,10 @@ from keras_gpuwatch.commands.cli import Refusal
 from keras_gpuwatch.commands.measuring import INTERRUPTED, users_command, words_of
 from keras_gpuwatch.console import show, tell
 from keras_gpuwatch.record.codec import encode
+from keras_gpuwatch.tune.notebook.file import NotANotebook, cells_of
+from keras_gpuwatch.tune.notebook.launch import notebook_in
 from keras_gpuwatch.tune.observe.edit import ChangedFile
+from keras_gpuwatch.tune.observe.statements import changed_statements
 from keras_gpuwatch.tune.patch import git
 from keras_gpuwatch.tune.progress import SECONDS
 from keras_gpuwatch.tune.verify import verify
@@ -20,6 +23,8 @@ from keras_gpuwatch.views.trials import verification_summary
 def run(arguments: Namespace) -> int:
     words = words_of(arguments, "verify")
     edit = edit_of(arguments, _script(words))
+    if notebook := notebook_in(words):
+        _check_notebook(notebook, edit)
     try:
         with users_command(words, arguments) as command:
             result = verify(command, edit, arguments.seconds or SECONDS)
@@ -38,6 +43,21 @@ def edit_of(arguments: Namespace, script: str | None) -> list[ChangedFile]:
     if before.is_dir():
         return _from_folder(before, script)
     return _from_file(before, script)
+
+
+def _check_notebook(notebook: str, edit: list[ChangedFile]) -> None:
+    """Refuse an earlier version that cannot be run, and an edit of nothing but outputs and text."""
+    for file in edit:
+        if file.path == os.path.realpath(notebook) and file.before is not None:
+            try:
+                cells_of(file.before)
+            except NotANotebook as why:
+                raise Refusal(f"the earlier version of {file.name} {why}.") from None
+            if len(edit) == 1 and not any(changed_statements(file).values()):
+                raise Refusal(
+                    f"the code in {file.name} is the same in both versions, so there is nothing "
+                    "to verify. If you have edited it, save it first."
+                )
 
 
 def _from_file(before: Path, script: str | None) -> list[ChangedFile]:
@@ -94,6 +114,8 @@ def _from_git(revision: str | None, script: str | None) -> list[ChangedFile]:
 
 
 def _script(words: list[str]) -> str | None:
+    if notebook := notebook_in(words):
+        return os.path.relpath(notebook)
     names = [word for word in words if word.endswith(".py")]
     if "-m" in words[:-1]:
         module = words[words.index("-m") + 1].replace(".", os.sep)

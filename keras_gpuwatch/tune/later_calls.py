@@ -22,10 +22,6 @@ _CALLS = _FITS | {"evaluate", "evaluate_generator", "predict", "predict_generato
 _LOOPS = (ast.For, ast.While, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
-# Code that the process will run after what is on its stack, such as a notebook's later cells.
-# Each item is a name for its places, and its tree.
-FOLLOWING: list[tuple[str, ast.AST]] = []
-
 
 @dataclass(frozen=True)
 class LaterCalls:
@@ -68,9 +64,7 @@ def later_calls(frame: FrameType) -> LaterCalls:
     """Look at all that is left to run. `frame` is that of the Keras call."""
     stack = users_stack(frame)
     repeats = stack[0] is not users_frame(frame)  # a library calls Keras, as often as it likes
-    left: list[tuple[str, Iterable[ast.AST]]] = [
-        (name, _walk(tree, [])) for name, tree in FOLLOWING
-    ]
+    left: list[tuple[str, Iterable[ast.AST]]] = []
     for caller in stack:
         nodes, is_in_loop = _left_to_run(caller)
         left.append((caller.f_code.co_filename, nodes))
@@ -171,12 +165,6 @@ def _names_used_by_functions(stack: list[FrameType]) -> dict[str, set[str]]:
         names = uses.setdefault(code.co_name, set())
         for nested in _with_nested(code):
             names.update(nested.co_names, nested.co_freevars)
-    for _, tree in FOLLOWING:
-        for node in ast.walk(tree):
-            if isinstance(node, _DEFINITIONS):
-                uses.setdefault(node.name, set()).update(
-                    filter(None, map(_name_of, ast.walk(node)))
-                )
     return uses
 
 

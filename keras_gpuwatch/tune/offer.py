@@ -8,6 +8,7 @@ from keras_gpuwatch.diagnosis.facts import listed
 from keras_gpuwatch.record.source import Sites
 from keras_gpuwatch.record.trials import Verification
 from keras_gpuwatch.tune.command import Command, CommandFailed
+from keras_gpuwatch.tune.notebook.file import is_notebook
 from keras_gpuwatch.tune.observe.edit import ChangedFile
 from keras_gpuwatch.tune.patch import git
 from keras_gpuwatch.tune.patch.patch import FitEdits, Patch, Read, make_patch, shown, write
@@ -71,13 +72,17 @@ class Offer:
         if self.patch is None:
             return
         try:
-            backups = write(self.patch, git.has_copy)
+            backups = write(self.patch.as_saved_now(), git.has_copy)
         except (ByHand, OSError) as why:
             self.notes.append(f"Nothing was written, since {why}. Make the edit yourself.")
             return
         self.written = tuple(map(shown, self.patch.files))
         where = f"kept as {', '.join(map(shown, backups))}" if backups else "in git"
         self.notes.append(f"The version from before is {where}.")
+        if any(map(is_notebook, self.written)):
+            self.notes.append(
+                "If the notebook is open, reload it from disk, or its next save undoes the edit."
+            )
 
     def _verify(
         self, command: Command, patch: Patch, altering: Sequence[Kept], seconds: float

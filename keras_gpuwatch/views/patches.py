@@ -13,6 +13,11 @@ _SURROGATE = re.compile("[\ud800-\udfff]")
 _NO_BYTE = re.compile("[\ud800-\udc7f\udd00-\udfff]")  # only a damaged report has these
 
 
+def is_by_cell(diff: str) -> bool:
+    """Whether it has the edit of a notebook's cell, which git cannot apply."""
+    return re.search(r"(?im)^\+\+\+ .*\.ipynb, cell \d+$", diff) is not None
+
+
 def as_bytes(diff: str) -> bytes:
     """Return the patch as a file holds it."""
     return _NO_BYTE.sub(UNSHOWN, diff).encode("utf-8", "surrogateescape")

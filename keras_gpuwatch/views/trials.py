@@ -7,7 +7,7 @@ from keras_gpuwatch.diagnosis.changes.catalog import TRIALS
 from keras_gpuwatch.diagnosis.overruled import UNDECIDED, is_undecided
 from keras_gpuwatch.record.report import Finding, Report
 from keras_gpuwatch.record.trials import FitVerification, Trial, Trials, Verification
-from keras_gpuwatch.views import summary, text, words
+from keras_gpuwatch.views import patches, summary, text, words
 from keras_gpuwatch.views.blocks import Block, Card, Heading, Line, Mood, Patch, Row, Table
 from keras_gpuwatch.views.conclusions import Conclusions, conclude
 
@@ -153,8 +153,8 @@ def plan(report: Report) -> Card:
         Row(f"{number}.", edit) for number, edit in enumerate(_edits(trials), start=1)
     ]
     if trials.patch:
-        # That of a notebook's cell is not verified, and is no patch for git.
-        blocks.append(Patch(trials.patch, bool(trials.verified and not trials.written)))
+        is_to_apply = bool(trials.verified and not trials.written)
+        blocks.append(Patch(trials.patch, is_to_apply and not patches.is_by_cell(trials.patch)))
     blocks += [Row("By hand", edit) for edit in trials.by_hand]
     if trials.verified:
         blocks += _verification_rows(trials.verified)

@@ -29,6 +29,10 @@ class ChangedFile:
     is_tracked: bool = True
     obstacle: str | None = None
 
+    def __post_init__(self) -> None:
+        if self._is_notebook:  # read it here, since a Python that is only starting has no IPython
+            self.source("after")
+
     def content(self, side: Side) -> bytes | None:
         if side == "before":
             return self.before
@@ -50,23 +54,38 @@ class ChangedFile:
 
     def place(self, side: Side, line: int) -> str:
         """Name a line of `source`, such as "train.py:12"."""
+        place = f"{self.name}:{line}"
+        if self._is_notebook:
+            from keras_gpuwatch.backends.cells import place_among_cells
+
+            place = place_among_cells(self.path, self.source(side).split("\n"), line) or place
         if side == "before":
-            return f"{self.name}:{line} as it was"
-        return f"{self.name}:{line}"
+            return f"{place} as it was"
+        return place
+
+    @property
+    def _is_notebook(self) -> bool:
+        return self.path.lower().endswith(".ipynb")
 
     @functools.cached_property
     def _sources(self) -> dict[Side, str] | None:
-        if not self.path.endswith(".py") or self.obstacle:
+        decode = _script_of_notebook if self._is_notebook else importlib.util.decode_source
+        if not (self._is_notebook or self.path.endswith(".py")) or self.obstacle:
             return None
         try:
-            sources = {
-                side: importlib.util.decode_source(self.content(side) or b"") for side in SIDES
-            }
+            sources = {side: decode(self.content(side) or b"") for side in SIDES}
             for source in sources.values():
                 ast.parse(source)
-        except (SyntaxError, ValueError):
+        except (SyntaxError, ValueError, ImportError):
             return None
         return sources
+
+
+def _script_of_notebook(data: bytes) -> str:
+    from keras_gpuwatch.tune.notebook.cells import script_of
+    from keras_gpuwatch.tune.notebook.file import cells_of
+
+    return script_of(cells_of(data)) if data else ""
 
 
 Edit = tuple[ChangedFile, ...]

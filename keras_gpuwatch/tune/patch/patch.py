@@ -18,6 +18,7 @@ from keras_gpuwatch.record.changes import Change
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.source import Sites
 from keras_gpuwatch.tune.contain import metadata
+from keras_gpuwatch.tune.notebook.file import carried_over, diff_by_cell, is_notebook
 from keras_gpuwatch.tune.patch.edits import write_change
 from keras_gpuwatch.tune.patch.script import Fit, Script
 from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile
@@ -39,9 +40,12 @@ class Patch:
 
     @property
     def diff(self) -> bytes:
-        """With paths from the working folder, for `git apply` or `patch -p1`."""
+        """With paths from the working folder, for `git apply`. A notebook's is by cell."""
         lines = []
         for path, versions in self.files.items():
+            if is_notebook(path):
+                lines.append(diff_by_cell(shown(path), *versions).encode("utf-8", "replace"))
+                continue
             name = os.fsencode(shown(path).replace(os.sep, "/"))
             name += b"\t" if b" " in name else b""
             old, new = (_lines(version) for version in versions)
@@ -56,6 +60,15 @@ class Patch:
     @property
     def text(self) -> str | None:
         return self.diff.decode("utf-8", "surrogateescape") or None
+
+    def as_saved_now(self) -> "Patch":
+        """Return the same edits for notebooks that an editor has saved since, with new outputs."""
+        files = dict(self.files)
+        for path in filter(is_notebook, files):
+            now = Path(path).read_bytes()
+            if edited := carried_over(*files[path], now):
+                files[path] = now, edited
+        return Patch(files, self.made, self.by_hand)
 
 
 def make_patch(fits: Sequence[FitEdits], others: Sequence[Sites], read: Read) -> Patch:
@@ -93,7 +106,7 @@ def _edited(
         if (new := file.edited()) != file.data:
             versions[path] = file.data, new
             if isinstance(file, SourceFile):
-                SourceFile(new)  # it must still be Python
+                type(file)(new)  # it must still be Python
     return versions
 
 
@@ -104,7 +117,8 @@ def reader(since_ns: int) -> Read:
         if not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts):
             raise ByHand(f"{os.path.basename(path)} is part of an installed package")
         try:
-            if 0 < since_ns <= os.stat(path).st_mtime_ns <= time.time_ns():
+            is_changed = 0 < since_ns <= os.stat(path).st_mtime_ns <= time.time_ns()
+            if is_changed and not is_notebook(path):  # an open notebook is saved all the time
                 raise ByHand(f"{shown(path)} was changed while the trials ran")
             return Path(path).read_bytes()
         except OSError as error:

@@ -10,6 +10,8 @@ from keras_gpuwatch.record.changes import Change, Data
 from keras_gpuwatch.record.inputs import Loader
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.source import Site, Sites
+from keras_gpuwatch.tune.notebook.cells import is_script
+from keras_gpuwatch.tune.notebook.file import NotebookFile, is_notebook
 from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile, TextFile, name_of
 
 
@@ -24,7 +26,9 @@ class Script:
         self.written: set[object] = set()  # what one fit's edit has done for later fits too
 
     def source(self, path: str) -> SourceFile:
-        file = self._open(path, SourceFile)
+        # In the notebook's own process, what is read under its name is its script already.
+        is_json = is_notebook(path) and not is_script(self._read(path))
+        file = self._open(path, NotebookFile if is_json else SourceFile)
         assert isinstance(file, SourceFile)
         return file
 
