@@ -19,6 +19,7 @@ OF_NO_FRAMEWORK = {
     *("_poll", "_winapi", "_get_code_from_file", "_lru_cache_wrapper", "_pytest"),
     "_EagerConst",  # an op, in the text of an error
     "_r",  # a key in a capture
+    "_exit_code",  # a variable that IPython sets after a `!` line
 }
 WITHOUT_FRAMEWORKS = ("diagnosis", "record", "store", "views")
 PRIVATE_MODULE = re.compile(

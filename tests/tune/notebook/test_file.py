@@ -58,7 +58,7 @@ def test_verify_runs_each_version_and_names_the_cell_that_it_did_not_cover():
 def test_shell_lines_install_nothing_and_cells_out_of_order_are_named(mode):
     cells = (
         "import sys\nword = 'hello'\n%env GREETING=set\n%pip install a",
-        "!{sys.executable} -m pip -q install 'b>1;c' && echo {word} > said.txt\nsaid = !cat said.txt",
+        "!{sys.executable} -m pip -q install 'b>1;c' && echo {word} > said\nsaid = !cat said",
         "%%bash\nsudo apt-get install -y c\necho in bash > bash.txt",
         "import os\nprint('RESULT', said, os.environ['GREETING'], os.path.exists('bash.txt'))",
         "print(later)",
