@@ -35,6 +35,9 @@ class Adapter:
         self.model, self.clock = weakly(model), clock
         self.dtypes: tuple[str, ...] | None = None  # of the first batch's tensors that have axes
         self.on_first_batch: Callable[[Any], None] = lambda batch: None
+        # While it is set, it gets each training batch: from the loader if that is seen.
+        self.on_batch: Callable[[Any], None] | None = None
+        self.sees_loader = False
         # Called, with a weak reference, just before the framework frees a training iterator.
         self.on_iterator_freed: Callable[[Any], object] | None = None
         self.is_validating: Callable[[], bool] = lambda: False
@@ -109,6 +112,10 @@ class Adapter:
         """Whether a step of Keras's that is normally compiled runs op by op."""
         return None
 
+    def has_auto_jit(self) -> bool | None:
+        """Whether the framework compiles parts of any step with XLA, whatever Keras was told."""
+        return None
+
     def eager_check(self) -> Callable[[], bool | None]:
         """Call before a hand-written step, and the result after it: whether that ran op by op."""
         return lambda: None
@@ -124,6 +131,8 @@ class Adapter:
             if self.dtypes is None:
                 self.meet_batch(batch)
             shapes = self.shapes(batch)
+            if self.on_batch is not None and not (self.sees_loader or self.is_validating()):
+                self.on_batch(batch)
         except Exception as error:  # noqa: BLE001
             pass_on_interruption(error)
         self.seen += (shapes,)

@@ -20,6 +20,7 @@ _CALL_A_LOADER = (
     "/backends/keras/feed.py",
     "/watch/loop.py",
 )
+_COMPREHENSIONS = ("<listcomp>", "<dictcomp>", "<setcomp>", "<genexpr>")
 _CALLS_PYTHON_FROM_A_GRAPH = "/ops/script_ops.py"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
 
@@ -68,7 +69,12 @@ def line_to_name(stack: Stack) -> Line | None:
 
     In a library's loader or callback, it is the innermost line of the file that Keras called.
     """
-    lines = [Line(code.co_filename, number, code.co_name) for code, number in stack]
+    lines, function = [], "?"
+    for code, number in reversed(stack):
+        if code.co_name not in _COMPREHENSIONS:  # those are part of the function around them
+            function = code.co_name
+        lines.append(Line(code.co_filename, number, function))
+    lines.reverse()
     if own := next((line for line in lines if _kind_of(line.file) is _File.USERS), None):
         return own
     in_libraries = [line for line in lines if _kind_of(line.file) is _File.LIBRARY]

@@ -191,7 +191,7 @@ _STAGES = (
     (_stage("filter_op", "FilterDataset"), "_predicate"),
     (_stage("batch_op", "BatchDataset"), "_batch_size _drop_remainder"),
     (_stage("prefetch_op", "PrefetchDataset"), "_buffer_size"),
-    (_stage("shuffle_op", "ShuffleDataset"), "_buffer_size"),
+    (_stage("shuffle_op", "ShuffleDataset"), "_buffer_size _reshuffle_each_iteration"),
     (_stage("skip_op", "SkipDataset"), "_count"),
     (_stage("shard_op", "ShardDataset"), "_num_shards"),
 )

@@ -9,7 +9,10 @@ from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.changes.advice import Advice as Advice
 from keras_gpuwatch.diagnosis.facts import working_s
 from keras_gpuwatch.diagnosis.input_stats import input_comes_first
-from keras_gpuwatch.record.report import Finding, Report, Severity
+from keras_gpuwatch.diagnosis.time_parts import part_s
+from keras_gpuwatch.diagnosis.where import costliest_lines, lines_of
+from keras_gpuwatch.record.report import CostIs, Finding, Report, Severity
+from keras_gpuwatch.record.timing import PartId
 
 
 class Cost(enum.Enum):
@@ -30,8 +33,24 @@ class Part(enum.Enum):
     OTHER = "elsewhere"
 
 
+_LIES_IN: dict[Part, PartId | None] = {
+    Part.INPUT: "input_wait",
+    Part.STEP: "compute",
+    Part.OTHER: None,
+}
+
+
 @dataclass(frozen=True)
 class Cause:
+    """What a rule found.
+
+    Attributes:
+        seconds: What a fix could save so far, with what it shortens in other parts of the call.
+        lies_in: The part of the account that it belongs to, if `part` does not say.
+        owned_s: Its seconds in that part, if they are not `seconds`.
+        once_s: Of those, the seconds that later epochs do not bring again.
+    """
+
     id: str
     summary: str
     advice: Advice
@@ -39,38 +58,46 @@ class Cause:
     cost: Cost = Cost.BOUND
     part: Part = Part.OTHER
     evidence: Mapping[str, Any] = field(default_factory=dict)
+    lies_in: PartId | None = None
+    owned_s: float | None = None
+    once_s: float = 0.0
 
 
 def findings(report: Report, causes: Iterable[Cause]) -> tuple[Finding, ...]:
     """Return them gravest first, then by seconds. Of those about each card, the first is kept."""
     kept: dict[object, Finding] = {}
-    for finding in ranked(_finding(report, cause) for cause in _one_for_the_wait(list(causes))):
+    for finding in ranked(
+        _finding(report, cause) for cause in _one_for_the_wait(report, list(causes))
+    ):
         kept.setdefault(finding.id if "gpu" in finding.evidence else id(finding), finding)
     return tuple(kept.values())
 
 
-def _one_for_the_wait(causes: list[Cause]) -> list[Cause]:
+def _one_for_the_wait(report: Report, causes: list[Cause]) -> list[Cause]:
     """One loss has one cause and one fix. Two fixes for the same wait can undo each other."""
-    of_wait = [one for one in causes if one.part is Part.INPUT and one.id != "input_bound"]
+    of_wait = [cause for cause in causes if cause.part is Part.INPUT and cause.id != "input_bound"]
     if not of_wait:
         return causes
     most_s = thresholds.SAME_LOSS * max(cause.seconds for cause in of_wait)
     first = next(cause for cause in of_wait if cause.seconds >= most_s)
-    pointer = Advice(f"See `{first.id}`, which has the cause and the fix.", "ready_batches")
-    return [
-        replace(cause, advice=pointer)
-        if cause.id == "input_bound" and cause.part is Part.INPUT
-        else cause
-        for cause in causes
-        if cause is first or cause not in of_wait
-    ]
+    kept = []
+    for cause in causes:
+        if cause is first:
+            lines = costliest_lines(lines_of(report, "input"), part_s(report, "input_wait"))
+            kept.append(replace(cause, summary=cause.summary + lines))
+        elif cause.id == "input_bound" and cause.part is Part.INPUT:
+            pointer = Advice(f"See `{first.id}`, which has the cause and the fix.", "ready_batches")
+            kept.append(replace(cause, advice=pointer))
+        elif cause not in of_wait:
+            kept.append(cause)
+    return kept
 
 
 def ranked(found: Iterable[Finding]) -> tuple[Finding, ...]:
     """Equals keep their order."""
 
     def order(finding: Finding) -> tuple[bool, bool, float]:
-        ended_it = finding.id == "out_of_memory"
+        ended_it = finding.id in ("out_of_memory", "standstill")
         return not ended_it, finding.severity == "info", -(finding.time_lost_s or 0.0)
 
     return tuple(sorted(found, key=order))
@@ -85,6 +112,12 @@ def _finding(report: Report, cause: Cause) -> Finding:
     # Where the wait may be higher than was measured, it is no ceiling.
     is_unbounded = cause.part is Part.INPUT and report.input_wait_is_lower_bound
     gives_gain = cost is Cost.BOUND and not is_unbounded and 0 < share < 1
+    part = cause.lies_in or _LIES_IN[cause.part]
+    owned_s = cause.seconds if cause.owned_s is None else cause.owned_s
+    if part is not None:
+        owned_s = min(owned_s, part_s(report, part))
+    # Where the figure is not the account's own, the rule's estimate ranks it.
+    is_measured = part not in (None, "compute", "input_wait")
     return Finding(
         cause.id,
         _severity(cost, cause.part, share),
@@ -92,10 +125,33 @@ def _finding(report: Report, cause: Cause) -> Finding:
         fix,
         {**cause.evidence, **cause.advice.settings},
         speedup=1 / (1 - share) if gives_gain else None,
-        time_lost_s=cause.seconds,
+        time_lost_s=owned_s if is_measured else cause.seconds,
         speedup_basis="bound" if gives_gain else None,
         trial=cause.advice.trial,
+        part=part,
+        cost_s=_in_the_end_s(report, part, owned_s, cause.once_s) or None,
+        cost_is=_cost_is(report, cause, part) if owned_s else None,
     )
+
+
+def _in_the_end_s(report: Report, part: PartId | None, owned_s: float, once_s: float) -> float:
+    """What those seconds come to in the forecast: they grow as their part of the account does."""
+    forecast = report.forecast
+    if forecast is None or owned_s <= once_s:
+        return owned_s
+    growing_s, to_come_s = working_s(report), forecast.total_s - report.time_s.total
+    if part is not None:
+        growing_s = part_s(report, part)
+        to_come_s = forecast.parts_s.get(part, 0.0) - growing_s
+    if part == "callbacks":
+        growing_s -= sum(callback.once_s for callback in report.time_detail.callbacks)
+    return owned_s + to_come_s * min((owned_s - once_s) / max(growing_s, 1e-9), 1.0)
+
+
+def _cost_is(report: Report, cause: Cause, part: PartId | None) -> CostIs:
+    if cause.id == "standstill" or (part == "input_wait" and report.input_wait_is_lower_bound):
+        return "at least"
+    return "up to" if part in (None, "compute") else "about"
 
 
 def _severity(cost: Cost, part: Part, share: float) -> Severity:

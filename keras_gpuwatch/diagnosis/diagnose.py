@@ -19,10 +19,12 @@ from keras_gpuwatch.diagnosis.rules import (
     layers,
     loaders,
     memory,
+    mistakes,
     padding,
     pipeline,
     repeats,
     slowdown,
+    standstill,
 )
 from keras_gpuwatch.diagnosis.time_parts import part_s
 from keras_gpuwatch.record.model import scaled_to
@@ -33,6 +35,7 @@ from keras_gpuwatch.record.timing import PartId
 # be done at all, then the cause that is most particular.
 RULES: tuple[Callable[[Report], Iterator[Cause]], ...] = (
     memory.out_of_memory,
+    standstill.standstill,
     inputs.input_bound,
     pipeline.discarded_work,
     repeats.remade_items,
@@ -44,6 +47,7 @@ RULES: tuple[Callable[[Report], Iterator[Cause]], ...] = (
     pipeline.no_prefetch,
     pipeline.slow_stage,
     inputs.cpu_saturated,
+    inputs.slow_line,
     pipeline.iterator_stall,
     calls.rebuilt_model,
     calls.keras_in_callback,
@@ -60,6 +64,7 @@ RULES: tuple[Callable[[Report], Iterator[Cause]], ...] = (
     padding.padding,
     layers.small_ops,
     layers.costly_layers,
+    layers.costly_op,
     slowdown.slowdown,
     hardware.gpu_unused,
     hardware.weights_on_cpu,
@@ -69,6 +74,10 @@ RULES: tuple[Callable[[Report], Iterator[Cause]], ...] = (
     hardware.throttled,
     hardware.gpu_shared,
     memory.memory_pressure,
+    mistakes.validation_leak,
+    mistakes.cached_randomness,
+    mistakes.data_ran_out,
+    mistakes.repeated_samples,
 )
 
 
@@ -108,16 +117,10 @@ def _overheads(report: Report) -> list[Overhead]:
         Overhead("slow_callback", "callbacks", callbacks_s),
         Overhead("validation_heavy", "validation", part_s(report, "validation")),
         Overhead("short_epochs", "between_epochs", between.epoch_gaps_s(report)),
-        Overhead("iterator_stall", "stalls", part_s(report, "stalls")),
+        Overhead("iterator_stall", "stalls", pipeline.recurring_stalls_s(report)),
         Overhead("recompiling", "recompile", recompile_s),
         Overhead(dispatching, "compute", dispatch_s),
     ]
-
-
-def overheads(report: Report) -> dict[str, float]:
-    """The seconds lost around the model's work, by the id of the finding that explains them."""
-    lost = _overheads(report)
-    return {loss.finding: loss.seconds for loss in lost if loss.part != "stalls"}
 
 
 def _verdict(report: Report) -> Verdict:
@@ -126,11 +129,11 @@ def _verdict(report: Report) -> Verdict:
         return "overhead_bound"
     if report.steps <= thresholds.LEAST_STEPS or report.step_ms.total is None:
         return "too_short"
-    input_s, lost = input_loss_s(report), overheads(report)
+    input_s, lost = input_loss_s(report), [loss.seconds for loss in _overheads(report)]
     serious_s = thresholds.INPUT_CRITICAL_SHARE * working_s(report)
-    if input_s >= max(serious_s, *lost.values()):
+    if input_s >= max(serious_s, *lost):
         return "input_bound"
     time, dispatch_s = report.time_s, dispatch.dispatch_s(report)
     work_s = ((time.other if time.compute is None else time.compute) or 0.0) - dispatch_s
-    is_overhead = sum(lost.values()) > work_s or input_s >= serious_s
+    is_overhead = sum(lost) > work_s or input_s >= serious_s
     return "overhead_bound" if is_overhead else "compute_bound"

@@ -14,12 +14,11 @@ from keras_gpuwatch.diagnosis.facts import (
     working_s,
 )
 from keras_gpuwatch.record.changes import Data
-from keras_gpuwatch.record.inputs import Load, Loader, Stage
+from keras_gpuwatch.record.inputs import ENDLESS, Load, Loader, Stage
 from keras_gpuwatch.record.report import Report
 
 Competition = Literal["cores", "gil"]
 
-_ONLY_PASS_ON = ("TensorSlice", "Tensor", "Shuffle", "Batch", "Repeat", "Take", "Cache", "Prefetch")
 _HOST_CORES = 2  # about the most that a model on a GPU keeps busy
 
 
@@ -159,6 +158,8 @@ class InputStats:
         are_short = (
             detail.epochs >= thresholds.MANY_EPOCHS and self.batches < thresholds.LEAST_STEPS
         )
+        if self.stage_that_fills and not self.loader.only_passes_on:
+            return False  # a whole buffer's worth of work comes before that batch
         return are_short and self.wait_s <= (detail.between_epochs_s or 0.0)
 
     @property
@@ -189,7 +190,17 @@ class InputStats:
         detail = self.report.time_detail
         if detail.epochs > 1:
             return (detail.epoch_start_wait_s or 0.0) / (detail.epochs - 1)
-        return (detail.first_step_wait_s or 0.0) if self.loader.stages else 0.0
+        return (
+            (detail.first_step_wait_s or 0.0)
+            if self.loader.stages and not self.starts_once
+            else 0.0
+        )
+
+    @property
+    def starts_once(self) -> bool:
+        """Whether one iterator serves all epochs, so that a buffer fills only at the very start."""
+        last = self.loader.stages[-1:]
+        return self.loader.continues and any(stage.count == ENDLESS for stage in last)
 
     @property
     def refill_s(self) -> float:
@@ -220,10 +231,34 @@ class InputStats:
         return None
 
     def stages_after(self, stage: Stage) -> tuple[Stage, ...]:
-        return self.loader.stages[len(self.stages_up_to(stage)) :]
+        """Those that its output passes through, and none of a branch beside it."""
+        stages, position = self.loader.stages, self.position(stage)
+        later: list[Stage] = []
+        while position + 1 < len(stages):
+            position = max(stages[position].feeds or 0, position + 1)
+            later += stages[position : position + 1]
+        return tuple(later)
 
     def stages_up_to(self, stage: Stage) -> tuple[Stage, ...]:
         return self.loader.stages[: self.position(stage) + 1]
+
+    def comes_out(self, stage: Stage) -> Literal["same", "fresh"] | None:
+        """Whether a stage was seen to make the same samples in every epoch, or new ones.
+
+        Fingerprints show the pipeline's end. Without them, a graph shows all that it draws, and
+        Python shows nothing.
+        """
+        samples = self.report.inputs.samples if self.data == "training" else None
+        at_the_end = samples.each_epoch if samples else None
+        before, later = self.stages_up_to(stage), self.stages_after(stage)
+        if at_the_end == "same":
+            return "same"
+        if any(other.is_random for other in before):
+            return "fresh"
+        if not any(other.calls_python for other in before):
+            return "same"
+        may_be_later = any(other.is_random or other.calls_python for other in later)
+        return None if may_be_later else at_the_end
 
     def position(self, stage: Stage) -> int:
         stages = self.loader.stages
@@ -281,6 +316,8 @@ def input_loss_s(report: Report) -> float:
         return 0.0
     if stats.waits_only_at_first and report.time_detail.epochs > 1:
         return max(stats.wait_s - (report.time_detail.first_epoch_wait_s or 0.0), 0.0)
+    if stats.starts_once:
+        return max(stats.lost_s - (report.time_detail.first_step_wait_s or 0.0), 0.0)
     return stats.lost_s
 
 
@@ -289,7 +326,7 @@ def input_comes_first(report: Report) -> bool:
     stats = input_stats(report)
     if stats is None or not stats.loader.overlapped or stats.loader.in_memory:
         return False
-    if stats.loader.stages and all(stage.kind in _ONLY_PASS_ON for stage in stats.loader.stages):
+    if stats.loader.only_passes_on:
         return False  # that wait is the hand-over of each batch, and a part of starting a step
     matters = stats.wait_s >= thresholds.MENTION_SHARE * working_s(report)
     return stats.is_starved and stats.share >= thresholds.STARVED and matters

@@ -9,6 +9,7 @@ SAME_LOSS = 0.95  # of the largest, from which causes count as equal and their o
 
 LEAST_STEPS = 10  # after the first, for a verdict
 LEAST_STEADY_STEPS = 3  # for a finding about steps
+STANDSTILL_S = 20.0
 STRAGGLER_SHARE = 0.10  # of a step
 
 # The input.
@@ -26,6 +27,7 @@ CACHE_MEMORY_SHARE = 0.5  # of the free memory
 HEAVY_READ_MIB_PER_S = 2.0
 WASTED_READS = 8  # bytes read for each one delivered
 CHEAP_ITEM_MS, MANY_ITEMS = 0.25, 32  # per item and per batch, where a call costs most
+REPEATED_SHARE = 0.4  # of an epoch's samples; drawing with replacement repeats 37%
 DISCARDED_SHARE = 0.25  # of the elements
 REFILL_STEPS = 4  # an epoch's first wait, in ordinary steps
 SLOW_START_S = 0.15  # where no stage explains it
@@ -46,6 +48,7 @@ LEAST_RECOMPILES = 3
 VALIDATION_HEAVY = 0.25
 VALIDATION_GOAL = 0.10  # of the training time
 MANY_CALLS = MANY_EPOCHS = 10
+MOST_PASSES = 50  # that are advised for one epoch
 SHORT_EPOCHS_SHARE = 0.20
 
 COSTLY_PART = 0.25  # of a step's compute

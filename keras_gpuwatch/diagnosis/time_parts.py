@@ -41,7 +41,7 @@ def time_parts(report: Report) -> dict[PartId, float | None]:
         "compile": time.compile,
         "recompile": time.recompile,
         "between_epochs": between_s,
-        "stalls": None if between_s is None else stalls_s,
+        "stalls": None if between_s is None and not stalls_s else stalls_s,
         "unfinished_step": unfinished_s,
         "setup": detail.setup_s,
         "watcher": time.watcher,

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.diagnose import overheads
+from keras_gpuwatch.diagnosis.diagnose import largest_overhead
 from keras_gpuwatch.diagnosis.facts import is_on_cpu, of_whole, reading, used_gpus, working_s
 from keras_gpuwatch.record.devices import Gpu
 from keras_gpuwatch.record.report import Report
@@ -18,6 +18,7 @@ _IDLE_BECAUSE = {
     "slow_callback": "the GPU waits for callbacks",
     "validation_heavy": "much of the fit is validation",
     "short_epochs": "the GPU waits between epochs",
+    "iterator_stall": "the GPU waits while TensorFlow stalls between epochs",
     "weights_on_cpu": "some weights are on the CPU",
     "rnn_not_cudnn": "a recurrent layer runs as many small kernels",
     "xla_disabled": "without XLA, the step runs as many small kernels",
@@ -62,7 +63,7 @@ def _meaning(report: Report, gpus: list[Gpu], mean_pct: float) -> str:
     for finding in report.findings:
         if finding.severity != "info" and finding.id in _IDLE_BECAUSE:
             return f", and could be higher: {_IDLE_BECAUSE[finding.id]}"
-    cause, seconds = max(overheads(report).items(), key=lambda item: item[1])
+    cause, _, seconds = largest_overhead(report)
     if seconds >= (1 - mean_pct / 100) * working_s(report) / 2:
         return f", and could be higher: {_IDLE_BECAUSE[cause]}"
     if wait is None:

@@ -9,8 +9,10 @@ from keras_gpuwatch.record.model import Sequences
 LoaderKind = Literal["tf.data", "arrays", "PyDataset", "generator", "DataLoader", "grain", "other"]
 ENDLESS = -1
 
-# The last three are calls of functions that have state, which may be a random generator's.
-_RANDOM_OP = re.compile(r".*(Random|Rng|Multinomial|Truncated|Sample).*|StatefulPart.*|If|While")
+_ONLY_PASS_ON = ("TensorSlice", "Tensor", "Shuffle", "Batch", "Repeat", "Take", "Cache", "Prefetch")
+_RANDOM_OP = re.compile(r".*(Random|Rng|Multinomial|Truncated|Sample).*")
+# Before 0.4.0, a stage listed these calls of functions that have state, and not the ops inside.
+_UNOPENED_CALL = re.compile(r"StatefulPart.*|If|While")
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class Stage:
     element_mib: float | None = None
     drops_remainder: bool = False
     position: int | None = None  # in `Loader.stages`, which tells two like stages apart
+    feeds: int | None = field(default=None, compare=False)  # the position of the stage after it
+    reshuffles: bool | None = None  # whether a shuffle has a new order for each pass
 
     @property
     def fixed_size(self) -> int:
@@ -46,8 +50,14 @@ class Stage:
         return any(op.startswith(("Decode", "ReadFile")) and "CSV" not in op for op in self.ops)
 
     @property
+    def draws(self) -> bool:
+        """Whether one of its ops draws random numbers."""
+        return any(map(_RANDOM_OP.fullmatch, self.ops))
+
+    @property
     def is_random(self) -> bool:
-        return self.kind == "Random" or any(map(_RANDOM_OP.fullmatch, self.ops))
+        """Whether it draws random numbers in its graph, or may do."""
+        return self.kind == "Random" or self.draws or any(map(_UNOPENED_CALL.fullmatch, self.ops))
 
 
 @dataclass(frozen=True)
@@ -67,6 +77,11 @@ class Loader:
     in_memory: bool = False  # whether arrays are plain ones, and not read from a file
     uses_hdf5: bool = False  # whether h5py, which has one lock for all threads, has a dataset open
     forks: bool | None = None  # whether worker processes would be forked, and not spawned
+
+    @property
+    def only_passes_on(self) -> bool:
+        """Whether it is a tf.data pipeline that does no work on its tensors."""
+        return bool(self.stages) and all(stage.kind in _ONLY_PASS_ON for stage in self.stages)
 
 
 @dataclass(frozen=True)
@@ -117,6 +132,20 @@ class Padding:
 
 
 @dataclass(frozen=True)
+class Samples:
+    """What fingerprints of the training samples showed. The first four are of the first epoch."""
+
+    read: int
+    distinct: int
+    batches: int
+    distinct_batches: int
+    compared: int = 0  # of the second epoch's samples
+    seen_before_share: float | None = None  # of those
+    each_epoch: Literal["same", "fresh"] | None = None  # None where that does not tell
+    in_same_order: bool | None = None
+
+
+@dataclass(frozen=True)
 class Inputs:
     loader: Loader = Loader()
     load: Load | None = None
@@ -126,3 +155,4 @@ class Inputs:
     validation_loader: Loader | None = None
     batch_shapes: tuple[tuple[int | None, ...], ...] = ()  # of the largest batch's tensors
     padding: Padding | None = None
+    samples: Samples | None = None

@@ -37,6 +37,7 @@ class Sequences:
     pad_value: float = 0.0
     fixed_length: bool = False  # whether its `Input` names one
     flattened: bool = False  # whether its weights depend on that length
+    ignore_masks: tuple[str, ...] = ()  # the classes of its layers that read padding, masked or not
 
 
 @dataclass(frozen=True)

@@ -86,6 +86,7 @@ class Settings:
     steps_per_execution: int = 1
     eager: bool | None = None
     jit_compile: bool | None = None
+    auto_jit: bool | None = None  # whether TensorFlow was told to use XLA wherever it can
     dtype_policy: str | None = None
     weight_tensors: int | None = None
     validation_freq: int | None = None
@@ -107,7 +108,8 @@ class Settings:
     @property
     def traces_all_lengths(self) -> bool:
         """Without XLA, Keras traces TensorFlow's step once. A GPU still tunes for each shape."""
-        return self.backend == "tensorflow" and self.jit_compile is False and self.loop == "fit"
+        without_xla = self.jit_compile is False and not self.auto_jit
+        return self.backend == "tensorflow" and without_xla and self.loop == "fit"
 
 
 @dataclass(frozen=True)

@@ -58,6 +58,11 @@ class CallbackTime:
     total_s: float
     hooks_s: dict[str, float] = field(default_factory=dict)
 
+    @property
+    def once_s(self) -> float:
+        """In the hooks that run once for a whole fit."""
+        return self.hooks_s.get("on_train_begin", 0.0) + self.hooks_s.get("on_train_end", 0.0)
+
     def in_hooks_s(self, prefix: str) -> float:
         return sum(seconds for hook, seconds in self.hooks_s.items() if hook.startswith(prefix))
 

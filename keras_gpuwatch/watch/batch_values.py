@@ -1,4 +1,4 @@
-"""Gets a few of a fit's batches to the padding reader. It fetches none, and draws no numbers."""
+"""Gets some of a fit's batches to those who read their values. It fetches none itself."""
 
 from typing import Any
 
@@ -22,6 +22,14 @@ class BatchValues:
     def note_data(self, data: Any) -> None:
         self._arrays = data if self._recorder.loader.in_memory else None
 
+    def begin_epoch(self) -> None:
+        """Arrays, and a pipeline that only passes them on, give the same samples each time."""
+        loader, recorder = self._recorder.loader, self._recorder
+        is_plain = loader.kind == "arrays" or loader.only_passes_on
+        if recorder.header.kind == "fit" and not is_plain:
+            is_wanted = recorder.fingerprints.begin_epoch()
+            self._adapter.on_batch = self._take_prints if is_wanted else None
+
     def note_model(self, model: Any) -> None:
         if taken := sequences(model):
             self._reader = PaddingReader(taken)
@@ -43,9 +51,16 @@ class BatchValues:
             self._overrides.wrap(self._adapter, "see", self._see)  # so other steps pay nothing
 
     def close(self) -> None:
-        self._reader = self._arrays = None
+        self._reader = self._arrays = self._adapter.on_batch = None
         with ignoring(LookupError):  # the training thread came first
             self._overrides.remove()
+
+    def _take_prints(self, batch: Any) -> None:
+        wants_more = False
+        with ignoring(Exception):  # NumPy has no type for some tensors
+            wants_more = self._recorder.fingerprints.add(batch)
+        if not wants_more:
+            self._adapter.on_batch = None
 
     def _see(self, see: Any, batch: Any) -> None:
         see(batch)

@@ -80,6 +80,7 @@ def _of_call(call: KerasCall, adapter: Adapter, callbacks: list[Any]) -> dict[st
         "steps_per_execution": adapter.spe,
         "eager": adapter.is_eager(),
         "jit_compile": is_jit_compiled(adapter.model()),
+        "auto_jit": adapter.has_auto_jit(),
         "epochs": whole("epochs"),
         "steps_per_epoch": whole("steps_per_epoch") or whole("steps"),
         "validation_freq": whole("validation_freq"),

@@ -13,6 +13,7 @@ from typing import Any
 from keras_gpuwatch.diagnosis.diagnose import diagnose
 from keras_gpuwatch.diagnosis.input_stats import competition
 from keras_gpuwatch.measure.batches import BatchSizes
+from keras_gpuwatch.measure.fingerprints import Fingerprints
 from keras_gpuwatch.measure.ledger import Ledger
 from keras_gpuwatch.measure.points import Points
 from keras_gpuwatch.measure.step import InputStop, Step
@@ -68,6 +69,7 @@ class Recorder:
         self.padding: Padding | None = None
         self._stopwatch, self._write = stopwatch, write
         self.lines = LineSampler(stopwatch, call)
+        self.fingerprints = Fingerprints(lambda: stopwatch.clock() - stopwatch.started)
         self._ledger = Ledger(stopwatch, per_shape)
         self._points = Points(update_freq, self._write_point) if update_freq else None
         self._batches, self.triggers = BatchSizes(), Triggers()
@@ -172,6 +174,7 @@ class Recorder:
             else:
                 ends_steady = self._take(step)
         self._take_readings()
+        self.fingerprints.waited_s = self._ledger.waited_s
         if ends_steady and not self._may_be_in_break() and self._load.checkpoint():
             self._look_for_competition()
         if last and self._points:
@@ -231,6 +234,7 @@ class Recorder:
                     batch_dtype=batches.dtype,
                     batch_shapes=batches.largest_shapes,
                     padding=self.padding,
+                    samples=self.fingerprints.samples(self._epoch_is_a_pass()),
                 ),
                 devices=replace(devices, host_ops=self._host_ops),
                 memory=replace(self.memory, batch_mib=batches.largest_mib),
@@ -239,6 +243,12 @@ class Recorder:
                 **more,
             )
         )
+
+    def _epoch_is_a_pass(self) -> bool:
+        """A hand-written loop may leave an epoch at any point."""
+        settings = self.header.environment.settings
+        limit, length = settings.steps_per_epoch, self.loader.batches
+        return settings.loop == "fit" and (limit is None or limit == length)
 
     def _progress(self) -> Progress | None:
         planned, stopwatch = self.header.progress, self._stopwatch

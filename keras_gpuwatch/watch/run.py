@@ -13,6 +13,7 @@ from keras_gpuwatch.backends.keras.loaders import describe_loader
 from keras_gpuwatch.backends.keras.sizes import state_memory
 from keras_gpuwatch.backends.registry import adapter_for
 from keras_gpuwatch.console import Console, notebook
+from keras_gpuwatch.diagnosis.lasting import LastingFindings
 from keras_gpuwatch.measure.completion import Completions
 from keras_gpuwatch.measure.stopwatch import Stopwatch
 from keras_gpuwatch.measure.ticks import ticks
@@ -140,6 +141,7 @@ class Run:
         if worker.rank:  # once a step has finished, the chief has made the shared folder
             self._open_at = max(self._open_at, 1)
         self._panel: Panel | None = None
+        self._lasting = LastingFindings()
         self._complete = False
         self._ended: float | None = None
         self._is_ending = False
@@ -176,6 +178,8 @@ class Run:
         self.recorder.step_offset = offset
 
     def before_epoch(self) -> None:
+        if not self.stopwatch.validating:
+            self._values.begin_epoch()
         if self._panel is not None:
             with self.stopwatch.watcher_time(), self.console.guard(_PANEL):
                 self._panel.restore()
@@ -288,7 +292,7 @@ class Run:
                 self._warn_if_wait_is_unseen()
                 if self._writer.wants_report:
                     with self.console.guard("Logging"):
-                        self._pass_on(self.report())
+                        self._pass_on(self._lasting.steadied(self.report()))
                 if self._sample_lines():
                     break
         self._is_ending = True

@@ -1,10 +1,11 @@
-"""Real fits: the lines that are named, the place of a hang, and the forecast."""
+"""Real fits: the lines that are named, the place of a hang, the forecast, and fingerprints."""
 
 import queue
 import sys
 import threading
 import time
 
+import numpy as np
 import pytest
 
 from keras_gpuwatch import GPUWatch, Report
@@ -13,7 +14,9 @@ from keras_gpuwatch.measure.stopwatch import OpenHook, Stopwatch
 from keras_gpuwatch.record.timing import CallbackTime, TimeDetail
 from keras_gpuwatch.watch import line_sampler
 from tests.support.fits import watched
-from tests.support.stack import Batches, keras, run_script, small_model
+from tests.support.stack import BACKEND, Batches, keras, run_script, small_model
+
+pytestmark = pytest.mark.fit
 
 
 class Counting(Batches):
@@ -120,3 +123,29 @@ def test_a_line_that_only_let_go_of_the_gil_is_not_blamed(late_s, text, monkeypa
     timed = TimeDetail(callbacks=(CallbackTime("Mine", 1.0, {"on_epoch_end": 1.0}),))
     (line,) = sampler.slow_lines(Report("id", "now", time_detail=timed))
     assert (line.text, line.whole_function) == (text, text.startswith("def"))
+
+
+@pytest.mark.parametrize("augments", [False, True])
+def test_fingerprints_tell_a_loader_that_draws_from_one_that_does_not(augments):
+    class Noisy(Batches):
+        def __getitem__(self, index):
+            x, y = super().__getitem__(index)
+            return x + np.float32(augments * np.random.rand()), y
+
+    samples = watched(Noisy(6, 0.02), epochs=3).inputs.samples
+    assert (samples.batches, samples.distinct) == (6, samples.read)
+    assert samples.each_epoch == ("fresh" if augments else "same")
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="uses tf.data")
+def test_a_pipelines_branches_and_the_ops_of_its_inner_functions():
+    import tensorflow as tf
+
+    from keras_gpuwatch.backends.tensorflow.pipeline import describe_pipeline
+
+    noisy = tf.function(lambda n: tf.cond(n > 0, lambda: tf.random.uniform(()), lambda: 0.0))
+    plain = tf.function(lambda n: tf.cond(n > 0, lambda: 1.0, lambda: 0.0))
+    branches = tf.data.Dataset.range(4).map(noisy), tf.data.Dataset.range(4).repeat().map(plain)
+    stages = describe_pipeline(tf.data.Dataset.zip(branches).batch(2)).stages
+    assert [stage.feeds for stage in stages] == [1, 5, 3, 4, 5, 6, None]
+    assert [stage.position for stage in stages if stage.is_random] == [1]

@@ -143,7 +143,7 @@ def test_a_random_stall_does_not_hide_why_validation_is_slow():
     report = fit(time={"validation": 25.0}, detail={"validation": stalled})
     report = changed(report, inputs=replace(report.inputs, validation_loader=PYTHON))
     (finding,) = report.findings
-    assert "random stalls, 40% of the fit. Of its own time, 91% is waiting" in finding.summary
+    assert "takes 31% of the fit. Of its own time, 91% is waiting" in finding.summary
     assert finding.speedup == pytest.approx(35 / 11)
     assert "workers=" in finding.fix
 
@@ -154,7 +154,7 @@ def test_light_validation_is_not_cut_down_for_its_stalls():
         return fit(time={"validation": 10.0}, detail={"validation": stalled})
 
     (finding,) = stalling(10).findings
-    assert (finding.id, finding.severity) == ("iterator_stall", "info")
+    assert (finding.id, finding.severity) == ("iterator_stall", "warning")
     assert "no option to set" in finding.fix
     assert ids(stalling(1)) == []
 
@@ -314,11 +314,15 @@ def test_a_wait_that_grows_needs_workers_only_if_it_was_long_from_the_start():
 
 def test_stalls_are_named_once_they_repeat_and_cost_something():
     def stalling(stalls, seconds):
-        detail = {"iterator_stalls": stalls, "iterator_stalls_s": seconds}
+        detail = {
+            "iterator_stalls": stalls,
+            "iterator_stalls_s": seconds,
+            "between_epochs_s": seconds,
+        }
         return fit(time={"other": seconds}, detail=detail)
 
     (finding,) = stalling(3, 10.0).findings
-    assert (finding.id, finding.severity, finding.speedup) == ("iterator_stall", "info", None)
+    assert (finding.id, finding.severity, finding.speedup) == ("iterator_stall", "warning", None)
     assert "3 of 10 epochs" in finding.summary
     assert "50% of the fit" in finding.summary
     assert ids(stalling(2, 10.0)) == ids(stalling(3, 0.3)) == []

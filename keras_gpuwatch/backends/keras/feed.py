@@ -119,6 +119,7 @@ class Feed:
         """Times the loader beneath Keras's copy to the device."""
         clock, fetch, began = self._clock, self._listener.fetch, self._clock()
         adapter, batches = self._adapter, iter(source)
+        adapter.sees_loader = True
         while True:
             try:
                 batch = [fetch(batches)]
@@ -126,6 +127,8 @@ class Feed:
                 adapter.loading_s = None  # this fetch also stops the loader
                 return
             adapter.loading_s = (adapter.loading_s or 0.0) + clock() - began
+            if adapter.on_batch is not None:
+                adapter.on_batch(batch[0])
             yield batch.pop()  # so that this frame does not hold it
             began = clock()
 

@@ -162,7 +162,16 @@ def sequences(model: Any) -> Sequences | None:
         pad_value=float(masking[0].mask_value) if masking else 0.0,
         fixed_length=any(shape[1] is not None for shape in shapes if shape[1:]),
         flattened=flattened,
+        ignore_masks=tuple(
+            dict.fromkeys(type(layer).__name__ for layer in every if _drops_mask(layer))
+        ),
     )
+
+
+def _drops_mask(layer: Any) -> bool:
+    """Whether it mixes time steps, and says that it takes no mask."""
+    mixes = is_keras(layer, *_ALONG_SEQUENCE, "Flatten", "SeparableConv1D", "MaxPooling1D")
+    return mixes and not layer.supports_masking
 
 
 def has_loops(model: Any) -> bool:

@@ -3,6 +3,7 @@
 import json
 import operator
 import os
+import re
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -19,8 +20,9 @@ from keras_gpuwatch.backends.tensorflow.devices import has_started
 from keras_gpuwatch.backends.tensorflow.distributed import TimedIterator, TimedIteratorSpec
 from keras_gpuwatch.backends.tensorflow.graph_log import now
 from keras_gpuwatch.backends.tensorflow.profiler import TensorFlowProfiler
-from keras_gpuwatch.backends.tensorflow.relay import Relays
+from keras_gpuwatch.backends.tensorflow.relay import KeptBatch, Relays
 from keras_gpuwatch.backends.tensorflow.traced_ops import TracedOps
+from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.measure.captures import Profiler
 from keras_gpuwatch.measure.completion import Fence
 from keras_gpuwatch.measure.per_model import PerModel, weakly
@@ -44,6 +46,7 @@ _TRACING = private_module(
 )
 _ASYNCHRONOUS = "GPU"
 _RELAY = "gpuwatch_relay"  # kept on the iterator, so that it is freed with that
+_KEEPING_RELAY = "gpuwatch_keeping_relay"
 _relays: PerModel[Relays] = PerModel()
 
 
@@ -65,6 +68,8 @@ class TensorFlowAdapter(Adapter):
         self._entered: float | None = None  # when a traced call that has yet to be read began
         self._overrides = Overrides()
         self._get_value: Any = None
+        self._kept: KeptBatch | None = None  # where this epoch's other relay leaves its batches
+        self._unread: KeptBatch | None = None  # the same, once it has been used
         if self._relays:
             self._relays.log.reset()  # an interrupted fit may have left a fetch in it
 
@@ -83,11 +88,17 @@ class TensorFlowAdapter(Adapter):
             return args
         if is_op_determinism_enabled() != self._deterministic:
             self._meet(function, data)
+        if self._unread is not None:
+            self._offer_kept_batch()
         self._entered = self.clock()
+        if self._kept is not None and self.on_batch is not None:
+            self._unread = self._kept
+            return (vars(data)[_KEEPING_RELAY],)
         return (self._in_graph(data),)
 
     def release(self) -> None:
         self._overrides.remove()
+        self._kept = None
         self._iterator = self._function = lambda: None
         self._in_graph, self._eager_method, self._get_value = None, "", None
 
@@ -136,6 +147,12 @@ class TensorFlowAdapter(Adapter):
         return bool(
             getattr(self.model(), "run_eagerly", False) or tf.config.functions_run_eagerly()
         )
+
+    def has_auto_jit(self) -> bool | None:
+        by_flag = re.search(
+            r"--tf_xla_auto_jit=([12]|fusible|single)", os.environ.get("TF_XLA_FLAGS", "")
+        )
+        return True if by_flag or tf.config.optimizer.get_jit() else None
 
     def eager_check(self) -> Callable[[], bool | None]:
         """Each eager tensor takes the next id, and an eager step makes many for each weight."""
@@ -188,9 +205,26 @@ class TensorFlowAdapter(Adapter):
         elif (relay := relays.around(iterator, self._deterministic, self.spe > 1)) is not None:
             vars(iterator)[_RELAY] = relay
             self._in_graph = operator.attrgetter(_RELAY)
+            if self.on_batch is not None and self.spe == 1 and not self.is_validating():
+                self._keep_batches(relays, iterator)
+
+    def _keep_batches(self, relays: Relays, iterator: Any) -> None:
+        """A batch never leaves the graph, so it takes a second relay to show it to `on_batch`."""
+        with ignoring(Exception):  # which costs only the fingerprints
+            if kept := relays.kept_batch(iterator.element_spec):
+                relay = relays.around(iterator, self._deterministic, False, kept)
+                vars(iterator)[_KEEPING_RELAY], self._kept = relay, kept
+
+    def _offer_kept_batch(self) -> None:
+        kept, self._unread = self._unread, None
+        tensors = kept.take() if kept else None
+        if tensors is not None and self.on_batch is not None:
+            self.on_batch(tensors)
 
     def fetched(self, calls: int, fetch_s: float, returned: float) -> tuple[Fetches, Fetches]:
         """Reading the graph's log costs more than all else, so a run of calls shares a reading."""
+        if self._unread is not None:
+            self._offer_kept_batch()
         entered, self._entered = self._entered, None
         if entered is None or self._relays is None:
             return super().fetched(calls, fetch_s, returned)

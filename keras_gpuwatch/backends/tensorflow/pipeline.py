@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import tensorflow as tf
@@ -17,6 +18,14 @@ _ORIGIN = "gpuwatch_origin"
 _WRAPPERS = ("Options", "Named", "V1Adapter", "Variant", "Restructured", "NormalizedDataset")
 _AROUND_METHODS = ("new_func", "noting_site")  # TensorFlow's deprecations, and `sites.py`
 _ASYNC_KINDS = ("Prefetch", "MapAndBatch")
+_CALLS = {
+    "PartitionedCall",
+    "StatefulPartitionedCall",
+    "If",
+    "StatelessIf",
+    "While",
+    "StatelessWhile",
+}
 _SIZES = {
     "Shuffle": "_buffer_size",
     "Prefetch": "_buffer_size",
@@ -28,7 +37,9 @@ _SIZES = {
 
 
 def describe_pipeline(dataset: Any, continues: bool = False) -> Loader:
-    stages = [describe_stage(node, n) for n, node in enumerate(stage_nodes(dataset))]
+    found = stage_nodes(dataset)
+    feeds = _consumers(found)
+    stages = [replace(describe_stage(node, n), feeds=feeds.get(n)) for n, node in enumerate(found)]
     options = dataset.options()
     untuned = options.autotune.enabled is False
     return Loader(
@@ -44,6 +55,27 @@ def stage_nodes(dataset: Any) -> list[Any]:
     """The datasets that `Loader.stages` describes, in that order."""
     last = list(itertools.islice(nodes(dataset), _MAX_STAGES))
     return [node for node in reversed(last) if kind_of(node) not in _WRAPPERS]
+
+
+def _consumers(found: list[Any]) -> dict[int, int]:
+    """By position, the stage that takes each one's output. The list lays branches end to end."""
+    consumers: dict[int, int] = {}
+    open_ends: list[int] = []
+    for position, node in enumerate(found):
+        for _ in inputs_of(node):
+            if open_ends:
+                consumers[open_ends.pop()] = position
+        open_ends.append(position)
+    return consumers
+
+
+def _op_types(graph: Any) -> tuple[str, ...]:
+    """With those of the functions that it calls, in place of the calls."""
+    types = {op.type for op in graph.get_operations()}
+    if not types.isdisjoint(_CALLS):
+        functions = graph.as_graph_def().library.function
+        types |= {node.op for function in functions for node in function.node_def}
+    return tuple(sorted(types - _CALLS))
 
 
 def kind_of(node: Any) -> str:
@@ -80,7 +112,7 @@ def describe_stage(node: Any, position: int | None = None) -> Stage:
         kind=kind,
         name=private(node, "_name") or None,
         function=None if helper or kind == "Generator" else function,
-        ops=tuple(sorted({op.type for op in ops})),
+        ops=_op_types(graph) if graph else (),
         parallel_calls=_integer(private(node, "_num_parallel_calls")),
         size=_integer(private(node, _SIZES[kind])) if kind in _SIZES else None,
         count=_count(node),
@@ -89,6 +121,7 @@ def describe_stage(node: Any, position: int | None = None) -> Stage:
         element_mib=None if None in sizes else sum(filter(None, sizes)),
         drops_remainder=bool(_integer(private(node, "_drop_remainder"))),
         position=position,
+        reshuffles=private(node, "_reshuffle_each_iteration"),
     )
 
 

@@ -28,7 +28,7 @@ def cache(stats: InputStats) -> Advice:
     if parts[1:]:
         text += " That line serves the validation data too."
     text += f" {room(stats.report, mib)}"
-    if any(stage.calls_python for stage in stats.stages_up_to(place.stage)):
+    if stats.comes_out(place.stage) is None:
         text += " If its Python draws random numbers, as augmentation does, a cache freezes them."
     settings = {"remedy": "cache", "cache_mib": mib}
     if place.follows_repeat:

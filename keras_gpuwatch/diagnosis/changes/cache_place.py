@@ -43,7 +43,7 @@ def place_for_cache(stats: InputStats) -> Place:
     batches = batches_per_pass(stats, repeat)
     if any(other.kind == "Cache" for other in stats.stages_after(costly)):
         raise Refused("the pipeline has a cache there already")
-    if any(other.is_random for other in stats.stages_up_to(cut or stage)):
+    if stats.comes_out(cut or stage) == "fresh":
         raise Refused("a cache would freeze the random numbers that are drawn before it")
     if is_shuffled and (cut or any(other.kind in ("Take", "Skip") for other in before)):
         raise Refused("each epoch takes another part of the shuffled data, and a cache keeps one")
@@ -69,6 +69,8 @@ def change_for(stats: InputStats, place: Place) -> Cache:
     stage = place.stage
     before, change = stats.stages_up_to(stage), Cache(stats.data, stats.position(stage))
     shuffled = next((i for i, other in enumerate(before) if other.kind == "Shuffle"), None)
+    if shuffled is None and _order_is_drawn(stats):
+        shuffled = 0
     if shuffled is None:
         return change
     look = stats.report.look
@@ -85,6 +87,13 @@ def change_for(stats: InputStats, place: Place) -> Cache:
             "each epoch drops other samples with its last batch, and a cache keeps one set"
         )
     return replace(change, shuffle=count * batch.size, batch=batch.size)
+
+
+def _order_is_drawn(stats: InputStats) -> bool:
+    """Whether the samples were seen in another order in each epoch, with no `shuffle` stage."""
+    samples = stats.report.inputs.samples if stats.data == "training" else None
+    has_shuffle = any(stage.kind == "Shuffle" for stage in stats.loader.stages)
+    return samples is not None and samples.in_same_order is False and not has_shuffle
 
 
 def movable_shuffle(stats: InputStats, place: Place) -> int | None:
@@ -141,7 +150,7 @@ def _last_fixed_stage(stats: InputStats) -> Stage:
     """
     require_pipeline(stats)
     stage = costly_stage(stats)
-    if stage is not None and not stage.is_random:
+    if stage is not None and (not stage.is_random or stats.comes_out(stage) == "same"):
         return stage
     fixed = [
         other

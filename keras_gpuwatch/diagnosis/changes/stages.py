@@ -169,24 +169,27 @@ def move_stage(stats: InputStats) -> Advice:
 
 def do_beforehand(stats: InputStats, stage: Stage) -> Advice:
     """What is left where no stage can be changed or added."""
-    before = stats.stages_up_to(stage)
-    if stage.is_random and not stage.decodes and not stage.calls_python:
-        text = (
-            "That stage draws anew in every epoch, so it cannot be cached. Do less in it: each "
-            "random rotation, zoom or shift resamples the whole image, and one combined transform "
-            "does that once. With a GPU to spare, make it the model's first layers."
-        )
+    before, comes_out = stats.stages_up_to(stage), stats.comes_out(stage)
+    if comes_out == "fresh" and not stage.decodes:
+        text = "Its samples differ from epoch to epoch, so they cannot be kept. Do less work in it."
+        if stage.calls_python:
+            text += " TensorFlow's own ops can run on all cores, where Python takes turns."
+        if any(op.startswith("ImageProjectiveTransform") for op in stage.ops):
+            text += (
+                " Each rotation, zoom or shift there resamples the whole image, and one combined "
+                "transform does that once."
+            )
         return Advice(text, None, {"remedy": "cheaper"})
     text = (
         "Do its work once, before training. Call `.save(path)` on the dataset after that stage, "
         "and train from `tf.data.Dataset.load(path)`. Save again when the data or the code changes."
     )
-    if stage.is_random and stage.decodes:
+    if comes_out == "fresh":
         text = (
             "That stage both decodes and draws random numbers. Split it in two, and put `.cache()` "
             "after the part that decodes, if that fits in memory."
         )
-    elif any(one.is_random or one.calls_python for one in before):
+    elif comes_out is None:
         text += " Whatever is random must come after the loading, or it is frozen."
     if any(one.kind == "Shuffle" for one in before):
         text += " Then `shuffle` again after that, or every epoch has the same order."

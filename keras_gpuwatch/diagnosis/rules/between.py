@@ -17,17 +17,14 @@ from keras_gpuwatch.diagnosis.input_stats import (
     validation_stats,
 )
 from keras_gpuwatch.diagnosis.rules.loaders import describe
+from keras_gpuwatch.diagnosis.rules.pipeline import unless_unseen
 from keras_gpuwatch.diagnosis.rules.repeats import files_again
+from keras_gpuwatch.diagnosis.time_parts import part_s
+from keras_gpuwatch.diagnosis.where import costliest_lines, lines_of, trial_tells
 from keras_gpuwatch.record.inputs import Loader
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.timing import CallbackTime, Validation
 
-_CALLBACK_FIXES = {
-    "ProgbarLogger": "Pass `verbose=2`, for one line per epoch.",
-    "ModelCheckpoint": "Save less often, with a larger `save_freq`: a crash then loses more steps.",
-    "BackupAndRestore": "Back up less often, with `save_freq`: a crash then loses more steps.",
-    "TensorBoard": "Log less: `update_freq='epoch'`, `histogram_freq=0`, `write_graph=False`.",
-}
 _ON_BATCH = {
     "fit": "Call `model.train_on_batch(x, y)`, which runs no callbacks and trains one batch. One "
     "call on the whole batch gains far more, but takes one optimizer step in place of many.",
@@ -46,11 +43,8 @@ def slow_callbacks(report: Report) -> Iterator[Cause]:
         hook = max(callback.hooks_s, key=callback.hooks_s.__getitem__)
         share = of_whole(report, callback.total_s)
         summary = f"The callback `{callback.name}` takes {share}, in `{hook}`."
-        fix = _CALLBACK_FIXES.get(
-            callback.name,
-            "If it only reports, do its work less often. If it steers training, as by stopping it "
-            "or setting the learning rate, keep when it runs and make it cheaper.",
-        )
+        summary += costliest_lines(lines_of(report, "callback", callback.name), callback.total_s)
+        fix = _for_callback(report, callback.name, hook)
         if overlap_s > callback.total_s:
             hook = "on_train_batch_end"
             summary = (
@@ -68,7 +62,34 @@ def slow_callbacks(report: Report) -> Iterator[Cause]:
             lost_s,
             part=Part.STEP if "_batch" in hook and "on_test" not in hook else Part.OTHER,
             evidence={"callback": callback.name, "hook": hook, "seconds": callback.total_s},
+            lies_in="input_wait" if overlap_s > callback.total_s else "callbacks",
+            owned_s=max(overlap_s, callback.total_s),
+            once_s=callback.once_s,
         )
+
+
+def _for_callback(report: Report, name: str, hook: str) -> str:
+    """Keras's own callbacks have options for some hooks. Which are set was not seen."""
+    in_each_step = "_batch" in hook
+    if hook in ("on_train_begin", "on_train_end"):
+        return "That is paid once for each fit, however long the fit is. Do less in that hook."
+    if name == "ProgbarLogger" and in_each_step:
+        return "Pass `verbose=2`, for one line per epoch."
+    if name in ("ModelCheckpoint", "BackupAndRestore"):
+        return "Save less often, with a larger `save_freq`: a crash then loses more steps."
+    if name == "TensorBoard" and not in_each_step:
+        return (
+            "If you set its `histogram_freq`, `embeddings_freq` or `write_images`, log those less."
+        )
+    if name == "TensorBoard":
+        return (
+            'Unless its `update_freq` is "epoch", make it that. '
+            f"{trial_tells(report, 'the fit without this callback')}"
+        )
+    return (
+        "If it only reports, do its work less often. If it steers training, as by stopping it "
+        "or setting the learning rate, keep when it runs and make it cheaper."
+    )
 
 
 def _lost_overlap_s(report: Report, callback: CallbackTime) -> float:
@@ -87,17 +108,17 @@ def validation_heavy(report: Report) -> Iterator[Cause]:
     validation, whole_s = report.time_detail.validation, working_s(report)
     if validation is None:
         return
-    all_s, stalls_s = report.time_s.validation or 0.0, validation.stalls_s or 0.0
+    all_s, stalls_s = part_s(report, "validation"), validation.stalls_s or 0.0
     spent_s = validating_s(report)
     stats, starting_s = validation_stats(report), validation.starting_s or 0.0
     wait_s = stats.wait_s if stats else 0.0
     work_s = spent_s - starting_s - wait_s
     waits = wait_s >= max(starting_s, work_s, thresholds.WARNING_SHARE * whole_s)
-    if spent_s < thresholds.VALIDATION_HEAVY * whole_s and not waits:
+    # The start of a first run may be its tracing, or the filling of a cache.
+    recurring_s = spent_s if validation.runs > 1 else spent_s - starting_s
+    if recurring_s < thresholds.VALIDATION_HEAVY * whole_s and not waits:
         return
     summary, evidence = f"Validation takes {of_whole(report, all_s)}.", {"seconds": all_s}
-    if is_worth(report, stalls_s):
-        summary += f" That includes TensorFlow's random stalls, {of_whole(report, stalls_s)}."
     if validation.input_wait_s is not None and spent_s:
         parts = {"starting it": starting_s, "waiting for its input": wait_s, "compute": work_s}
         shares = (
@@ -109,10 +130,19 @@ def validation_heavy(report: Report) -> Iterator[Cause]:
     advice, lost_s = _less_validation(report, validation, spent_s), spent_s + hooks_s
     if stats is not None and waits and (faster := _faster_validation(stats)):
         summary, advice, lost_s = f"{summary} {faster[0]}", faster[1], wait_s + starting_s
-    elif starting_s > max(wait_s, work_s):
+        summary += costliest_lines(lines_of(report, "validation_input"), wait_s)
+    elif starting_s > max(wait_s, work_s) and validation.runs > 1:
         advice = _quicker_start(report, validation, spent_s)
     # A shorter pass may stall less.
-    yield Cause("validation_heavy", summary, advice, lost_s + stalls_s, evidence=evidence)
+    yield Cause(
+        "validation_heavy",
+        summary,
+        advice,
+        lost_s + stalls_s,
+        evidence=evidence,
+        lies_in="validation",
+        owned_s=all_s,
+    )
 
 
 def _quicker_start(report: Report, validation: Validation, spent_s: float) -> Advice:
@@ -145,7 +175,8 @@ def _faster_validation(stats: InputStats) -> tuple[str, Advice] | None:
         return describe(stats), Advice("The fix for `repeated_data` serves validation too.")
     advice = unless_refused(validation_input, stats.report)
     if stage := costly_stage(stats):
-        return f"Its costly stage is {stage_name(stage)}.", advice or do_beforehand(stats, stage)
+        advice = unless_unseen(stats, stage, advice or do_beforehand(stats, stage))
+        return f"Its costly stage is {stage_name(stage)}.", advice
     return (describe(stats), advice) if advice else None
 
 
@@ -186,7 +217,7 @@ def epoch_gaps_s(report: Report) -> float:
     epochs = min(detail.epochs, settings.epochs or detail.epochs)  # `try` runs more than planned
     if epochs < thresholds.MANY_EPOCHS or settings.loop != "fit":
         return 0.0
-    return (detail.between_epochs_s or 0.0) - (detail.iterator_stalls_s or 0.0)
+    return part_s(report, "between_epochs")
 
 
 def short_epochs(report: Report) -> Iterator[Cause]:
@@ -194,8 +225,9 @@ def short_epochs(report: Report) -> Iterator[Cause]:
     if lost_s < thresholds.SHORT_EPOCHS_SHARE * working_s(report):
         return
     epochs = report.environment.settings.epochs or report.time_detail.epochs
-    passes = max(n for n in range(1, 51) if epochs % n == 0)
-    passes = passes if passes > 1 else 10
+    # Enough epochs must be left for a curve of the losses, and for callbacks to act on.
+    most = min(thresholds.MOST_PASSES, max(epochs // thresholds.MANY_EPOCHS, 2))
+    passes = max((n for n in range(2, most + 1) if epochs % n == 0), default=most)
     hooks_s = sum(callback.in_hooks_s("on_epoch") for callback in report.time_detail.callbacks)
     # These become rarer too. An epoch's first batch is slow to come even from arrays.
     rarer_s = hooks_s + (report.time_s.validation or 0.0)
@@ -217,6 +249,8 @@ def short_epochs(report: Report) -> Iterator[Cause]:
         ),
         lost_s + rarer_s,
         evidence={"steps_per_epoch": steps, "seconds": lost_s},
+        lies_in="between_epochs",
+        owned_s=lost_s,
     )
 
 

@@ -24,7 +24,7 @@ def rebuilt_model(report: Report) -> Iterator[Cause]:
     compile_s = report.time_s.compile or 0.0
     if report.call_site and compile_s >= thresholds.MENTION_SHARE * report.time_s.total:
         for cause in compiling_again(report.call_site, of_whole(report, compile_s)):
-            yield replace(cause, seconds=compile_s)
+            yield replace(cause, seconds=compile_s, lies_in="compile")
 
 
 def keras_in_callback(report: Report) -> Iterator[Cause]:
@@ -37,7 +37,7 @@ def keras_in_callback(report: Report) -> Iterator[Cause]:
             # Where the calls are most of a slow callback, the two are one loss.
             seconds = callback_s if 2 * lost_s >= callback_s else lost_s
             for cause in calling_in_callback(calls, of_whole(report, lost_s)):
-                yield replace(cause, seconds=seconds)
+                yield replace(cause, seconds=seconds, lies_in="callbacks")
 
 
 def compiling_again(calls: CallTotals, share: str) -> Iterator[Cause]:

@@ -8,6 +8,7 @@ from keras_gpuwatch.diagnosis.changes import model
 from keras_gpuwatch.diagnosis.changes.advice import unless_refused
 from keras_gpuwatch.diagnosis.facts import (
     batch_shape,
+    compute_s,
     gpu_busy_pct,
     gpu_idle_s,
     is_on_cpu,
@@ -18,6 +19,7 @@ from keras_gpuwatch.diagnosis.facts import (
     working_s,
 )
 from keras_gpuwatch.diagnosis.rules.inputs import fewer_bytes
+from keras_gpuwatch.diagnosis.where import trial_tells
 from keras_gpuwatch.record.model import NO_LAYER, scaled_to
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.timing import Validation
@@ -29,15 +31,15 @@ def dispatch_s(report: Report) -> float:
     if not compute_ms or report.time_detail.steady_steps < thresholds.LEAST_STEADY_STEPS:
         return 0.0
     estimate_s = max(_estimate_ms(report), _seen_ms(report)) * report.steps / 1000
-    compute_s, idle_s = report.time_s.compute or 0.0, gpu_idle_s(report)
+    all_s, idle_s = report.time_s.compute or 0.0, gpu_idle_s(report)
     if idle_s is None or (settings.eager and _is_idle_otherwise(report)):
         dominates = settings.eager or _is_mostly_starting(report, 1000 * estimate_s / report.steps)
-        return min(estimate_s, 0.9 * compute_s) if dominates else 0.0
+        return min(estimate_s, 0.9 * all_s) if dominates else 0.0
     if settings.eager:
         return idle_s
     is_low = (gpu_busy_pct(report) or 0.0) < thresholds.BUSY_PCT
     explains = idle_s <= thresholds.DISPATCH_EXPLAINS * estimate_s
-    is_much = idle_s >= (1 - thresholds.BUSY_PCT / 100) * compute_s
+    is_much = idle_s >= (1 - thresholds.BUSY_PCT / 100) * all_s
     return idle_s if is_low and is_much and explains and not _is_idle_otherwise(report) else 0.0
 
 
@@ -110,6 +112,7 @@ def eager_step(report: Report) -> Iterator[Cause]:
         Cost.ESTIMATE,
         Part.STEP,
         {"compute_ms": report.step_ms.compute},
+        owned_s=compute_s(report),
     )
 
 
@@ -134,16 +137,25 @@ def small_steps(report: Report) -> Iterator[Cause]:
         )
     compute_ms, busy_pct = report.step_ms.compute or 0.0, gpu_busy_pct(report)
     summary = (
-        f"A step computes for only {compute_ms:.2g} ms, most of which is the cost of starting it. "
-        "At this size a GPU is no faster than a CPU."
+        f"A step computes for only {compute_ms:.2g} ms, which is little more than Keras usually "
+        "needs to start one."
     )
     if busy_pct is not None:
         summary = (
             f"A step computes for only {compute_ms:.2g} ms, and the GPU is busy {busy_pct:.0f}% of "
-            "the time. In the rest, the host is starting its next piece of work."
+            "the time. That fits the cost of starting each step."
         )
     evidence = {"compute_ms": compute_ms, "batch_size": settings.batch_size}
-    yield Cause("small_steps", summary, change, lost_s, Cost.ESTIMATE, Part.STEP, evidence)
+    yield Cause(
+        "small_steps",
+        summary,
+        change,
+        lost_s,
+        Cost.ESTIMATE,
+        Part.STEP,
+        evidence,
+        owned_s=compute_s(report),
+    )
 
 
 def large_batches(report: Report) -> Iterator[Cause]:
@@ -193,22 +205,38 @@ def recompiling(report: Report) -> Iterator[Cause]:
     if costliest.for_new_shapes is not None and 2 * costliest.for_new_shapes < costliest.count:
         summary += ", for inputs of shapes that it knew."
         fix = (
-            "Pass values that change, such as a learning rate, as tensors or variables and not as "
-            "Python numbers, and call `compile`, `tf.function` or `jax.jit` once, outside the loop."
+            "What made it compile was not seen. Python numbers that change do that, and so does a "
+            "call of `compile`, `tf.function` or `jax.jit` inside the loop. Pass such numbers as "
+            "tensors or variables, and make those calls once."
         )
     elif report.environment.settings.traces_all_lengths and is_on_cpu(report):
         return  # those steps were slow for their size, or by chance
     else:
         summary += ", for new input shapes." + (f" What varies is {varying[0]}." if varying else "")
         fix = (
-            "Pad that axis to one size, or to a few, and mask the padding (`mask_zero=True` or "
-            "`keras.layers.Masking`), or the model learns from it."
+            "Pad that axis to one size, or to a few, and mask the padding if the layers take a "
+            "mask. Those that take none read it too, which changes what they learn."
         )
         if varying and varying[0].startswith("axis 0 "):
             fix = "Give every batch the same number of samples, by carrying the rest to the next."
     if validation.recompiles:
         summary += f" Of those, {validation.recompiles.count} were in validation."
         fix += " Do so for the validation data" + (" too." if len(found) > 1 else ".")
-    part = Part.OTHER if costliest is validation.recompiles else Part.STEP
+    advice = Advice(fix)
+    if report.environment.settings.auto_jit:
+        advice = Advice(
+            f"{fix} Or turn XLA off, in `TF_XLA_FLAGS` or `tf.config.optimizer.set_jit`."
+        )
+    elif varying and unless_refused(model.no_jit_compile, report):
+        advice = Advice(f"{fix} {trial_tells(report, '`jit_compile=False`')}", "no_jit_compile")
+    in_validation = costliest is validation.recompiles
     evidence = {"recompiles": count, "varying": list(varying)}
-    yield Cause("recompiling", summary, Advice(fix), lost_s, part=part, evidence=evidence)
+    yield Cause(
+        "recompiling",
+        summary,
+        advice,
+        lost_s,
+        part=Part.OTHER if in_validation else Part.STEP,
+        evidence=evidence,
+        lies_in="validation" if in_validation else "recompile",
+    )

@@ -30,6 +30,8 @@ def gpu_unused(report: Report) -> Iterator[Cause]:
         0.0 if cause.deliberate else compute_s(report) * thresholds.LOSS_CPU_FOR_GPU,
         Cost.REMARK if cause.deliberate else cost,
         evidence={"causes": [cause.id for cause in causes], "gpus": len(machine.cards)},
+        lies_in="compute",
+        owned_s=0.0 if cause.deliberate else compute_s(report),
     )
 
 
@@ -53,6 +55,8 @@ def weights_on_cpu(report: Report) -> Iterator[Cause]:
         compute_s(report) * thresholds.LOSS_CPU_FOR_GPU * on_cpu_pct / 100,
         Cost.FAULT,
         evidence={"weights_on_cpu_pct": on_cpu_pct, "layers": [one.name for one in layers[:10]]},
+        lies_in="compute",
+        owned_s=compute_s(report),
     )
 
 
@@ -94,7 +98,16 @@ def throttled(report: Report) -> Iterator[Cause]:
             evidence["max_temperature_c"] = temperature.max
         loss = share * thresholds.LOSS_THROTTLED if speed is None else min(1 - speed, share)
         lost_s = compute_s(report) * loss
-        yield Cause("throttled", f"{summary}.", Advice(fix), lost_s, cost, evidence=evidence)
+        yield Cause(
+            "throttled",
+            f"{summary}.",
+            Advice(fix),
+            lost_s,
+            cost,
+            evidence=evidence,
+            lies_in="compute",
+            owned_s=compute_s(report),
+        )
 
 
 def gpu_shared(report: Report) -> Iterator[Cause]:
@@ -105,7 +118,16 @@ def gpu_shared(report: Report) -> Iterator[Cause]:
             summary = f"Other processes kept GPU {gpu.index} at least {busy.mean:.0f}% busy."
             evidence = {"gpu": gpu.index, "others_utilization_pct": busy.mean}
             lost_s = compute_s(report) * busy.mean / 100
-            yield Cause("gpu_shared", summary, Advice(fix), lost_s, Cost.FAULT, evidence=evidence)
+            yield Cause(
+                "gpu_shared",
+                summary,
+                Advice(fix),
+                lost_s,
+                Cost.FAULT,
+                evidence=evidence,
+                lies_in="compute",
+                owned_s=compute_s(report),
+            )
         elif (
             held
             and gpu.memory_total_mib

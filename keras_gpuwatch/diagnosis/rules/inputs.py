@@ -10,8 +10,9 @@ from keras_gpuwatch.diagnosis.changes.advice import unless_refused
 from keras_gpuwatch.diagnosis.changes.model import steps_per_execution
 from keras_gpuwatch.diagnosis.changes.stages import parallel_map
 from keras_gpuwatch.diagnosis.changes.workers import FEWER_BYTES, more_workers
-from keras_gpuwatch.diagnosis.facts import at, of_whole, working_s
+from keras_gpuwatch.diagnosis.facts import at, is_worth, of_whole, working_s
 from keras_gpuwatch.diagnosis.input_stats import InputStats, input_stats
+from keras_gpuwatch.diagnosis.where import costliest_lines, lines_of, trial_tells
 from keras_gpuwatch.record.report import Report
 
 _TAKES = {
@@ -25,7 +26,10 @@ def input_bound(report: Report) -> Iterator[Cause]:
     if stats is None or stats.is_part_of_short_epochs:
         return
     # Starting workers in each epoch has a cost that a short fit may well put up with.
-    restarts_much = stats.wait_s >= thresholds.INPUT_CRITICAL_SHARE * working_s(report)
+    restarts_much = (
+        not stats.starts_once
+        and stats.wait_s >= thresholds.INPUT_CRITICAL_SHARE * working_s(report)
+    )
     if stats.share < thresholds.STARVED and not stats.competition and not restarts_much:
         return
     evidence = {"input_wait_share": stats.share, "input_wait_ms": stats.wait_ms}
@@ -38,6 +42,7 @@ def input_bound(report: Report) -> Iterator[Cause]:
             stats.wait_s,
             Cost.REMARK,
             evidence=evidence,
+            lies_in="input_wait",
         )
         return
     waited = of_whole(report, stats.wait_s)
@@ -88,7 +93,42 @@ def _first_aid(stats: InputStats) -> str:
         return f"Keras gathers each batch from the arrays, and that goes by the bytes. {bytes_hint}"
     if loader.kind == "grain":
         return "Raise `ReadOptions.num_threads`, or add `mp_prefetch` for work in Python."
-    return "Make batches faster: do whatever is not random once, before training."
+    return less_work(stats)
+
+
+def less_work(stats: InputStats) -> str:
+    """What can be said of a slow loader, by what its samples were seen to do."""
+    report, samples = stats.report, stats.report.inputs.samples
+    each_epoch = samples.each_epoch if samples else None
+    if each_epoch == "same":
+        return (
+            "The second epoch's samples were the first's, so make them once, before training, and "
+            "keep them in arrays or a file."
+        )
+    fix = "Make that code cheaper." if lines_of(report, "input") else "Do less work for each batch."
+    if each_epoch == "fresh":
+        fix += (
+            " The samples differ from epoch to epoch, so only work before their draws can be kept."
+        )
+    if report.kind == "fit" and report.environment.settings.loop == "fit":
+        fix += f" {trial_tells(report, 'what workers and kept data would gain')}"
+    return fix
+
+
+def slow_line(report: Report) -> Iterator[Cause]:
+    """The place of a wait that no other rule explains."""
+    stats, lines = input_stats(report), lines_of(report, "input")
+    if stats is None or not stats.is_starved or not is_worth(report, stats.wait_s):
+        return
+    if costliest_lines(lines, stats.wait_s):
+        yield Cause(
+            "slow_line",
+            f"The input gives a batch only every {stats.batch_ms:.3g} ms.",
+            Advice(less_work(stats)),
+            stats.lost_s - (report.time_detail.loader_hooks_s or 0.0),
+            part=Part.INPUT,
+            evidence={"place": lines[0].place},
+        )
 
 
 def cpu_saturated(report: Report) -> Iterator[Cause]:
@@ -99,10 +139,7 @@ def cpu_saturated(report: Report) -> Iterator[Cause]:
         return
     load, loading = stats.load, stats.loader_cores or 0.0
     ours = load.process_cores + (loading if stats.loader.processes else 0.0)
-    fix = (
-        "Do less work per batch: decode and resize once, before training, and leave only what is "
-        "random in the loader. Otherwise get more cores."
-    )
+    fix = f"{less_work(stats)} More cores would help too."
     if ours < stats.busy_cores / 2:
         fix = f"Other programs keep {stats.busy_cores - ours:.1f} of them busy: stop those first."
     yield Cause(
@@ -129,14 +166,11 @@ def reads_per_byte(stats: InputStats) -> float:
 
 
 def is_serial_by_lock(stats: InputStats) -> bool:
-    """Whether its threads can only take turns: h5py has one lock, and any other shows as several
-    workers that between them keep just one core busy."""
-    loader, cores = stats.loader, stats.loader_cores or 0.0
-    if loader.processes or stats.load is None:
+    """Whether it reads files while h5py, which has one lock for all threads, has a dataset open."""
+    if stats.loader.processes or stats.load is None:
         return False
-    one_core = (loader.workers or 0) > 2 and 0.7 < cores < 1.2 and not stats.is_saturated
     reads = (stats.load.file_read_mib_per_s or 0.0) >= thresholds.HEAVY_READ_MIB_PER_S
-    return (loader.uses_hdf5 and reads) or (one_core and not stats.is_gil_bound)
+    return stats.loader.uses_hdf5 and reads
 
 
 def wasted_reads(report: Report) -> Iterator[Cause]:
@@ -156,12 +190,10 @@ def wasted_reads(report: Report) -> Iterator[Cause]:
         "then the same samples always share a batch."
     )
     if not is_wasteful:
-        summary = f"{subject} makes its batches one at a time, behind a lock."
-        fix = "Load the data into memory once if it fits, or open a file or connection per worker."
+        summary = f"{subject} reads files while an HDF5 dataset is open."
+        fix = "Load the data into memory once if it fits, or open the file in each worker process."
     if locked:
-        summary += " Threads cannot help: " + (
-            "h5py has one lock for all of them." if loader.uses_hdf5 else "they take turns."
-        )
+        summary += " Threads cannot help: h5py has one lock for all of them."
     evidence = {"bytes_read_per_byte": ratio or None, "locked": locked}
     change = Advice(fix)
     yield Cause("wasted_reads", summary, change, stats.lost_s, part=Part.INPUT, evidence=evidence)
@@ -178,15 +210,13 @@ def slow_storage(report: Report) -> Iterator[Cause]:
         return
     # Reading several files at once hides the wait, where moving the data may not be possible.
     advice = more_workers(stats) or unless_refused(parallel_map, stats) or Advice("")
-    copy = "opy the data to a local SSD, or keep the files' bytes in memory once read."
+    move = "copy the data to a local SSD, or keep the files' bytes in memory once read."
+    text = f"{advice.text} If that is not enough, {move}" if advice.text else f"If so, {move}"
     yield Cause(
         "slow_storage",
         f"The loader mostly sleeps while files are read at {rate:.3g} MiB/s, which points to slow "
         "storage.",
-        replace(
-            advice,
-            text=f"{advice.text} If that is not enough, c{copy}" if advice.text else f"C{copy}",
-        ),
+        replace(advice, text=text),
         stats.lost_s,
         part=Part.INPUT,
         evidence={"read_mib_per_s": rate, "disk_read_mib_per_s": load.disk_read_mib_per_s},

@@ -48,6 +48,7 @@ def rnn_not_cudnn(report: Report) -> Iterator[Cause]:
         Cost.ESTIMATE,
         Part.STEP,
         {"layers": {note.name: list(note.arguments) for note in traits.off_cudnn}},
+        owned_s=compute_s(report),
     )
 
 
@@ -63,7 +64,8 @@ def xla_disabled(report: Report) -> Iterator[Cause]:
     elif settings.backend != "jax":
         return
     # Without XLA, JAX runs op by op.
-    loss = thresholds.LOSS_CPU_FOR_GPU if settings.backend == "jax" else thresholds.LOSS_NO_XLA
+    on_jax = settings.backend == "jax"
+    loss = thresholds.LOSS_CPU_FOR_GPU if on_jax else thresholds.LOSS_NO_XLA
     random = [note.name for note in traits.without_xla if note.kind.startswith(_AUGMENTING)]
     fixed = [note.name for note in traits.without_xla if note.name not in random]
     moves = (to_pipeline(names, names is random) for names in (random, fixed) if names)
@@ -71,11 +73,12 @@ def xla_disabled(report: Report) -> Iterator[Cause]:
         "xla_disabled",
         f"{_named(traits.without_xla)} turn{'s' if len(traits.without_xla) == 1 else ''} XLA off "
         "for the whole model.",
-        Advice(" ".join(moves)),
+        Advice(" ".join(moves) + ("" if on_jax else " Time both ways: XLA can also be slower.")),
         compute_s(report) * loss,
-        Cost.ESTIMATE,
+        Cost.ESTIMATE if on_jax else Cost.REMARK,
         Part.STEP,
         {"layers": [note.name for note in traits.without_xla]},
+        owned_s=compute_s(report),
     )
 
 
@@ -110,7 +113,16 @@ def precision(report: Report) -> Iterator[Cause]:
     else:
         change = mixed_precision(report)
     evidence = {"dtype_policy": policy, "compute_capability": capability}
-    yield Cause("precision", summary, change, compute_s(report) * loss, cost, Part.STEP, evidence)
+    yield Cause(
+        "precision",
+        summary,
+        change,
+        compute_s(report) * loss,
+        cost,
+        Part.STEP,
+        evidence,
+        owned_s=compute_s(report),
+    )
 
 
 def _traits_on_gpu(report: Report) -> ModelTraits | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.causes import Advice, Cause, Cost, Part
 from keras_gpuwatch.diagnosis.changes.advice import unless_refused
-from keras_gpuwatch.diagnosis.changes.model import jit_compile
+from keras_gpuwatch.diagnosis.changes.model import jit_compile, no_jit_compile
 from keras_gpuwatch.diagnosis.facts import (
     compute_s,
     epoch_steps,
@@ -17,6 +17,7 @@ from keras_gpuwatch.diagnosis.facts import (
     listed,
     then_verify,
 )
+from keras_gpuwatch.diagnosis.where import costliest_op, op_name, trial_tells
 from keras_gpuwatch.record.devices import ModelTraits
 from keras_gpuwatch.record.model import FrozenPart, LayerTime, scaled_to
 from keras_gpuwatch.record.report import Report
@@ -52,13 +53,44 @@ def costly_layers(report: Report) -> Iterator[Cause]:
             why, fix = found
             yield Cause(
                 "costly_layer",
-                f"{_subject(traits, row)} {share:.0%} of a step's compute{why}.",
+                f"{_subject(traits, row)} {share:.0%} of a step's compute{why}."
+                + costliest_op(report, row.name),
                 Advice(fix),
                 lost_s,
                 Cost.REMARK if _only_waits(report, row, share) else Cost.BOUND,
                 Part.STEP,
                 {"layer": row.name, "kind": row.kind, "ms": row.total_ms},
             )
+
+
+def costly_op(report: Report) -> Iterator[Cause]:
+    """An op that takes much of the step and is no stock layer's work. Its cause is not known."""
+    op, traits = next(iter(report.costly_ops), None), report.devices.model
+    if op is None or op.share < thresholds.COSTLY_PART or any(costly_layers(report)):
+        return
+    is_users = op.place is not None or (traits is not None and op.owner in traits.own_layers)
+    lost_s = op.share * compute_s(report)
+    if not is_worth(report, lost_s) or not (is_users or op.owner in (None, "loss", "optimizer")):
+        return
+    owner = f"It belongs to `{op.owner}`."
+    if op.owner is None:
+        named = f" The capture calls it `{op.scope}`." if op.scope and not op.place else ""
+        owner = f"It lies outside any layer.{named}"
+    fix = "See whether each step needs that op, and at that size."
+    advice = Advice(fix)
+    if unless_refused(no_jit_compile, report):
+        advice = Advice(f"{fix} {trial_tells(report, 'the step without XLA')}", "no_jit_compile")
+    # Without layers to go by, as in a hand-written model, it may well be the model's own work.
+    is_apart = bool(report.layer_times) and op.owner in (None, "loss")
+    yield Cause(
+        "costly_op",
+        f"{op.share:.0%} of a step's compute goes to the op {op_name(op)}. {owner}",
+        advice,
+        lost_s,
+        Cost.ESTIMATE if is_apart else Cost.REMARK,
+        Part.STEP,
+        {"op": op.name, "shape": op.shape, "owner": op.owner, "place": op.place},
+    )
 
 
 def _subject(traits: ModelTraits, row: LayerTime) -> str:
@@ -73,9 +105,13 @@ def _waste(report: Report, traits: ModelTraits, row: LayerTime) -> tuple[str, st
     in_python, loops = _is_in_python(row), _loops_over_items(report, row)
     why = ", in Python code inside the step" if in_python else ""
     why = why or (", in a loop over the batch's items" if loops else "")
-    if row.kind == "metrics" and (traits.own_metrics or why or row.total_ms >= 1):
+    # Before 0.4.0, whatever lay outside all scopes was put down to the metrics.
+    is_known = (
+        traits.own_metrics or report.costly_ops or report.environment.settings.backend == "torch"
+    )
+    if row.kind == "metrics" and is_known and (traits.own_metrics or why or row.total_ms >= 1):
         return why, (
-            "Take the costly metric out of `compile`, and compute it now and then, on "
+            "Take the costly metric out of the training step, and compute it now and then, as on "
             "`model.predict(validation)`. Callbacks that monitor it need another figure."
         )
     if row.name in traits.augmenting:
@@ -153,6 +189,17 @@ def _many_ops(
         )
     are_small = row.ops >= thresholds.MANY_OPS and row.total_ms <= thresholds.SMALL_OP_MS * row.ops
     is_stock = row.kind in _ON_CUDNN and not is_own
+    if (
+        is_stock
+        and row.ops >= thresholds.MANY_OPS
+        and report.environment.settings.backend == "torch"
+    ):
+        fix = (
+            "torch's own `torch.nn.LSTM` and `torch.nn.GRU` run a whole sequence in one op. Call "
+            "one from a layer of your own, which starts from other weights, or time the same "
+            "script with another `KERAS_BACKEND`."
+        )
+        return "in a Python loop over the time steps", Advice(fix), Cost.ESTIMATE
     if not are_small or not (is_own or is_recurrent) or (is_stock and is_on_gpu(report)):
         return None
     shape = next(iter(report.inputs.batch_shapes), ())
@@ -163,8 +210,13 @@ def _many_ops(
         )
         why = f"as a batch has the shape {shape}: each single number is a time step"
         return why, Advice(fix), Cost.ESTIMATE
-    if (compiled := unless_refused(jit_compile, report)) is None:
+    if not unless_refused(jit_compile, report):
         return None
+    compiled = Advice(
+        "XLA can merge small ops, but it can also be many times slower, so do not turn it on "
+        f"unmeasured. {trial_tells(report, 'it')}",
+        "jit_compile",
+    )
     why = "in small ops for each time step" if is_recurrent else "in small ops, started one by one"
     return why, compiled, Cost.REMARK if is_stock else Cost.ESTIMATE
 
@@ -173,7 +225,8 @@ def frozen_layers(report: Report) -> Iterator[Cause]:
     part, rows, loader = report.frozen, report.layer_times, report.inputs.loader
     epochs = report.environment.settings.epochs or 1
     frozen_ms = sum(row.frozen_ms for row in rows)
-    if part is None or not frozen_ms or epochs < 2 or any(one.is_random for one in loader.stages):
+    comes_out = _comes_out(report)
+    if part is None or not frozen_ms or epochs < 2 or comes_out == "fresh":
         return
     share = frozen_ms / sum(row.total_ms for row in rows)
     is_one_pass = loader.continues and not any(one.kind == "Repeat" for one in loader.stages)
@@ -185,14 +238,36 @@ def frozen_layers(report: Report) -> Iterator[Cause]:
     lost_s += (report.time_s.validation or 0.0) + (report.time_s.input_wait or 0.0)
     summary = f"Frozen layers take {share:.0%} of a step's compute, "
     fix, cost = _once(report, part), Cost.BOUND
-    if loader.kind in ("arrays", "tf.data") and not any(one.calls_python for one in loader.stages):
+    if comes_out == "same":
         summary += f"and work out the same output for each sample in each of {epochs} epochs."
     else:
-        summary += f"in each of {epochs} epochs. Whether your loader augments could not be seen."
+        summary += f"in each of {epochs} epochs. Whether your loader augments was not seen."
         fix, cost = f"If it does, there is nothing to gain. If not: {fix}", Cost.REMARK
     if is_worth(report, share * compute_s(report)):
         evidence = {"frozen_share": share, "last_frozen": list(part.last)}
-        yield Cause("frozen_layers", summary, Advice(fix), lost_s, cost, Part.STEP, evidence)
+        yield Cause(
+            "frozen_layers",
+            summary,
+            Advice(fix),
+            lost_s,
+            cost,
+            Part.STEP,
+            evidence,
+            owned_s=share * compute_s(report),
+        )
+
+
+def _comes_out(report: Report) -> str | None:
+    """Whether the model gets the "same" samples in every epoch, or "fresh" ones."""
+    loader, samples = report.inputs.loader, report.inputs.samples
+    if samples and samples.each_epoch:
+        return samples.each_epoch
+    if any(stage.is_random for stage in loader.stages):
+        return "fresh"
+    is_all_seen = loader.kind in ("arrays", "tf.data")
+    return (
+        "same" if is_all_seen and not any(stage.calls_python for stage in loader.stages) else None
+    )
 
 
 def _once(report: Report, part: FrozenPart) -> str:

@@ -68,9 +68,7 @@ def slow_restart(report: Report) -> Iterator[Cause]:
     elif stats.is_starved or lost_s < thresholds.INPUT_CRITICAL_SHARE * working_s(report):
         return  # slow workers are slow to finish their queue, too
     if is_hook:
-        fix = (
-            "In its `on_epoch_end`, shuffle indices and not the data, and list the files only once."
-        )
+        fix = "Do less in its `on_epoch_end` and `on_epoch_begin`, where that time goes."
     elif loader.kind == "DataLoader" and loader.processes and not loader.persistent:
         fix = (
             "Create the DataLoader with `persistent_workers=True`. The workers then no longer see "
@@ -82,7 +80,7 @@ def slow_restart(report: Report) -> Iterator[Cause]:
             "several passes from `__len__`, and divide `epochs`, and any patience, by as much."
         )
     else:
-        fix = "Do its set-up, such as listing or opening files, once and not in every epoch."
+        fix = "Move whatever it does before its first batch out of the epochs, and do that once."
     yield Cause(
         "shuffle_refill",
         f"Each epoch waits {lost_s / detail.epochs:.3g} s for the input to stop and start again.",

@@ -83,7 +83,16 @@ def memory_pressure(report: Report) -> Iterator[Cause]:
             )
             lost_s = compute_s(report) * thresholds.LOSS_MEMORY_RETRIES
             evidence = {"gpu": gpu.index, "allocator_retries": retries.last}
-            yield Cause("memory_pressure", summary, change, lost_s, Cost.FAULT, evidence=evidence)
+            yield Cause(
+                "memory_pressure",
+                summary,
+                change,
+                lost_s,
+                Cost.FAULT,
+                evidence=evidence,
+                lies_in="compute",
+                owned_s=compute_s(report),
+            )
         elif used and room and peak >= thresholds.MEMORY_PEAK_SHARE * room:
             if used.max < thresholds.MEMORY_HELD_SHARE * room:
                 continue

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.causes import Advice, Cause, Cost, Part
-from keras_gpuwatch.diagnosis.facts import compute_s, is_on_gpu, is_worth, then_verify
+from keras_gpuwatch.diagnosis.facts import compute_s, is_on_gpu, is_worth, listed, then_verify
 from keras_gpuwatch.diagnosis.rules.dispatch import dispatch_s
 from keras_gpuwatch.record.inputs import Padding
 from keras_gpuwatch.record.report import Report
@@ -46,7 +46,9 @@ def padding(report: Report) -> Iterator[Cause]:
             "batch_longest": seen.batch_longest,
             "masked": seen.sequences.masked,
         }
-        yield Cause("padding", summary, Advice(fix), lost_s, cost, Part.STEP, evidence)
+        can_be_tried = _is_hidden(seen) and report.inputs.loader.kind == "tf.data"
+        advice = Advice(fix, "shorter_padding" if can_be_tried else None)
+        yield Cause("padding", summary, advice, lost_s, cost, Part.STEP, evidence)
 
 
 def _to_longest(report: Report, seen: Padding) -> str:
@@ -57,17 +59,26 @@ def _to_longest(report: Report, seen: Padding) -> str:
     }.get(report.inputs.loader.kind, "call `pad_sequences` on each batch, without `maxlen`")
     text = f"Pad each batch only to its own longest sequence: {how}. Cut longer ones as before."
     text += f" {_mind(report, seen)}"
-    return then_verify(report, text) if seen.sequences.masked else text
+    return then_verify(report, text) if _is_hidden(seen) else text
+
+
+def _is_hidden(seen: Padding) -> bool:
+    return seen.sequences.masked and not seen.sequences.ignore_masks
 
 
 def _mind(report: Report, seen: Padding) -> str:
     notes = ["The model's `Input` needs `None` for that length."] * seen.sequences.fixed_length
-    notes.append(
-        "The model masks the padding, so what it computes should stay the same."
-        if seen.sequences.masked
-        else "The model has no mask and learns from the padding too, so its results will change. "
-        "Add `mask_zero=True` to its `Embedding`, or a `Masking` layer."
-    )
+    if _is_hidden(seen):
+        notes.append("The model masks the padding, so what it computes should stay the same.")
+    elif ignoring := seen.sequences.ignore_masks:
+        notes.append(
+            f"Its results will change, as no mask hides the padding from {listed(ignoring)}."
+        )
+    else:
+        notes.append(
+            "The model has no mask and learns from the padding too, so its results will change. "
+            "Add `mask_zero=True` to its `Embedding`, or a `Masking` layer."
+        )
     if report.environment.settings.jit_compile:
         multiple = 2 ** math.ceil(math.log2(max(seen.longest / _BUCKETS, 8)))
         notes.append(

@@ -12,6 +12,8 @@ from keras_gpuwatch.diagnosis.changes.catalog import TRIALS, stage_advice
 from keras_gpuwatch.diagnosis.changes.stages import costly_stage, stage_name
 from keras_gpuwatch.diagnosis.facts import is_worth, of_whole
 from keras_gpuwatch.diagnosis.input_stats import InputStats, input_stats
+from keras_gpuwatch.diagnosis.time_parts import part_s
+from keras_gpuwatch.diagnosis.where import trial_tells
 from keras_gpuwatch.record.inputs import Stage
 from keras_gpuwatch.record.report import Report
 
@@ -53,12 +55,24 @@ def slow_stage(report: Report) -> Iterator[Cause]:
         "stage": stage.name or stage.function or stage.kind,
         "op": slow.op if slow else None,
     }
-    change = stage_advice(stats, stage)
-    if stage.is_random and change.settings.get("remedy") == "cache":
+    change = unless_unseen(stats, stage, stage_advice(stats, stage))
+    if stats.comes_out(stage) == "fresh" and change.settings.get("remedy") == "cache":
         summary += " The files before it are also decoded again in every epoch."
         rest = stages.do_beforehand(stats, stage).text
         change = replace(change, text=f"{change.text} That leaves {stage_name(stage)}. {rest}")
     yield Cause("slow_stage", summary, change, stats.lost_s, part=Part.INPUT, evidence=evidence)
+
+
+def unless_unseen(stats: InputStats, stage: Stage, advice: Advice) -> Advice:
+    """Keeping what Python makes is advised only once that was seen to be the same each time."""
+    if advice.settings.get("remedy") not in ("cache", "precompute") or stats.comes_out(stage):
+        return advice
+    text = "Make its Python cheaper. It was not seen whether that gives the same samples each time."
+    if advice.trial is not None:
+        text += (
+            f" {trial_tells(stats.report, 'keeping them, and checks that training stays the same')}"
+        )
+    return Advice(text, advice.trial, {"remedy": "cheaper"})
 
 
 def _op(op: str) -> str:
@@ -111,7 +125,8 @@ def shuffle_refill(report: Report) -> Iterator[Cause]:
     is_before = stage is not None and shuffle in stats.stages_after(stage)
     keeps_up = stats.start_s < stats.batches * stats.busy_ms / 1000  # beside the steps
     moved = unless_refused(stages.move_earlier, stats, shuffle) if is_before else None
-    cached = unless_refused(cache, stats) if is_before else None
+    is_same = stage is not None and stats.comes_out(stage) == "same"
+    cached = unless_refused(cache, stats) if is_before and is_same else None
     change = (moved or cached) if keeps_up else (cached or moved)
     yield Cause(
         "shuffle_refill",
@@ -129,17 +144,25 @@ def shuffle_refill(report: Report) -> Iterator[Cause]:
     )
 
 
+def recurring_stalls_s(report: Report) -> float:
+    """The time of TensorFlow's stalls, unless they were so few that they are bad luck."""
+    detail, validation = report.time_detail, report.time_detail.validation
+    chances = detail.iterator_stalls or 0
+    if validation and validation.stalls_s:
+        chances += validation.runs
+    return part_s(report, "stalls") if chances >= thresholds.LEAST_STALLS else 0.0
+
+
 def iterator_stall(report: Report) -> Iterator[Cause]:
     """tf.data's autotuner can miss the signal to stop, and freeing the iterator then waits out
     its sleep. It comes and goes between identical fits."""
     detail, validation = report.time_detail, report.time_detail.validation
-    stalls = detail.iterator_stalls or 0
-    lost_s = (detail.iterator_stalls_s or 0.0) if stalls >= thresholds.LEAST_STALLS else 0.0
-    after = [f"the input's iterator after {stalls} of {detail.epochs} epochs"] if lost_s else []
-    if validation and validation.stalls_s and validation.runs >= thresholds.LEAST_STALLS:
-        lost_s, after = lost_s + validation.stalls_s, [*after, "validation's iterator"]
+    stalls, lost_s = detail.iterator_stalls or 0, recurring_stalls_s(report)
     if not is_worth(report, lost_s):
         return
+    after = [f"the input's iterator after {stalls} of {detail.epochs} epochs"] if stalls else []
+    if validation and validation.stalls_s:
+        after.append("validation's iterator")
     advice = unless_refused(TRIALS["no_autotune"].propose, report) or Advice(
         "Keras makes that pipeline itself, so there is no option to set. With a `tf.data.Dataset` "
         "of your own, you can turn its autotuner off. Fewer, longer epochs stall less often."
@@ -150,6 +173,7 @@ def iterator_stall(report: Report) -> Iterator[Cause]:
         "That is usually tf.data's autotuner.",
         advice,
         lost_s,
-        Cost.REMARK,
+        Cost.ESTIMATE,
         evidence={"stalls": stalls, "seconds": lost_s},
+        lies_in="stalls",
     )

@@ -7,6 +7,7 @@ from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.causes import Advice, Cause, Cost, Part
 from keras_gpuwatch.diagnosis.changes.advice import unless_refused
 from keras_gpuwatch.diagnosis.changes.cache import cache
+from keras_gpuwatch.diagnosis.changes.keeping import keep_decoded
 from keras_gpuwatch.diagnosis.changes.stages import (
     BATCHING,
     ONE_FOR_ONE,
@@ -19,11 +20,11 @@ from keras_gpuwatch.diagnosis.facts import (
     fits_in_memory,
     in_mib,
     is_worth,
-    then_verify,
     working_s,
 )
 from keras_gpuwatch.diagnosis.input_stats import InputStats, input_stats, validating_s
 from keras_gpuwatch.diagnosis.rules.inputs import is_serial_by_lock
+from keras_gpuwatch.diagnosis.where import trial_tells
 from keras_gpuwatch.record.inputs import Loader
 from keras_gpuwatch.record.report import Report
 
@@ -102,9 +103,8 @@ def remade_items(report: Report) -> Iterator[Cause]:
 
 
 def _before_repeat(stats: InputStats) -> tuple[str, Advice] | None:
-    """Python may draw random numbers, so nothing says that its items are the same."""
     stage = costly_stage(stats)
-    if stage is None or any(one.is_random or one.calls_python for one in stats.stages_up_to(stage)):
+    if stage is None or stats.comes_out(stage) != "same":
         return None
     repeats = any(one.kind == "Repeat" for one in stats.stages_after(stage))
     if not repeats or (advice := unless_refused(cache, stats)) is None:
@@ -128,12 +128,14 @@ def files_again(stats: InputStats) -> tuple[str, Advice] | None:
     if not fits_in_memory(report, mib):
         return None
     summary = (
-        f"The {loader.kind} `{loader.name}`{at(loader.place)} reads and decodes its files again in "
+        f"The {loader.kind} `{loader.name}`{at(loader.place)} reads files in "
         f"each of {epochs} epochs, and {load.cores:g} cores are too few for workers to hide that."
     )
     fix = (
-        "Keep what is decoded: move the reading and resizing of one file into a function under "
-        "`@functools.cache`. Leave whatever is random after it, and do not change its result in "
-        f"place. An epoch's batches come to {in_mib(mib)}."
+        "If a file gives the same sample each time, keep that in memory, and leave whatever is "
+        f"random after it. An epoch's batches come to {in_mib(mib)}. "
+        f"{trial_tells(report, 'that, and checks that training stays the same')}"
     )
-    return summary, Advice(then_verify(report, fix), settings={"remedy": "keep_decoded"})
+    return summary, unless_refused(keep_decoded, stats) or Advice(
+        fix, "keep_decoded", {"remedy": "keep_decoded"}
+    )

@@ -5,13 +5,14 @@ from collections.abc import Iterator, Sequence
 
 from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.causes import Advice, Cause, Cost
+from keras_gpuwatch.diagnosis.where import line_name
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.timing import StepSpan
 
 _PARTS = {
-    "input_wait": ("input wait", "Look for a list or cache that grows in the loader."),
-    "compute": ("compute", "Look for a growing graph or batch, a leak, or a hot or shared GPU."),
-    "other": ("time in callbacks", "Look for a callback whose work grows with the history."),
+    "input_wait": ("input wait", "Find what the loader does more of as the fit goes on."),
+    "compute": ("compute", "Capture an early and a late step with `profile_steps`, and compare."),
+    "other": ("time in callbacks", "Find what a callback does more of as the fit goes on."),
 }
 _READINGS = {
     "rss_mib": "host memory (MiB)",
@@ -57,6 +58,9 @@ def slowdown(report: Report) -> Iterator[Cause]:
     early_ms, late_ms = _median_ms(early, part), _median_ms(late, part)
     if growth[part] > 0:
         summary += f" What grew is {label}, from {early_ms:.3g} to {late_ms:.3g} ms per step."
+        during = {"input_wait": "input", "other": "callback"}.get(part)
+        if line := next((line for line in report.slow_lines if line.during == during), None):
+            summary += f" Its costliest code is {line_name(line)}."
     moved = _moved(windows)
     if moved:
         summary += " Meanwhile " + " and ".join(list(moved.values())[:2]) + "."
