@@ -12,6 +12,7 @@ import functools
 import importlib.util
 import io
 import itertools
+import json
 import os
 import statistics
 import threading
@@ -109,6 +110,17 @@ def fast_step(way):
     print(f"{bare_ms:.2f} ms step, {way.__name__}: we add {describe(added, 1000, 'us')}")
 
 
+def with_panel():
+    """A notebook's panel, in an IPython shell that encodes what it shows and sends it nowhere."""
+    from IPython.core.interactiveshell import InteractiveShell
+
+    shell = InteractiveShell.instance()
+    shell.kernel, shell.display_pub.publish = None, lambda data, *_, **__: json.dumps(data)
+    print("With a panel: ", end="")
+    fast_step(by_callback)
+    del shell.kernel
+
+
 def stock_callback():
     time_fit = functools.partial(by_callback, fast_model(), steps=400)
     stock_ms = statistics.median(time_fit([stock()]) - time_fit([]) for _ in range(7))
@@ -196,6 +208,8 @@ PARTS = {
 }
 if importlib.util.find_spec("tensorflow"):
     PARTS["stock"] = stock_callback
+if importlib.util.find_spec("IPython"):
+    PARTS["panel"] = with_panel
 if BACKEND == "jax":
     PARTS["overlap"] = functools.partial(slow_step, planted=not ON_GPU, input_s=0.015)
 if ON_GPU:

@@ -24,11 +24,13 @@ def forecast(report: Report) -> Forecast | None:
     epochs_left = max(progress.planned_epochs - progress.ended_epochs, 0)
     steps_left = max(progress.ended_steps + epochs_left * epoch_steps - report.steps, 0.0)
     starts_left = max(progress.planned_epochs - report.time_detail.epochs, 0)
+    each_step = _each_step(report)
+    first_call_s = min(_batches_per_call(report), epoch_steps) * each_step.get("input_wait", 0.0)
     parts: _Seconds = collections.defaultdict(float)
     for count, each in (
         (1, time_parts(report)),
-        (steps_left, _each_step(report, progress)),
-        (starts_left, _each_epoch_start(report)),
+        (steps_left, each_step),
+        (starts_left, _each_epoch_start(report, first_call_s)),
         (epochs_left, _each_epoch_end(report, progress)),
         (_validations_left(report, progress), _each_validation(report, progress)),
     ):
@@ -43,7 +45,7 @@ def forecast(report: Report) -> Forecast | None:
     )
 
 
-def _each_step(report: Report, progress: Progress) -> _Seconds:
+def _each_step(report: Report) -> _Seconds:
     """Return the seconds of a step that is not an epoch's first.
 
     Once there are steps after the first epoch, only those count: the first may fill a cache.
@@ -86,14 +88,15 @@ def _each_step(report: Report, progress: Progress) -> _Seconds:
     }
 
 
-def _each_epoch_start(report: Report) -> _Seconds:
+def _each_epoch_start(report: Report, counted_s: float) -> _Seconds:
+    """`counted_s` is the wait that the first step has been given already, like any other."""
     detail = report.time_detail
     if detail.epochs < 2:
         return {}
     gaps = detail.epochs - 1
     restart_s = (detail.input_restart_s or 0.0) / detail.epochs
     return {
-        "input_wait": restart_s + (detail.epoch_start_wait_s or 0.0) / gaps,
+        "input_wait": restart_s + (detail.epoch_start_wait_s or 0.0) / gaps - counted_s,
         "between_epochs": part_s(report, "between_epochs") / detail.epochs,
         "stalls": part_s(report, "stalls") / gaps,
     }

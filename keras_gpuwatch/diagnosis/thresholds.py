@@ -24,6 +24,7 @@ MAX_WORKERS = 16
 QUEUE_BATCHES = 10  # Keras's default `max_queue_size`
 QUEUE_MIB = 1024  # a longer queue is cut to this, but keeps a batch per worker
 CACHE_MEMORY_SHARE = 0.5  # of the free memory
+SMALL_CACHE_MIB = 64  # one that is preferred to any other remedy
 HEAVY_READ_MIB_PER_S = 2.0
 WASTED_READS = 8  # bytes read for each one delivered
 CHEAP_ITEM_MS, MANY_ITEMS = 0.25, 32  # per item and per batch, where a call costs most

@@ -12,6 +12,7 @@ from keras_gpuwatch.measure.per_model import PerModel
 from keras_gpuwatch.record.account import CallTotals
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.system.background import in_forked_child
+from keras_gpuwatch.watch.call_ledger import CallLedger
 
 _MOST_SITES = 500  # beyond these, as in a recursion, a line is one site however it is reached
 _CALLERS = 4  # how far up a loop is looked for
@@ -29,8 +30,7 @@ class CallSite:
 
     def __init__(self, kind: str, stack: list[FrameType], inside: "CallSite | None") -> None:
         self.kind, self.place, self.inside = kind, place_of(stack[0]), inside
-        self.count = self.steps = 0
-        self.total_s = 0.0
+        self.ledger = CallLedger()
         self.has_summary = False
         self.alerts: set[str] = set()  # the findings that have been printed during its calls
         # Holding the code keeps its id, which is in the site's key, from being used again.
@@ -63,7 +63,7 @@ class CallSite:
             compiled_shapes: A hash of the weights' shapes, if the call's first step compiled.
         """
         time = report.time_s
-        self.steps += report.steps
+        self.ledger.add(steps=report.steps)
         self._compile_s = (self._compile_s or 0.0) + (time.compile or 0.0) + (time.recompile or 0.0)
         if again := compiled_shapes in self._shapes:
             self._again += 1
@@ -78,13 +78,15 @@ class CallSite:
         self._later_findings.update(serious - self._first_findings)
         return again
 
-    def totals(self) -> CallTotals:
+    def totals(self, since: CallLedger | None = None) -> CallTotals:
+        """Return the record of its calls, or of those since an earlier copy of its ledger."""
+        ledger = self.ledger.since(since or CallLedger())
         return CallTotals(
             self.kind,
             self.place,
-            self.count,
-            self.steps,
-            self.total_s,
+            ledger.count,
+            ledger.steps,
+            ledger.total_s,
             self._compile_s,
             self._again,
             self._again_s,

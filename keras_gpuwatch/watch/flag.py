@@ -55,7 +55,7 @@ def around_call(kind: CallKind, method: Any, model: Any, args: Any, kwargs: Any)
             call.steps.remove()
     if call.planned is not None and call.short is not None:
         steps = call.steps.steps if call.steps else call.planned
-        call.site.steps += steps
+        call.site.ledger.add(steps=steps)
         call.short.add(steps, total_s, call.steps.seconds if call.steps else None)
     return result
 
@@ -83,7 +83,7 @@ def _watch(kind: CallKind, callback_list: Any) -> None:
         call.begun, short = True, call.short
         planned = keras_call.planned_steps(callback_list)
         if short is None:
-            call.site.steps += planned or 0
+            call.site.ledger.add(steps=planned or 0)
         elif short.site and short.is_like(planned) and not _has_ours(callback_list):
             call.planned = planned
             if short.times_next():

@@ -41,7 +41,7 @@ class Origin:
         self._short = short_calls_of(model, kind, frame) if kind and model is not None else None
         self._is_timed, self._began = called is not None, 0.0
         self._is_short = False  # known at its end
-        self._earlier = {inner: inner.totals() for inner in self._inner_sites()}
+        self._earlier = {inner: replace(inner.ledger) for inner in self._inner_sites()}
         self._model: Callable[[], Any] = lambda: None
         self._shapes: int | None = None
         self._compiled_again: CallTotals | None = None
@@ -65,12 +65,12 @@ class Origin:
 
     def follows_short_calls(self) -> bool:
         """Whether this is a later call of a loop whose calls have been short so far."""
-        earlier = self.site.count - 1
-        return earlier > 0 and self.site.total_s / earlier < SHORT_S
+        earlier = self.site.ledger.count - 1
+        return earlier > 0 and self.site.ledger.total_s / earlier < SHORT_S
 
     def of_calls(self) -> dict[str, Any]:
         """The fields of the call's report that tell of other calls."""
-        inner = [self._during_call(site) for site in self._inner_sites()]
+        inner = [site.totals(self._earlier.get(site)) for site in self._inner_sites()]
         return {
             "calls": self._short.figures() if self._short and self._is_short else (),
             "call_site": self._compiled_again,
@@ -96,10 +96,3 @@ class Origin:
 
     def _inner_sites(self) -> list[CallSite]:
         return [site for site in sites() if site.inside is self.site]
-
-    def _during_call(self, site: CallSite) -> CallTotals:
-        now = site.totals()
-        if (earlier := self._earlier.get(site)) is None:
-            return now
-        count, steps = now.count - earlier.count, now.steps - earlier.steps
-        return replace(now, count=count, steps=steps, total_s=now.total_s - earlier.total_s)

@@ -43,14 +43,14 @@ class Script:
         elif not self._open:
             self._between_s += now - self._idle_since
         self._open.append(None)
-        site.count += 1
+        site.ledger.add(count=1)
         return now
 
     def end_call(self, site: CallSite, began: float) -> float:
         """Return how long the call took."""
         now = self._idle_since = time.perf_counter()
         del self._open[-1:]
-        site.total_s += now - began
+        site.ledger.add(total_s=now - began)
         return now - began
 
     def add_report(self, report: Report, verbose: bool) -> None:

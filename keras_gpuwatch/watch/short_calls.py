@@ -17,6 +17,7 @@ from keras_gpuwatch.record.report import CallKind, Report
 from keras_gpuwatch.record.timing import Calls
 from keras_gpuwatch.store.folder import ReportFile
 from keras_gpuwatch.system.background import in_forked_child
+from keras_gpuwatch.watch.call_ledger import CallLedger
 from keras_gpuwatch.watch.call_sites import CallSite, place_of
 
 SHORT_S = 1.0  # a call, without its compilation
@@ -33,8 +34,8 @@ class ShortCalls:
         self._restart()
 
     def _restart(self) -> None:
-        self._count = self._steps = self._longest = 0
-        self._total_s = self._timed_s = self._timed_steps_s = 0.0
+        self._ledger, self._longest = CallLedger(), 0
+        self._timed_s = self._timed_steps_s = 0.0
         self.files: list[ReportFile] = []  # of the calls that were watched in full
 
     @property
@@ -47,12 +48,17 @@ class ShortCalls:
 
     def figures(self) -> tuple[Calls, ...]:
         in_steps = self._timed_steps_s / self._timed_s if self._timed_s else 0.0
-        counts = self._count, self._steps, self._total_s, in_steps * self._total_s
-        return (Calls(self._kind, self._place, *counts),) if self._count >= MANY_CALLS else ()
+        ledger = self._ledger
+        if ledger.count < MANY_CALLS:
+            return ()
+        steps_s = in_steps * ledger.total_s
+        return (
+            Calls(self._kind, self._place, ledger.count, ledger.steps, ledger.total_s, steps_s),
+        )
 
     def times_next(self) -> bool:
         """Whether to time the next call's steps. A fit's always are, since it may stop early."""
-        return self._kind == "fit" or self._count % _TIMED_EVERY == 0
+        return self._kind == "fit" or self._ledger.count % _TIMED_EVERY == 0
 
     def is_like(self, planned_steps: int | None) -> bool:
         return planned_steps is not None and planned_steps <= 2 * self._longest
@@ -63,11 +69,10 @@ class ShortCalls:
         return self._fence[0]
 
     def add(self, steps: int, total_s: float, steps_s: float | None) -> None:
-        self._count += 1
+        self._ledger.add(count=1)
         self._longest = max(self._longest, steps)
-        if self._count > 1:  # the first one compiled
-            self._steps += steps
-            self._total_s += total_s
+        if self._ledger.count > 1:  # the first one compiled
+            self._ledger.add(steps=steps, total_s=total_s)
             if steps_s is not None:
                 self._timed_s += total_s
                 self._timed_steps_s += steps_s

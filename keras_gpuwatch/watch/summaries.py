@@ -90,8 +90,8 @@ class Summaries:
 
     def _show(self, report: Report, console: Console, site: CallSite, implicit: bool) -> None:
         if implicit and report.kind != "fit" and self._has_shown_fit:  # a summary would bury that
-            all_s = sum(one.total_s for one in sites())
-            is_much = max(site.total_s, report.time_s.total) >= WARNING_SHARE * all_s
+            all_s = sum(other.ledger.total_s for other in sites())
+            is_much = max(site.ledger.total_s, report.time_s.total) >= WARNING_SHARE * all_s
             if is_much and (line := terminal.one_line(report)):
                 console.print(line)
             return

@@ -43,7 +43,8 @@ def test_large_float_batches_are_told_to_be_uint8():
 def test_a_loader_that_fills_the_cores_gives_at_least():
     report = on_the_h100("tf-loop-full-cores")
     assert (report.verdict, report.input_wait_is_lower_bound) == ("input_bound", True)
-    assert "up to" not in terminal.summary(report)
+    assert all(finding.speedup is None for finding in report.findings)
+    assert "at least" in terminal.summary(report)
 
 
 @pytest.mark.parametrize("name", ["tf-transformer", "jax-transformer"])

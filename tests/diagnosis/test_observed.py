@@ -10,7 +10,7 @@ from keras_gpuwatch.diagnosis.forecast_words import cost_sentence, forecast_sent
 from keras_gpuwatch.diagnosis.lasting import LastingFindings
 from keras_gpuwatch.diagnosis.time_parts import time_parts
 from keras_gpuwatch.record.devices import ModelTraits
-from keras_gpuwatch.record.inputs import ENDLESS, Loader, Padding, Samples, Stage
+from keras_gpuwatch.record.inputs import ENDLESS, Loader, Padding, Samples, SlowStage, Stage
 from keras_gpuwatch.record.model import NO_LAYER, LayerTime, Sequences
 from keras_gpuwatch.record.places import CostlyOp, SlowLine, Standstill
 from keras_gpuwatch.record.timing import CallbackTime, Progress, StepMs, StepSpan, Validation
@@ -213,3 +213,12 @@ def test_a_running_fits_finding_outlasts_a_report_without_it():
     ]
     assert [sorted(found_ids) for found_ids in shown[:-1]] == [sorted(ids(starved))] * 6
     assert shown[-1] == []
+
+
+def test_a_small_table_that_refills_a_shuffle_is_cached_though_the_capture_missed_that():
+    rows = Stage("Map", function="widen", count=1000, element_mib=0.001)
+    batch = Stage("Batch", size=10, count=100)
+    loader = pipeline(rows, Stage("Shuffle", size=1000, count=1000), batch)
+    detail = {"epoch_start_wait_s": 4.5, "first_step_wait_s": 0.5}
+    report = fit(5, loader=loader, slow=SlowStage(batch, 0.9), detail=detail, epochs=10)
+    assert "`.cache()` after `map(widen)`" in found(report, "shuffle_refill").fix

@@ -121,13 +121,21 @@ def shuffle_refill(report: Report) -> Iterator[Cause]:
         return
     if not is_worth(report, stats.refill_s):
         return
+    slow = report.inputs.slow_stage
+    if slow is not None and shuffle not in stats.stages_after(slow.stage):
+        # The capture fell between two refills, and says nothing of what fills the buffer.
+        stats = replace(
+            stats, report=replace(report, inputs=replace(report.inputs, slow_stage=None))
+        )
     stage = costly_stage(stats)
     is_before = stage is not None and shuffle in stats.stages_after(stage)
     keeps_up = stats.start_s < stats.batches * stats.busy_ms / 1000  # beside the steps
     moved = unless_refused(stages.move_earlier, stats, shuffle) if is_before else None
     is_same = stage is not None and stats.comes_out(stage) == "same"
     cached = unless_refused(cache, stats) if is_before and is_same else None
-    change = (moved or cached) if keeps_up else (cached or moved)
+    cache_mib = cached.settings["cache_mib"] if cached else None
+    is_small = cache_mib is not None and cache_mib <= thresholds.SMALL_CACHE_MIB
+    change = (moved or cached) if keeps_up and not is_small else (cached or moved)
     yield Cause(
         "shuffle_refill",
         f"Each epoch begins by waiting {stats.start_s:.3g} s, while the shuffle buffer refills.",
