@@ -28,7 +28,7 @@ const SHELL = `
   .overview td .note { display: block; }
   .overview p { display: flex; flex-wrap: wrap; align-items: center; gap: 8px 16px; }
   .overview th button { padding: 0; border: 0; background: none; color: inherit; font-weight: 700;
-    cursor: pointer; }
+    text-align: left; cursor: pointer; }
   .overview th[aria-sort=ascending] button::after { content: " ▲"; }
   .overview th[aria-sort=descending] button::after { content: " ▼"; }
   .gpuwatch.overview .scroll tr[hidden] { display: none; }
