@@ -13,7 +13,7 @@ from keras_gpuwatch.record.origins import Origin
 _PACKAGES = ("keras", "tf_keras", "tensorflow", "jax", "torch", "keras_gpuwatch")
 _HOME = os.path.dirname(os.path.dirname(__file__))
 _HOOKS = os.path.join(_HOME, "tune", "contain")
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib") + os.sep
+_STANDARD_LIBRARY = os.path.normcase(sysconfig.get_path("stdlib") + os.sep)  # "Lib" may be "lib"
 
 
 def plugged_backend() -> str:
@@ -34,7 +34,7 @@ def in_framework(filename: str) -> bool:
 def is_users(filename: str) -> bool:
     """Whether a file is neither Python's, nor a framework's, nor of any installed package."""
     is_installed = not {"site-packages", "dist-packages"}.isdisjoint(filename.split(os.sep))
-    is_pythons = filename.startswith((_STANDARD_LIBRARY, "<frozen", "<string"))
+    is_pythons = os.path.normcase(filename).startswith((_STANDARD_LIBRARY, "<frozen", "<string"))
     return not (is_installed or is_pythons or in_framework(filename))
 
 

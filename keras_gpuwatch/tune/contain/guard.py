@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -150,10 +149,10 @@ class Guard:
             remedy = (
                 "That Python needs keras-gpuwatch installed. If the launcher starts it in a "
                 "container or on another machine, put the launcher "
-                f"{_IN_FRONT.format(shlex.join(launcher))}."
+                f"{_IN_FRONT.format(' '.join(launcher))}."
             )
         raise CannotContain(
-            f"your script was not run, since `{shlex.join(probe[:-2])}` did not show that it is "
+            f"your script was not run, since `{' '.join(probe[:-2])}` did not show that it is "
             f"guarded. {remedy}{said}"
         )
 

@@ -12,6 +12,7 @@ import re
 import socket
 import sys
 import threading
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -87,11 +88,13 @@ class Hooks:
     def __init__(self, watch_files: bool) -> None:
         self.ask: Callable[[Effect], Answer] | None = None
         self.handlers: dict[str, Callable[[str, tuple[Any, ...]], None]] = {
+            "socket.bind": self._bind,
             "socket.getaddrinfo": self._look_up,
             **dict.fromkeys(_NETWORK_EVENTS, self._network),
             **dict.fromkeys(_PROGRAM_EVENTS, self._program),
             **dict.fromkeys(_FILE_EVENTS if watch_files else (), self._file),
         }
+        self._servers: list[weakref.ref[socket.socket]] = []
         self._watch_files, handlers = watch_files, self.handlers
 
         def hook(event: str, arguments: tuple[Any, ...]) -> None:
@@ -100,7 +103,6 @@ class Hooks:
 
         sys.addaudithook(hook)
         if watch_files:
-            handlers["socket.bind"] = self._bind
             announce_native_writes(self.announce)
         after_import("numpy", self._map_large_files_read_only)
 
@@ -121,8 +123,19 @@ class Hooks:
         self.announce(action, paths[0], paths[-1], flags)
 
     def _bind(self, event: str, arguments: tuple[Any, ...]) -> None:
-        if _is_path(arguments[1]):
-            self.announce("create", os.fsdecode(arguments[1]))
+        server, address = arguments
+        if isinstance(server, socket.socket) and isinstance(address, tuple):
+            self._servers = [weakref.ref(server), *(ref for ref in self._servers if ref())]
+        elif self._watch_files and _is_path(address):
+            self.announce("create", os.fsdecode(address))
+
+    def _is_own_server(self, address: tuple[Any, ...]) -> bool:
+        """On Windows even a pair of sockets, as asyncio makes, is a connection to one."""
+        for server in filter(None, (reference() for reference in self._servers)):
+            with contextlib.suppress(OSError):  # it is closed
+                if server.getsockname()[:2] == address[:2]:
+                    return True
+        return False
 
     def _look_up(self, event: str, arguments: tuple[Any, ...]) -> None:
         """Stopping a connection this early lets the message name the host."""
@@ -133,7 +146,8 @@ class Hooks:
     def _network(self, event: str, arguments: tuple[Any, ...]) -> None:
         address = arguments[1]
         if isinstance(address, tuple):
-            self.announce("network", f"{address[0]}:{address[1]}")
+            if not self._is_own_server(address):
+                self.announce("network", f"{address[0]}:{address[1]}")
         elif _is_path(address):
             self.announce("network", os.path.abspath(os.fsdecode(address)))
 

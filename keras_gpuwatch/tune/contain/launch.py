@@ -91,7 +91,7 @@ class Running:
         if self._process is not None:
             self._process.wait()
         for orphan in self.processes():
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 orphan.wait(0)
         if self._supervisor is not None:
             self._supervisor.stop()
@@ -99,6 +99,7 @@ class Running:
 
 
 def _program_of(pid: int) -> str:
-    with contextlib.suppress(psutil.Error):
+    """Return the file that a process runs, or "" where the system does not tell."""
+    with contextlib.suppress(psutil.Error, OSError):
         return str(psutil.Process(pid).exe())
     return ""

@@ -36,7 +36,7 @@ class Neighbours:
     def __init__(self, project: str, command: psutil.Process) -> None:
         self._project, self._command = project, command
         self.program = ""
-        self._ancestors = {command.pid, *(parent.pid for parent in command.parents())}
+        self._ancestors = {command.pid, *(parent.pid for parent in processes.ancestors(command))}
         self._known: set[int] = set()
         self._ours = {process.pid: process for process in processes.family(command.pid)}
         self._runs: dict[int, psutil.Process] = {}
@@ -50,7 +50,7 @@ class Neighbours:
             self._look()
             busy = [kernel.process for kernel in self._kernels.values() if kernel.is_busy()]
             for process in (*self._runs.values(), *busy):
-                with contextlib.suppress(psutil.Error):
+                with contextlib.suppress(psutil.Error, OSError):
                     if words := process.cmdline():  # one that has ended has none
                         line = " ".join([os.path.basename(words[0]), *words[1:]])
                         return f"process {process.pid} (`{line:.60}`)"
@@ -117,7 +117,7 @@ class Neighbours:
 
     def _is_related(self, process: psutil.Process) -> bool:
         """Return whether it is contained, by us or by another, or is a worker of the command."""
-        return self._command in process.parents() or VARIABLE in process.environ()
+        return self._command in processes.ancestors(process) or VARIABLE in process.environ()
 
 
 class _Kernel:

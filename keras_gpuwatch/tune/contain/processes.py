@@ -18,6 +18,15 @@ def family(root: int) -> list[psutil.Process]:
     return []
 
 
+def ancestors(process: psutil.Process) -> list[psutil.Process]:
+    """Return its parent, that one's parent and so on, as far as the system tells."""
+    found = [process]
+    with contextlib.suppress(psutil.Error, OSError):
+        while (parent := found[-1].parent()) is not None and parent not in found:
+            found.append(parent)
+    return found[1:]
+
+
 def marked(variable: str, value: str) -> list[psutil.Process]:
     """The processes that inherited that variable, including those whose parent has gone."""
     found = []
@@ -32,7 +41,7 @@ def hold_launchers(root: int, pid: int) -> None:
     """Suspend whatever started `pid`, so that nothing can make it go on to its next command."""
     ours = family(root)
     with contextlib.suppress(psutil.Error):
-        for launcher in psutil.Process(pid).parents():
+        for launcher in ancestors(psutil.Process(pid)):
             if launcher in ours:
                 launcher.suspend()
 
