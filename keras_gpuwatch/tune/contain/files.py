@@ -3,6 +3,7 @@
 import contextlib
 import os
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -18,6 +19,7 @@ from keras_gpuwatch.tune.contain.paths import is_in, resolved, shown
 from keras_gpuwatch.tune.contain.restore import Restored, restore
 
 _UPDATING = ("r+", "a+")
+_LOOKING_SHARE = 0.1  # of the time, at most. On Windows a look at open files is slow
 
 
 class Files:
@@ -41,7 +43,7 @@ class Files:
         self._exempt, self._neighbours, self._note = exempt, neighbours, note
         self._segments: set[str] = set()  # of shared memory, which the script made
         self._changed = Path(folder, CHANGED)
-        self._is_open = False
+        self._is_open, self._next_look = False, 0.0
         self._lock = threading.Lock()
 
     def open(self) -> None:
@@ -78,13 +80,17 @@ class Files:
 
     def settle(self) -> None:
         """Note which files the script is done with. Call this often."""
+        self.journal.flush()
+        started = time.monotonic()
+        if started < self._next_look:
+            return
         with self._lock:
             must_look = self.journal.may_have_open()
         # With many workers this is slow, and their changes must not wait for it.
         still_open = processes.open_files(self._neighbours.ours()) if must_look else set()
+        self._next_look = started + (time.monotonic() - started) / _LOOKING_SHARE
         with self._lock:
             self.journal.settle(still_open)
-        self.journal.flush()
 
     def keep_downloads(self) -> None:
         """Let what is new in the user's caches stay, or each launch would fetch it again."""
