@@ -24,6 +24,8 @@ from keras_gpuwatch.record.source import Source  # noqa: E402
 from keras_gpuwatch.tune.live.changed import changed  # noqa: E402
 from keras_gpuwatch.tune.live.fit_setup import FitSetup  # noqa: E402
 from keras_gpuwatch.tune.live.look import looked_at  # noqa: E402
+from keras_gpuwatch.tune.live.remembered import Remembered  # noqa: E402
+from keras_gpuwatch.tune.live.warm import with_kept_files  # noqa: E402
 from keras_gpuwatch.tune.patch.patch import FitEdits, make_patch, reader  # noqa: E402
 from tests.support.records import IDLE, fit  # noqa: E402
 
@@ -315,3 +317,30 @@ def test_keras_image_iterator_decodes_once_and_gives_the_same_batches(opened, mo
         assert (two_epochs(kept), len(opened)) == (expected, 8)
         assert kept.filepaths == original.filepaths
         assert (next(kept)[0].shape[:3], len(opened)) == ((3, 6, 9), 8)
+
+
+def test_a_running_generator_gets_the_function_that_it_calls_kept(opened):
+    photos()
+    batches = "def batches():\n    while True:\n        yield [load(p) for p in Photos.paths]\n"
+    source = START + LOADER.format("pass").replace("m.fit(Photos())", f"{batches}m.fit(batches())")
+    job = run(source)
+    data = Remembered(job.users.data(T))
+    job.users = FitSetup({"x": data, "steps_per_epoch": 1})
+    (advice,) = propose("keep_decoded", report := report_of(job))
+    opened.clear()
+    with changed(job.users, advice.changes, ".").variant.readers.in_use():
+        first, second = next(data.source), next(data.source)
+    assert (np.array_equal(first, second), len(opened)) == (True, 8)
+    assert "keep_decoded\ndef load(path):" in written(job, report, advice.changes)
+
+
+def test_a_long_epoch_is_timed_on_a_slice_that_is_kept_already(opened):
+    photos()
+    job = run(START + LOADER.format("x = load(self.paths[i])"))
+    model = tf.keras.Sequential()
+    assert with_kept_files(job.users, T, model, 100) is None
+    (advice,) = propose("prepare_once", report_of(job))
+    setup = with_kept_files(changed(job.users, advice.changes, "."), T, model, 100)
+    opened.clear()
+    with setup.variant.readers.in_use():
+        assert (len([setup.data(T)[index] for index in range(100)]), opened) == (100, [])

@@ -8,6 +8,7 @@ from keras_gpuwatch.record import changes as kinds
 from keras_gpuwatch.record.changes import Change, Data
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.tune.live.clock import Limits
+from keras_gpuwatch.tune.live.fit_setup import is_arrays
 from keras_gpuwatch.tune.live.job import Failed, Job
 from keras_gpuwatch.tune.live.warm import with_full_caches
 from keras_gpuwatch.tune.measurement import Call, CallTime, Measurement
@@ -83,6 +84,9 @@ class Live:
         setup = job.setup(changes)
         if window.part == "training" and not job.runner.is_loop:
             setup = replace(setup, callbacks=()).with_data("validation", None)
+        elif window.part == "validation" and is_arrays(setup.data("training")):
+            # Validation may be split off from these arrays, and go by their `batch_size`.
+            setup = replace(setup.with_step_limit("training", 2), callbacks=())
         elif window.part == "validation":
             setup = replace(job.with_ready_batches(setup, steps=2), callbacks=())
         self._job, self._window = job, window
