@@ -149,8 +149,8 @@ def write(patch: Patch, has_copy: Callable[[str], bool]) -> list[str]:
             if not has_copy(path):
                 backups.append(_back_up(path))
         for path, file in ready.items():
-            old, made = os.stat(path), os.stat(file)
-            if old.st_nlink > 1 or (old.st_uid, old.st_gid) != (made.st_uid, made.st_gid):
+            was, made = os.stat(path), os.stat(file)
+            if was.st_nlink > 1 or (was.st_uid, was.st_gid) != (made.st_uid, made.st_gid):
                 shutil.copyfile(file, path)  # a new file would lose its other names, or its owner
             else:
                 os.replace(file, path)
