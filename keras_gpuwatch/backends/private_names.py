@@ -232,7 +232,6 @@ _TENSORFLOW = (
     Row(f"{_CONTEXT}:Context", "_rng _seed", Feature.TRYING),
     Row(f"{_TF}.ops.stateful_random_ops", "global_generator", Feature.TRYING),
     Row(f"{_TF}.ops.resource_variable_ops:ResourceVariable", "_handle", Feature.TRYING),
-    Row(f"{_TF}.ops.script_ops", "FuncRegistry", Feature.TRYING),
     Row(f"{_TF}.ops.script_ops:_internal_py_func", "_py_funcs_used_in_graph", Feature.TRYING),
     Row(f"{_DATA}.dataset_ops:DatasetV2._GeneratorState", "_generator", Feature.TRYING),
     Row(f"{_DATA}.dataset_ops:UnaryDataset", "_input_dataset", Feature.TRYING),

@@ -101,7 +101,8 @@ class ScriptCalls:
         if kind == "fit":
             call, result = self._fit(call, line, later, method, model, arguments, frame)
         else:
-            call, result = self._other_call(call, later, method, model, arguments, frame)
+            with self._witness.around_pass(kind, model, arguments, place):
+                call, result = self._other_call(call, later, method, model, arguments, frame)
         is_sample = call.time is not None and (kind == "fit" or line.calls == 1)
         self._counting_s = 0.0 if is_sample else self._counting_s + time.time() - self._returned_at
         self._ask(Message("call", Made(call, later.places, self._witness.trace())))

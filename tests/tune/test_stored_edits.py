@@ -10,9 +10,9 @@ import pytest
 
 from keras_gpuwatch.diagnosis.sameness.evidence import student_limit
 from keras_gpuwatch.diagnosis.sameness.losses import compare_losses
-from keras_gpuwatch.record.observation import BATCH_SIZE, Computation, Run
+from keras_gpuwatch.record.observation import BATCH_SIZE, Code, Computation, Run
 from keras_gpuwatch.tune.judge.script import judge_script
-from keras_gpuwatch.tune.observe.trace import SeenFit, Trace
+from keras_gpuwatch.tune.observe.trace import SeenFit, SeenPass, Trace
 from tests.support import observed
 
 stored = functools.cache(observed.load)
@@ -87,6 +87,20 @@ def test_what_differs_between_two_runs_of_the_original_shows_nothing():
     assert judged([original], [other]).may_be_chance
     assert judged([original], [other], again=Trace((other,))).training == "unknown"
     assert judged([original], [other], again=Trace((original,))).training == "different"
+
+
+def test_a_predict_that_the_edit_reaches_must_get_the_same_samples_in_the_same_order():
+    fit = stored("jax")["original"]
+    first, second = fit.observation.training.passes
+    old = SeenPass("predict", "train.py:9", Code("old"), False, first)
+
+    def training(**changes):
+        traces = (Trace((fit,), passes=(seen,)) for seen in (old, replace(old, **changes)))
+        return judge_script((), *traces).training
+
+    assert training(code=Code("new")) == "identical"
+    assert training(code=Code("new"), samples=second) == "unknown"
+    assert training(is_shuffled=True) == "different"
 
 
 def made_up(first_loss, *later, nudged=None):

@@ -21,9 +21,9 @@ def compare_loaders(before: Stream, after: Stream) -> Iterator[Evidence]:
     if is_partial and _differ_further_on(before, after):
         why = "an array or a list behind the samples differs beyond the part that was read"
         yield Evidence("unknown", why)
-    seen_alike = all(map(_are_same, before.passes, after.passes))
+    seen_alike = all(map(are_same, before.passes, after.passes))
     if before.replay and after.replay:
-        if not _are_same(before.replay, after.replay):
+        if not are_same(before.replay, after.replay):
             yield from _other_replay(before, after, seen_alike)
     elif not (seen_alike or _are_among(after.passes, before.passes)):
         why = "the loader was edited and gives other samples, and its draws cannot be replayed"
@@ -56,7 +56,7 @@ def _differ_further_on(before: Stream, after: Stream) -> bool:
     return not {head for head, _ in gone}.isdisjoint(head for head, _ in fresh)
 
 
-def _are_same(first: Pass, second: Pass) -> bool:
+def are_same(first: Pass, second: Pass) -> bool:
     """Whether they agree sample by sample, as far as both go."""
     length = min(len(first.inputs), len(second.inputs))
     pairs = (first.inputs, second.inputs), (first.labels, second.labels)

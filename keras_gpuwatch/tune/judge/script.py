@@ -1,5 +1,6 @@
 """Judges two versions of a whole script: every fit, and every changed file and line."""
 
+import difflib
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -8,6 +9,7 @@ from keras_gpuwatch.record.trials import Training
 from keras_gpuwatch.tune.judge.callbacks import compare_arguments
 from keras_gpuwatch.tune.judge.coverage import not_covered
 from keras_gpuwatch.tune.judge.judge import as_sentence, covered, evidence, gravest
+from keras_gpuwatch.tune.judge.loaders import are_same
 from keras_gpuwatch.tune.judge.settings import differing_settings
 from keras_gpuwatch.tune.observe.edit import Edit
 from keras_gpuwatch.tune.observe.statements import changed_statements
@@ -55,6 +57,7 @@ def judge_script(
     by_place = _by_place(before, after)
     found = [item for items in by_place.values() for item in items]
     found += _count_of_fits(before, after)
+    found += _of_passes(before, after)
     gaps = not_covered(edit, before, after)
     gaps += [
         f"The Keras call at {place} was not reached, so what the edit does to it is not known."
@@ -114,6 +117,23 @@ def _at_a_glance(old: SeenFit, new: SeenFit) -> Iterator[Evidence]:
     if old.observation and new.observation:
         yield from differing_settings(old.observation, new.observation)
         yield from compare_arguments(old.observation, new.observation)
+
+
+def _of_passes(before: Trace, after: Trace) -> Iterator[Evidence]:
+    """Each `evaluate` and `predict` that both versions make must be given the same data."""
+    keys = [
+        [(seen.kind, seen.code, seen.is_shuffled) for seen in t.passes] for t in (before, after)
+    ]
+    for tag, a, b, c, d in difflib.SequenceMatcher(None, keys[0], keys[1]).get_opcodes():
+        for old, new in zip(before.passes[a:b], after.passes[c:d], strict=False):
+            if tag == "equal" or old.kind != new.kind:
+                continue
+            name = f"the `{new.kind}` at {new.place}"
+            if new.kind == "predict" and new.is_shuffled != old.is_shuffled:
+                yield Evidence("different", f"{name} gets its samples in another order")
+            elif not (old.samples and new.samples and are_same(old.samples, new.samples)):
+                why = f"the edit reaches the data of {name}, which was not seen to stay the same"
+                yield Evidence("unknown", why)
 
 
 def _count_of_fits(before: Trace, after: Trace) -> Iterator[Evidence]:

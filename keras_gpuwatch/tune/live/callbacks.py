@@ -46,10 +46,6 @@ def is_stock(callback: Any) -> bool:
     return is_keras_own(type(callback)) and not is_keras(callback, "LambdaCallback")
 
 
-def only_writes(callback: Any) -> bool:
-    return is_stock(callback) and is_keras(callback, *_PATHS)
-
-
 def _made_anew(callback: Any, **changed: Any) -> Any:
     """Keras's callbacks keep each of their arguments under its own name."""
     names = inspect.signature(type(callback)).parameters

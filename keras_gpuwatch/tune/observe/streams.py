@@ -224,7 +224,7 @@ def _seen(
             delivery=repr(
                 ([(s.kind, s.parallel_calls) for s in loader.stages], setup.workers(which))
             ),
-            shuffle_reach=_shuffle_reach(setup.data(which)),
+            shuffle_reach=shuffle_reach_of(setup.data(which)),
             widths=tuple(map(width_of, one.batches)),
         )
         stream = _with_hazards_of_workers(job, setup, which, stream)
@@ -232,7 +232,7 @@ def _seen(
     return found
 
 
-def _shuffle_reach(data: Any) -> int | None:
+def shuffle_reach_of(data: Any) -> int | None:
     if not fit_setup.is_pipeline(data):
         return None
     from keras_gpuwatch.tune.observe.pipelines import shuffle_reach

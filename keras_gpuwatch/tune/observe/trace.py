@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from keras_gpuwatch.record.observation import Observation
+from keras_gpuwatch.record.observation import Code, Observation, Pass
 from keras_gpuwatch.tune.observe.marks import Mark
 
 
@@ -14,8 +14,20 @@ class SeenFit:
 
 
 @dataclass(frozen=True)
+class SeenPass:
+    """The first `evaluate` or `predict` from a line."""
+
+    kind: str
+    place: str
+    code: Code  # of its data
+    is_shuffled: bool
+    samples: Pass | None = None  # the first few
+
+
+@dataclass(frozen=True)
 class Trace:
     fits: tuple[SeenFit, ...] = ()
     marks: frozenset[Mark] = frozenset()
     # Those that were first noted after the first fit was called, and before the last was.
     marks_between_fits: frozenset[Mark] = frozenset()
+    passes: tuple[SeenPass, ...] = ()

@@ -3,8 +3,10 @@
 It is made as Python starts, so it imports the observers only once the script has reached a fit.
 """
 
+import contextlib
 import os
 import pickle
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +14,7 @@ from keras_gpuwatch.backends import randomness
 from keras_gpuwatch.record.observation import Observation
 from keras_gpuwatch.tune.observe.marks import Mark, Marks
 from keras_gpuwatch.tune.observe.stand_ins import StandIns
-from keras_gpuwatch.tune.observe.trace import SeenFit, Trace
+from keras_gpuwatch.tune.observe.trace import SeenFit, SeenPass, Trace
 from keras_gpuwatch.tune.orders import Order
 
 if TYPE_CHECKING:
@@ -26,6 +28,7 @@ class Witness:
     def __init__(self, order: Order) -> None:
         self._order = order
         self._fits: list[SeenFit] = []
+        self._passes: dict[str, SeenPass] = {}  # by place
         self._first_epoch = 0  # of the fit that was last glanced at
         self._hand_overs = 0  # since then
         self._before_first_fit: frozenset[Mark] = frozenset()
@@ -76,6 +79,22 @@ class Witness:
             with open(path, "wb") as file:
                 pickle.dump(reference, file, pickle.HIGHEST_PROTOCOL)
 
+    @contextlib.contextmanager
+    def around_pass(
+        self, kind: str, model: Any, arguments: dict[str, Any], place: str
+    ) -> Iterator[None]:
+        """Note what an `evaluate` or a `predict` is given."""
+        seen = None
+        if self._order.observes and place not in self._passes:
+            from keras_gpuwatch.tune.observe import passes
+
+            seen = passes.described(kind, place, model, arguments)
+        yield
+        if seen:
+            self._passes[place] = passes.with_samples(seen, arguments)
+        if self._order.task == "measure":  # a call that is cut short draws as often as time allows
+            randomness.seed_later_code(1000 + len(self._fits))
+
     def hand_over(self, job: "Job") -> None:
         """Leave weights and random states that both versions share, as if the fit had trained.
 
@@ -91,7 +110,7 @@ class Witness:
 
     def trace(self) -> Trace:
         between = self._before_last_fit - self._before_first_fit
-        return Trace(tuple(self._fits), self._noted(), between)
+        return Trace(tuple(self._fits), self._noted(), between, tuple(self._passes.values()))
 
     def _noted(self) -> frozenset[Mark]:
         if self._marks is None:
