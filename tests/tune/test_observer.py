@@ -13,6 +13,7 @@ from keras_gpuwatch.tune.live.weights import StartingWeights
 from keras_gpuwatch.tune.observe.observer import Observer, Reference
 from keras_gpuwatch.tune.observe.rehearsal import rehearse
 from keras_gpuwatch.tune.observe.starting_point import weights_of
+from tests.support import observed
 from tests.support.stack import keras, np, small_model
 
 pytestmark = pytest.mark.fit
@@ -36,6 +37,25 @@ def test_frozen_weights_are_described_and_put_back_without_being_held():
     assert weights.have_changed()
     weights.restore(frozen=True)
     assert np.array_equal(frozen.get_weights()[0], loaded)
+
+
+ON_ARRAYS = """\
+from tests.support.stack import np, small_model
+x = np.random.normal(size=(320, 4)).astype("float32")
+small_model().fit(x, x[:, :1], epochs=2)
+"""
+
+
+def test_arrays_are_seen_to_be_shuffled_anew_though_the_script_is_seeded(tmp_path):
+    try:
+        seen = observed.observe_all({"original": ON_ARRAYS}, tmp_path, seconds=60)
+    finally:  # later tests must not find a global seed
+        keras.backend.clear_session()
+        if tensorflow := sys.modules.get("tensorflow"):
+            tensorflow.random.set_seed(None)
+    first, second = seen["original"].observation.training.passes
+    assert not np.array_equal(first.labels, second.labels)
+    assert sorted(first.labels[:, 1]) == sorted(second.labels[:, 1])
 
 
 class Rows(keras.utils.Sequence):
@@ -72,6 +92,16 @@ class KeepFirst(keras.callbacks.Callback):
         self.model.set_weights(self.first)
 
 
+class StopIfGood(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        vars(self.model).update(stop_training=logs["loss"] < 1e-9)
+
+
+class ResetIfGood(keras.callbacks.Callback):
+    def on_epoch_end(self, epoch, logs=None):
+        return logs["loss"] < 1e-9 and self.model.compile()
+
+
 class Count(keras.callbacks.Callback):
     steps = 0
 
@@ -90,7 +120,13 @@ def job_with(callback, tmp_path):
 
 @pytest.mark.parametrize(
     ("kind", "changes", "may_change"),
-    [(Harder, {"training"}, None), (KeepFirst, {"model"}, None), (Decay, set(), "model")],
+    [
+        (Harder, {"training"}, None),
+        (KeepFirst, {"model"}, None),
+        (Decay, set(), "model"),
+        (StopIfGood, set(), "model"),
+        (ResetIfGood, set(), "model"),
+    ],
 )
 def test_a_rehearsal_finds_what_a_callback_acts_on_and_undoes_it(
     kind, changes, may_change, tmp_path

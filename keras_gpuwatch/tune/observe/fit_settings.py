@@ -39,6 +39,7 @@ def glance_at(model: Any, arguments: dict[str, Any]) -> Observation:
         rows = len(next(leaves(arguments["x"]))) * (1 - (arguments.get("validation_split") or 0))
         if arguments.get("steps_per_epoch") is None:
             settings[BATCH_SIZE] = arguments.get("batch_size") or 32
+        settings["`shuffle`"] = bool(arguments.get("shuffle", True))
         settings["the number of training samples"] = int(rows)
     given = arguments.get("callbacks") or []
     callbacks = members_of(given) if hasattr(given, "callbacks") else leaves(given)

@@ -22,10 +22,16 @@ from keras_gpuwatch.tune.live.job import Job
 from keras_gpuwatch.tune.observe.fit_settings import callback_reach, learning_rate, step_reach
 from keras_gpuwatch.tune.observe.reach import Reach
 from keras_gpuwatch.tune.observe.replay import sources_of
-from keras_gpuwatch.tune.observe.source import Outline, acting_lines, outline_of
+from keras_gpuwatch.tune.observe.source import (
+    Outline,
+    acting_lines,
+    branches_within_a_line,
+    outline_of,
+)
 
 _SECONDS = 0.7  # for each callback, after which only the first epochs and the last are gone through
 _IMPROVING_EPOCHS = 2
+_UNTOUCHED = 0.0  # for `stop_training`: it is false, and yet no `False` that a callback set
 _QUICK_LOOK_S = 0.003
 # Setting one of these steers training even where the value happens to be the one that it had.
 _STEERING = frozenset({"stop_training", "learning_rate", "lr", "trainable"})
@@ -45,6 +51,7 @@ def rehearse(job: Job, callback: Any, first_epoch: int = 0) -> Conduct:
         with _attributes_kept(job.model):
             return _Rehearsal(job, callback).run(first_epoch)
     finally:
+        job.model.stop_training = False
         job.objects.restore()
         job.weights.restore(frozen=True)
 
@@ -86,7 +93,7 @@ class _Rehearsal:
 
     def run(self, first_epoch: int) -> Conduct:
         model, epochs = self._model, self._job.epochs or 1
-        model.stop_training = False
+        vars(model)["stop_training"] = _UNTOUCHED
         self._callback.set_model(model)
         self._callback.set_params(
             {"verbose": 0, "epochs": first_epoch + epochs, "steps": self._steps}
@@ -137,7 +144,8 @@ class _Rehearsal:
         named = {name for outline in outlines for name in outline.attributes}
         has_run_all = not self._copier.failed and all(map(self._has_run, self._hooks_code()))
         may_change: set[str] = set()
-        if not has_run_all or stored & _STEERING or named & _ASSIGNING:
+        has_set_stop = self._model.stop_training is not _UNTOUCHED
+        if not has_run_all or has_set_stop or stored & _STEERING or named & _ASSIGNING:
             may_change.add("model")
         if not (has_run_all and self._is_whole):
             may_change.update(_data_within_reach(self._job, self._reach))
@@ -159,7 +167,7 @@ class _Rehearsal:
         return [f.__code__ for f in functions if f.__name__ not in ("__init__", "get_config")]
 
     def _has_run(self, code: Any) -> bool:
-        return all(
+        return not branches_within_a_line(code) and all(
             any((code.co_filename, line) in self._lines_run for line in lines)
             for lines in acting_lines(code)
         )

@@ -8,7 +8,13 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-from keras_gpuwatch.tune.observe.statements import DEFINITIONS, only_logs, statements_of
+from keras_gpuwatch.tune.observe.statements import (
+    DEFINITIONS,
+    called_name,
+    is_pure,
+    only_logs,
+    statements_of,
+)
 
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 _UNREAD_FIELDS = ("ctx", "annotation", "returns", "decorator_list", "type_comment", "kind")
@@ -57,6 +63,22 @@ def acting_lines(code: CodeType) -> list[range]:
     return lines
 
 
+def branches_within_a_line(code: CodeType) -> bool:
+    """Whether a function may skip an action and still run its line, as in `done and stop()`."""
+    for node in (inner for function in _nodes_of(code) for inner in ast.walk(function)):
+        if isinstance(node, ast.BoolOp):
+            acts = not all(map(is_pure, node.values[1:]))
+        elif isinstance(node, ast.IfExp):
+            acts = not (is_pure(node.body) and is_pure(node.orelse))
+        elif isinstance(node, ast.If):
+            acts = node.body[0].lineno == node.test.end_lineno and not only_logs(node)
+        else:
+            acts = False
+        if acts:
+            return True
+    return False
+
+
 def codes_in(code: CodeType) -> Iterator[CodeType]:
     yield code
     for constant in code.co_consts:
@@ -93,6 +115,8 @@ class _Reader:
                 self.stored.add(node.attr)
         elif isinstance(node, ast.Constant) and isinstance(node.value, str):
             self.attributes.add(node.value)
+        elif isinstance(node, ast.Call) and called_name(node) == "setattr":
+            self.stored.update(str(getattr(name, "value", "")) for name in node.args[1:2])
         elif isinstance(node, (ast.Global, ast.Nonlocal)):
             self.stored.update(node.names)
             return

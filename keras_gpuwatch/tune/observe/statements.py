@@ -127,10 +127,10 @@ def does_nothing(node: ast.AST) -> bool:
 def only_logs(node: ast.AST) -> bool:
     """Whether a statement, with its blocks, can do nothing but print."""
     if isinstance(node, ast.If):
-        return _is_pure(node.test) and all(map(only_logs, (*node.body, *node.orelse)))
+        return is_pure(node.test) and all(map(only_logs, (*node.body, *node.orelse)))
     if isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
         call = node.value
-        return called_name(call) in _LOG_CALLS and all(map(_is_pure, ast.iter_child_nodes(call)))
+        return called_name(call) in _LOG_CALLS and all(map(is_pure, ast.iter_child_nodes(call)))
     return does_nothing(node)
 
 
@@ -148,7 +148,7 @@ def own_nodes(node: ast.AST) -> Iterator[Any]:
                     yield from ast.walk(child)
 
 
-def _is_pure(expression: ast.AST) -> bool:
+def is_pure(expression: ast.AST) -> bool:
     for node in ast.walk(expression):
         if isinstance(node, (ast.NamedExpr, ast.Await, ast.Yield, ast.YieldFrom)):
             return False

@@ -6,6 +6,7 @@ It is made as Python starts, so it imports the observers only once the script ha
 import contextlib
 import os
 import pickle
+import time
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
 
 _PASSES_IN_ALL = 30  # one pass over the data gets this share of the seconds
 _LEAST_PASS_S, _MOST_PASS_S = 0.2, 2.0
+# Observing takes a few seconds. To give up sooner than this would only waste the whole run.
+_LEAST_ALLOWED_S = 45.0
 
 
 class Witness:
@@ -72,6 +75,7 @@ class Witness:
         else:
             return
         seconds = min(max(order.seconds / _PASSES_IN_ALL, _LEAST_PASS_S), _MOST_PASS_S)
+        deadline = max(deadline, time.monotonic() + _LEAST_ALLOWED_S)
         found = Observer(job, reference, seconds).whole(is_first_run, self._first_epoch, deadline)
         self._fits[-1] = replace(self._fits[-1], observation=found)
         job.objects.restore()
