@@ -91,7 +91,7 @@ class Stream:
     remade_from: Any = None  # rows that tell which samples those were, where that is known
     code: Code = Code()  # what makes the samples, without what only delivers them
     delivery: str = ""  # the rest, such as its workers, caches and prefetching
-    shuffle_reach: int | None = None  # the samples that a pipeline's shuffle mixes
+    shuffle_reach: int | None = None  # the elements that are mixed, in a pipeline or in arrays
     replay: Pass | None = None  # batches that were made one by one, from the same random draws
     widths: tuple[int, ...] = ()  # the values in a sample's inputs, for each of the first batches
 

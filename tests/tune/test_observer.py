@@ -8,6 +8,7 @@ import pytest
 
 from keras_gpuwatch.backends import sites
 from keras_gpuwatch.record.changes import StepsPerExecution, Workers
+from keras_gpuwatch.tune.judge.judge import judge
 from keras_gpuwatch.tune.live.job import Job, Origin, fit_runner
 from keras_gpuwatch.tune.live.weights import StartingWeights
 from keras_gpuwatch.tune.observe.observer import Observer, Reference
@@ -46,16 +47,18 @@ small_model().fit(x, x[:, :1], epochs=2)
 """
 
 
-def test_arrays_are_seen_to_be_shuffled_anew_though_the_script_is_seeded(tmp_path):
+def test_whether_arrays_are_shuffled_is_seen_even_if_their_order_stays(tmp_path):
+    versions = {
+        "original": ON_ARRAYS,
+        "edited": ON_ARRAYS.replace("epochs", "shuffle=False, epochs"),
+    }
     try:
-        seen = observed.observe_all({"original": ON_ARRAYS}, tmp_path, seconds=60)
+        seen = observed.observe_all(versions, tmp_path, seconds=60)
     finally:  # later tests must not find a global seed
         keras.backend.clear_session()
         if tensorflow := sys.modules.get("tensorflow"):
             tensorflow.random.set_seed(None)
-    first, second = seen["original"].observation.training.passes
-    assert not np.array_equal(first.labels, second.labels)
-    assert sorted(first.labels[:, 1]) == sorted(second.labels[:, 1])
+    assert judge(seen["original"].observation, seen["edited"].observation).training == "different"
 
 
 class Rows(keras.utils.Sequence):

@@ -148,12 +148,12 @@ def _order(old: _Side, new: _Side) -> Iterator[Evidence]:
             yield Evidence("unknown", "there are too few batches to tell whether they are shuffled")
     elif new.repeats_order and not old.repeats_order:
         yield Evidence("different", "epoch 2 repeats the order of epoch 1")
-    elif old.repeats_order and not new.repeats_order:
+    elif old.repeats_order and not new.repeats_order and not old.stream.shuffle_reach:
         yield Evidence("different", "the samples are shuffled, where every epoch had one order")
     reach, new_reach = old.stream.shuffle_reach, new.stream.shuffle_reach
     if reach and new_reach is not None and new_reach < reach:
         yield Evidence(
-            "different", f"the shuffle mixes {new_reach:,} samples, where it mixed {reach:,}"
+            "different", f"the shuffle mixes {new_reach:,} elements, where it mixed {reach:,}"
         )
     if new.repeated_batches > max(old.repeated_batches + 0.5, 0.9):
         yield Evidence("different", "the same samples share a batch in every epoch")

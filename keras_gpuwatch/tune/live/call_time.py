@@ -146,6 +146,6 @@ def _short_runs(job: Job, setup: FitSetup, limits: Limits, count: int) -> tuple[
 def _epochs_to_fill(job: Job) -> int:
     """With `steps_per_epoch`, one pass over the data may take several epochs."""
     steps, pass_steps = job.steps(job.users, "training"), job.pass_steps()
-    if not steps or not pass_steps:
+    if not steps or not pass_steps or pass_steps == float("inf"):
         return 1
     return max(round(pass_steps / steps), 1)

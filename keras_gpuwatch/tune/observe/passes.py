@@ -19,7 +19,7 @@ _BATCHES, _ROWS, _MOST_S = 3, 256, 30.0
 
 def described(kind: str, place: str, model: Any, arguments: dict[str, Any]) -> SeenPass:
     """Return what can be told before the call, without reading any data."""
-    data = arguments.get("x")
+    data: Any = arguments.get("x")
     sources = [data, *(arguments.get(name) for name in ("y", "sample_weight"))]
     code = Reach(sources, [model], is_quick=True).code
     return SeenPass(kind, place, code, is_shuffled=bool(shuffle_reach_of(data)))
@@ -27,7 +27,7 @@ def described(kind: str, place: str, model: Any, arguments: dict[str, Any]) -> S
 
 def with_samples(seen: SeenPass, arguments: dict[str, Any]) -> SeenPass:
     """Add the first samples. This comes after the call, whose timing it would otherwise warm up."""
-    data = arguments.get("x")
+    data: Any = arguments.get("x")
     with ignoring(Exception):  # the judge then does without them
         if fit_setup.is_arrays(data):
             batch = fit_setup.first_rows((data, arguments.get("y")), _ROWS)

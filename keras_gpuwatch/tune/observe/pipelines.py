@@ -43,18 +43,14 @@ def making_of(node: Any) -> list[Any]:
 
 
 def shuffle_reach(dataset: Any) -> int:
-    """Return among how many samples a sample can change places from one epoch to the next."""
-    reach, each = 0, 1
+    """Return among how many elements one can change places from one epoch to the next."""
+    reach = 0
     for stage in map(describe_stage, stage_nodes(dataset)):
         if stage.kind == "Cache":
             reach = 0
-        elif stage.kind == "Shuffle":
+        elif stage.kind == "Shuffle" and stage.reshuffles:
             sizes = [size for size in (stage.size, stage.count) if size and size > 0]
-            reach = max(reach, min(sizes, default=0) * each)
-        elif stage.kind in ("Batch", "PaddedBatch"):
-            each *= stage.fixed_size or 1
-        elif stage.kind == "Unbatch":
-            each = 1
+            reach = max(reach, min(sizes, default=0))
     return reach
 
 

@@ -224,12 +224,21 @@ def _seen(
             delivery=repr(
                 ([(s.kind, s.parallel_calls) for s in loader.stages], setup.workers(which))
             ),
-            shuffle_reach=shuffle_reach_of(setup.data(which)),
+            shuffle_reach=_shuffle_reach(setup, which),
             widths=tuple(map(width_of, one.batches)),
         )
         stream = _with_hazards_of_workers(job, setup, which, stream)
         found[which] = Seen(stream, one.batches, one.batch_s * max(setup.workers(which)[0], 1))
     return found
+
+
+def _shuffle_reach(setup: FitSetup, which: Data) -> int | None:
+    """On TensorFlow, shuffled arrays may keep one order, so two epochs would not show this."""
+    data, given = setup.data(which), setup.arguments
+    if which == "training" and fit_setup.is_arrays(data):
+        rows = int(len(next(leaves(data))) * (1 - (given.get("validation_split") or 0.0)))
+        return rows if given.get("shuffle", True) else 0
+    return shuffle_reach_of(data)
 
 
 def shuffle_reach_of(data: Any) -> int | None:
