@@ -87,7 +87,8 @@ def _one_for_the_wait(report: Report, causes: list[Cause]) -> list[Cause]:
             kept.append(replace(cause, summary=cause.summary + lines))
         elif cause.id == "input_bound" and cause.part is Part.INPUT:
             pointer = Advice(f"See `{first.id}`, which has the cause and the fix.", "ready_batches")
-            kept.append(replace(cause, advice=pointer))
+            evidence = {**cause.evidence, "explained_by": first.id}
+            kept.append(replace(cause, advice=pointer, evidence=evidence))
         elif cause not in of_wait:
             kept.append(cause)
     return kept

@@ -89,9 +89,9 @@ def _put_symptom_after_cause(findings: list[Finding]) -> Finding | None:
     symptom = next((finding for finding in findings if finding.id == "input_bound"), None)
     if symptom is None:
         return None
-    others = (finding for finding in findings if finding is not symptom)
-    cause = next((finding for finding in others if f"`{finding.id}`" in symptom.fix), None)
-    if cause is None or cause.severity == "info":
+    cause_id = symptom.evidence.get("explained_by")
+    cause = next((finding for finding in findings if finding.id == cause_id), None)
+    if cause is None or cause is symptom or cause.severity == "info":
         return None
     findings.remove(symptom)
     # One loss has one gain, and it belongs with the fix.

@@ -137,11 +137,19 @@ def places(report: Report) -> list[Block]:
         table = Table(("Where", "Line", "Time", "Share of their time"), lines, 2)
         blocks.append(Section("The slowest lines of your loaders and callbacks", [table]))
     ops = [
-        Line((op.name, op.shape or "", op.owner or "not known", words.percent(op.share)))
+        Line(
+            (
+                op.name,
+                op.shape or "",
+                op.owner or "not known",
+                op.place or "",
+                words.percent(op.share),
+            )
+        )
         for op in report.costly_ops
     ]
     if ops:
-        table = Table(("Op", "Shape", "Part of", "Share of a step's compute"), ops, 3)
+        table = Table(("Op", "Shape", "Part of", "Where", "Share of a step's compute"), ops, 4)
         blocks.append(Section("The costliest ops", [table]))
     return blocks
 

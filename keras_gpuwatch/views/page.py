@@ -67,7 +67,7 @@ def advice(found: Conclusions) -> tuple[Sequence[Block], Sequence[Block]]:
         return [trials.plan(report)], [*cards, measured, *cost, readings]
     start = [card for card in cards if card.flag]
     others = [card for card in cards if not card.flag]
-    return [*cost, *start, *summary.places(report), summary.next_step(found)], [*others, readings]
+    return [*cost, *start, summary.next_step(found)], [*others, readings]
 
 
 def message_html(title: str, *paragraphs: str) -> Html:

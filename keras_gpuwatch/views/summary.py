@@ -2,12 +2,14 @@
 
 import json
 from collections.abc import Sequence
+from dataclasses import replace
 
 from keras_gpuwatch.diagnosis import next_steps
 from keras_gpuwatch.diagnosis.changes.catalog import TRIALS
-from keras_gpuwatch.diagnosis.facts import batch_shape, is_worth
+from keras_gpuwatch.diagnosis.facts import batch_shape
 from keras_gpuwatch.diagnosis.forecast_words import cost_sentence, forecast_sentence, roughly
 from keras_gpuwatch.diagnosis.utilization import utilization_sentence
+from keras_gpuwatch.diagnosis.where import line_name, op_name
 from keras_gpuwatch.record.model import NO_LAYER
 from keras_gpuwatch.record.places import SlowLine
 from keras_gpuwatch.record.report import Finding, Report
@@ -216,7 +218,9 @@ def readings(found: Conclusions) -> list[Row]:
     return [
         step_row(report),
         Row("Batches", batch_shape(report)),
+        *slow_line_rows(report.slow_lines),
         layers,
+        _ops_row(report),
         Row("Memory", words.memory_sentence(report)),
         gpu_row(report),
         *_worker_rows(report),
@@ -225,29 +229,22 @@ def readings(found: Conclusions) -> list[Row]:
     ]
 
 
-def places(report: Report) -> list[Row]:
-    """Return the user's lines and the step's ops that take much of the time, whatever the cause."""
-    lines = [line for line in report.slow_lines if is_worth(report, line.seconds or 0.0)]
-    return [*slow_line_rows(lines), _ops_row(report)]
-
-
 def slow_line_rows(lines: Sequence[SlowLine]) -> list[Row]:
     """Return the costliest lines of the user's loaders and callbacks."""
     rows: list[Row] = []
     for line in lines[:_PLACES_SHOWN]:
+        line = replace(line, place=words.line_place(line))
         share = words.percent(line.share)
         if not rows:
             share += " of the time in loaders and callbacks"
-        text = f"{words.line_place(line)}, {share}: `{line.text:.70}`"
+        text = f"{share}: {line_name(line)}"
         rows.append(Row("Slow code", text, continues=bool(rows)))
     return rows
 
 
 def _ops_row(report: Report) -> Row:
-    ops = [
-        f"{words.op_name(op)} {words.percent(op.share)}" for op in report.costly_ops[:_PLACES_SHOWN]
-    ]
-    return Row("Ops", f"Of a step's compute: {', '.join(ops)}" if ops else None)
+    ops = [f"{op_name(op)}: {words.percent(op.share)}" for op in report.costly_ops[:_PLACES_SHOWN]]
+    return Row("Ops", f"Of a step's compute, {'; '.join(ops)}" if ops else None)
 
 
 def gpu_row(report: Report) -> Row:

@@ -33,7 +33,6 @@ def summary(report: Report, every_finding: bool = False, state: State | None = N
         *fit.cost(report),
         *fit.cards(found, shown),
         _others_row(others, report),
-        *fit.places(report),
         fit.next_step(found),
         *fit.readings(found),
         *(_capture_row(capture, report) for capture in report.captures[:_CAPTURES_SHOWN]),
@@ -112,6 +111,8 @@ def new_alerts(report: Report, announced: set[str]) -> list[str]:
         if finding.severity != "critical" or finding.id in announced:
             continue
         announced.add(finding.id)
+        if finding.id == "standstill":  # `watch/notices.py` says that each time that it happens
+            continue
         if finding.id == "input_bound":
             lines.append(finding.summary)
         else:

@@ -8,7 +8,7 @@ from keras_gpuwatch.diagnosis.input_stats import input_stats
 from keras_gpuwatch.diagnosis.time_parts import part_s, time_parts
 from keras_gpuwatch.record.inputs import Stage
 from keras_gpuwatch.record.model import NO_LAYER, LayerTime, scaled_to
-from keras_gpuwatch.record.places import CostlyOp, SlowLine
+from keras_gpuwatch.record.places import SlowLine
 from keras_gpuwatch.record.report import Capture, Finding, Report
 from keras_gpuwatch.record.timing import PartId
 from keras_gpuwatch.record.trials import Trial
@@ -164,20 +164,9 @@ def how_to_profile(report: Report) -> str:
     return "set `KERAS_GPUWATCH_PROFILE_STEPS=10-14`"
 
 
-def op_name(op: CostlyOp) -> str:
-    """Such as "`Conv2D` [32,64,64,3] in `stem`"."""
-    name = f"`{op.name}`"
-    if op.shape:
-        name += f" {op.shape}"
-    if op.owner and op.owner != NO_LAYER:
-        name += f" in `{op.owner}`"
-    return name
-
-
 def line_place(line: SlowLine) -> str:
     """Return where a slow line is. Reports from before 0.4.0 have no `place`."""
-    place = line.place or f"{line.file}:{line.line}"
-    return f"the function at {place}" if line.whole_function else place
+    return line.place or f"{line.file}:{line.line}"
 
 
 def layer_name(row: LayerTime) -> str:

@@ -78,7 +78,7 @@ def made_report(**changes):
                 "critical",
                 "Steps wait.",
                 "See `serial_loader`.",
-                {"share": 0.75},
+                {"share": 0.75, "explained_by": "serial_loader"},
                 4.0,
             ),
             Finding("serial_loader", "critical", "One at a time.", "Pass `workers=4`.", {}, 2.5),

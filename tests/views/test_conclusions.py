@@ -128,8 +128,11 @@ def test_the_slow_lines_and_the_costly_ops_are_in_every_view(views):
     line = SlowLine("train.py", 12, "image = decode(path)", 0.9, "train.py:12", seconds=2.7)
     store("logs", made_report(slow_lines=(line,), costly_ops=(CostlyOp("TopK", "[8,90]", 0.66),)))
     for text in views()[:2]:
-        assert "train.py:12, 90% of the time" in text and "image = decode(path)" in text
-        assert "[8,90] 66%" in text
+        assert (
+            "90% of the time in loaders and callbacks: image = decode(path) (train.py:12)"
+            in text.replace("`", "")
+        )
+        assert "on [8,90]: 66%" in text
 
 
 def test_the_terminal_keeps_a_patchs_characters_and_none_that_it_would_act_on():
