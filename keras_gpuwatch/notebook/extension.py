@@ -27,4 +27,14 @@ def register_magics(shell: Any) -> None:
         # `!keras-gpuwatch` would need the kernel's environment to be on the PATH.
         shell.system(f"{shell_argument(sys.executable)} -m keras_gpuwatch {line}")
 
+    def try_cell(line: str, cell: str) -> None:
+        """`%%gpuwatch try` runs this cell up to its fit, and measures fixes in place of training.
+
+        Its options are `--seconds N`, `--only ID,...` and `--allow-network`.
+        """
+        from keras_gpuwatch.notebook import magic  # watching needs nothing of `tune`
+
+        magic.try_cell(shell, line, cell)
+
     shell.register_magic_function(run_command, "line", "gpuwatch")
+    shell.register_magic_function(try_cell, "cell", "gpuwatch")

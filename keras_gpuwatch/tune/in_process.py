@@ -3,8 +3,8 @@
 import contextlib
 import math
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from keras_gpuwatch.backends import sites
 from keras_gpuwatch.console import tell
@@ -21,7 +21,33 @@ from keras_gpuwatch.tune.results import Results, results_of
 from keras_gpuwatch.tune.search import Search
 from keras_gpuwatch.watch.history import set_aside
 
-_COMMAND = "`keras-gpuwatch try -- python train.py`"
+
+class NotPossibleHere(ValueError):
+    """The trials would change something for good. The message says what to run instead."""
+
+
+class Request(NamedTuple):
+    """What the user has asked for.
+
+    Attributes:
+        show: Takes each step of the trials.
+        name: What the user called, and `command` what has a process of its own.
+    """
+
+    only: tuple[str, ...] | None
+    seconds: float
+    allow_network: bool
+    show: Callable[[Progress], None] = lambda progress: None
+    name: str = "try_changes"
+    command: str = "`keras-gpuwatch try -- python train.py`"
+
+    @staticmethod
+    def checked(only: Any, seconds: float | None, allow_network: bool) -> "Request":
+        """Return a request from the user's options, or raise `ValueError`."""
+        ids, seconds = parse_only(only), SECONDS if seconds is None else seconds
+        if not 0 < seconds < math.inf:
+            raise ValueError(f"seconds={seconds!r} is not valid. Use a number above 0.")
+        return Request(ids, seconds, allow_network)
 
 
 def try_changes(
@@ -51,41 +77,50 @@ def try_changes(
     Example:
         >>> try_changes(model, dataset, epochs=10, seconds=60)
     """
-    ids, seconds = parse_only(only), SECONDS if seconds is None else seconds
-    if not 0 < seconds < math.inf:
-        raise ValueError(f"seconds={seconds!r} is not valid. Use a number above 0.")
-    arguments = {**fit_arguments, "x": x, "y": y, "verbose": 0}
-    data = {"training": x, "validation": arguments.get("validation_data")}
-    callbacks = arguments.get("callbacks")
-    stock = filter(is_stock, callbacks) if isinstance(callbacks, list) else ()
-    state = ObjectState(
-        [model, *stock, *(source for source in data.values() if not is_arrays(source))]
-    )
-    if state.obstacles:
-        raise ValueError(
-            f"try_changes would use up or change {state.obstacles[0]}. Run {_COMMAND}, which has a "
-            "process of its own to throw away."
-        )
-    frame, shown = sys._getframe(), set()
-    origin = Origin(sites.source_of(frame), sites.sites_of(frame, model, data))
+    arguments, frame, shown = {**fit_arguments, "x": x, "y": y}, sys._getframe(), set()
 
     def show(progress: Progress) -> None:
         if progress.running and progress.running not in shown:
             shown.add(progress.running)
             tell(f"keras-gpuwatch: {progress.describe()}")
 
-    why_not_run = f"It needs the script run again, so use {_COMMAND}."
+    request = Request.checked(only, seconds, allow_network)._replace(show=show)
+    origin = Origin(sites.source_of(frame), sites.sites_of(frame, model, data_of(arguments)))
+    progress, results = try_here(model, type(model).fit, arguments, origin, request)
+    patch = patch_of([progress], progress.plan, (), read_cell)
+    return results.with_trials(patch=patch.text).saved(progress.log_dir)
+
+
+def data_of(arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return the training data and the validation data among the arguments of `fit`."""
+    return {"training": arguments.get("x"), "validation": arguments.get("validation_data")}
+
+
+def try_here(
+    model: Any, fit: Any, arguments: dict[str, Any], origin: Origin, request: Request
+) -> tuple[Progress, Results]:
+    """Run the trials on a call of `fit`, and put the user's objects and files back."""
+    arguments, callbacks = {**arguments, "verbose": 0}, arguments.get("callbacks")
+    stock = filter(is_stock, callbacks) if isinstance(callbacks, (list, tuple)) else ()
+    loaders = (data for data in data_of(arguments).values() if not is_arrays(data))
+    state = ObjectState([model, *stock, *loaders])
+    if state.obstacles:
+        raise NotPossibleHere(
+            f"{request.name} would use up or change {state.obstacles[0]}. Run {request.command}, "
+            "which has a process of its own to throw away."
+        )
+    why_not_run = f"It needs the script run again, so use {request.command}."
     with contextlib.ExitStack() as stack:
-        keeper = stack.enter_context(contained_here(allow_network, state.snapshots))
+        keeper = stack.enter_context(contained_here(request.allow_network, state.snapshots))
         stack.callback(state.restore)
         stack.enter_context(state.large_arrays_locked())
         stack.enter_context(set_aside(model))
         search = None
         try:
-            runner = fit_runner(model, type(model).fit, lambda: None)
+            runner = fit_runner(model, fit, lambda: None)
             job = Job(model, arguments, origin, keeper.scratch, runner, is_stock, must_copy=True)
-            search = Search(job, ids, show, Progress())
-            search.run(seconds)
+            search = Search(job, request.only, request.show, Progress())
+            search.run(request.seconds)
         except KeyboardInterrupt:
             if search is None or search.progress.report is None:
                 raise
@@ -93,12 +128,10 @@ def try_changes(
         except Exception as error:
             if keeper.stopped or isinstance(error, CannotApply) or "read-only" in str(error):
                 why = " ".join(keeper.stopped[:1]) or f"{str(error).rstrip('.')}."
-                raise ValueError(
-                    f"try_changes cannot leave this job as it was. {why} Run {_COMMAND}."
+                raise NotPossibleHere(
+                    f"{request.name} cannot leave this job as it was. {why} Run {request.command}."
                 ) from error
             raise
         notes = (*search.progress.notes, *keeper.notes())
-    progress = search.progress
-    patch = patch_of([progress], progress.plan, (), read_cell)
-    results = results_of([progress], ids, why_not_run).with_trials(notes=notes, patch=patch.text)
-    return results.saved(progress.log_dir)
+    results = results_of([search.progress], request.only, why_not_run)
+    return search.progress, results.with_trials(notes=notes)

@@ -4,6 +4,7 @@ IPython is imported only for a cell that is not plain Python.
 """
 
 import ast
+import contextlib
 import difflib
 import linecache
 import re
@@ -20,6 +21,7 @@ _CELL_MAGIC = re.compile(r"%%(\w+)")
 _TIMED_LINE = re.compile(r"(\s*)%time\s+(\S.*)")
 _TIMED = "  # %time"  # ends the statement of such a line
 _LINE_MAGIC = re.compile(r"(\s*)get_ipython\(\)\.run_line_magic\('(\w+)'")
+_ASSIGNS_OUTPUT = re.compile(r"^(\s*\w+\s*=\s*)!")  # which IPython 7 misses on Python 3.12 and up
 _OURS = re.compile(r"(\s*)(%gpuwatch|%\w*load_ext\s+keras_gpuwatch|!\s*keras-gpuwatch)\b")
 # IPython takes these for magics where they are all of a cell.
 _WITHOUT_PERCENT = re.compile(
@@ -94,7 +96,8 @@ def _python_lines(source: str) -> list[str]:
     if len(code) == 1 and _WITHOUT_PERCENT.fullmatch(code[0].strip()):
         lines[lines.index(code[0])] = f"%{code[0]}"
     if _syntax_error(lines):
-        lines = _without_magics(lines)
+        with contextlib.suppress(SyntaxError):  # the next check tells of it
+            lines = _without_magics(lines)
     if error := _syntax_error(lines):
         why = f"{error.msg}, in line {error.lineno} of this cell"
         return _padded([f"raise SyntaxError({why!r})"], len(lines))
@@ -137,6 +140,7 @@ def _without_magics(lines: list[str]) -> list[str]:
             lines[number] = "pass"
         elif line.strip():
             break
+    lines = [_ASSIGNS_OUTPUT.sub(r"\1%sx ", line) for line in lines]
     for _ in range(len(lines)):
         has_changed, result = manager.do_one_token_transform([f"{line}\n" for line in lines])
         result = [line.rstrip("\n") for line in result]
@@ -185,12 +189,13 @@ def _with_lines(source: str, old: list[str], new: list[str]) -> str:
         if kind == "equal":
             lines += written[old_start:old_end]
         else:
-            lines += [_as_in_cell(line, indent) + newline for line in new[start:end]]
+            lines += [as_in_cell(line, indent) + newline for line in new[start:end]]
     text = "".join(lines)
     return text if has_last_end else text.removesuffix(newline)
 
 
-def _as_in_cell(line: str, indent: str) -> str:
+def as_in_cell(line: str, indent: str) -> str:
+    """Return a line of the script as a cell has it."""
     if line.endswith(_TIMED):
         code = line.lstrip()
         line = f"{line.removesuffix(code)}%time {code.removesuffix(_TIMED)}"

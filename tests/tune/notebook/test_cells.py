@@ -79,7 +79,6 @@ def test_every_line_keeps_its_place_and_the_script_compiles():
         "system": "train.ipynb, cell 2, line 1",
         "run_cell_magic": "train.ipynb, cell 3, line 1",
         "compile": "train.ipynb, cell 4, line 1",
-        "getoutput": "train.ipynb, cell 4, line 2",
         "fit": "train.ipynb, cell 5, line 3",
         "evaluate": "train.ipynb, cell 6, line 2",
         "last": "train.ipynb, cell 8, line 6",
