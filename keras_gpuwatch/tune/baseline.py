@@ -9,6 +9,7 @@ from keras_gpuwatch.backends.keras.call import with_batch_hooks
 from keras_gpuwatch.callbacks.gpu_watch import GPUWatch
 from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.diagnosis.diagnose import diagnose
+from keras_gpuwatch.record import timing
 from keras_gpuwatch.record.changes import Data
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.tune.live.call_time import whole_time
@@ -94,6 +95,16 @@ def _parts_s(job: Job, setup: FitSetup, timed: Timed) -> dict[Data, float]:
     return {"training": max(training_s, 1e-6), "validation": max(validation_s, 0.0)}
 
 
+def _as_planned(report: Report, job: Job) -> timing.Progress | None:
+    """Return how far the baseline got in the user's own plan, from which a forecast is made."""
+    progress, steps = report.progress, job.steps(job.users, "training")
+    if progress is None or not job.epochs or not steps or progress.ended_epochs > job.epochs:
+        return None
+    if progress.ended_steps < steps:  # its one epoch was cut short
+        return timing.Progress(job.epochs, steps, progress.validates)
+    return replace(progress, planned_epochs=job.epochs)
+
+
 def _as_the_users(report: Report, job: Job) -> Report:
     """The advice must be about the user's fit, and not about the way that we ran it."""
     in_steps = with_batch_hooks(job.all_callbacks, *BATCH_HOOKS)
@@ -112,6 +123,7 @@ def _as_the_users(report: Report, job: Job) -> Report:
         replace(
             report,
             run_dir=None,
+            progress=_as_planned(report, job),
             forecast=None,
             source=job.origin.source,
             environment=replace(report.environment, settings=settings),

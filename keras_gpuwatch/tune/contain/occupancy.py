@@ -62,6 +62,12 @@ class Occupancy:
     def _take(self) -> None:
         earlier = self._wait_for_earlier_owner()
         if earlier is not None:
+            if "project" not in earlier and self._has_journal():
+                raise CannotContain(
+                    f"{FOLDER} holds files that a killed `try` set aside, in a form that this "
+                    "release cannot read. Run `keras-gpuwatch try` here once with the release that "
+                    f"did so, which puts them back. If you miss none, delete {FOLDER}."
+                )
             if earlier.get("project", self._project) != self._project and self._has_journal():
                 raise CannotContain(
                     f"{FOLDER} holds files that `try` set aside while this folder was "
