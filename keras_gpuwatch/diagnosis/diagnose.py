@@ -26,7 +26,7 @@ from keras_gpuwatch.diagnosis.rules import (
     slowdown,
     standstill,
 )
-from keras_gpuwatch.diagnosis.time_parts import part_s
+from keras_gpuwatch.diagnosis.time_parts import part_s, recurring_stalls_s
 from keras_gpuwatch.record.model import scaled_to
 from keras_gpuwatch.record.report import Report, Verdict
 from keras_gpuwatch.record.timing import PartId
@@ -65,6 +65,7 @@ RULES: tuple[Callable[[Report], Iterator[Cause]], ...] = (
     layers.small_ops,
     layers.costly_layers,
     layers.costly_op,
+    layers.costly_optimizer,
     slowdown.slowdown,
     hardware.gpu_unused,
     hardware.weights_on_cpu,
@@ -117,7 +118,7 @@ def _overheads(report: Report) -> list[Overhead]:
         Overhead("slow_callback", "callbacks", callbacks_s),
         Overhead("validation_heavy", "validation", part_s(report, "validation")),
         Overhead("short_epochs", "between_epochs", between.epoch_gaps_s(report)),
-        Overhead("iterator_stall", "stalls", pipeline.recurring_stalls_s(report)),
+        Overhead("iterator_stall", "stalls", recurring_stalls_s(report)),
         Overhead("recompiling", "recompile", recompile_s),
         Overhead(dispatching, "compute", dispatch_s),
     ]

@@ -3,7 +3,7 @@
 import collections
 
 from keras_gpuwatch.diagnosis import thresholds
-from keras_gpuwatch.diagnosis.time_parts import AVOIDABLE, part_s, time_parts
+from keras_gpuwatch.diagnosis.time_parts import AVOIDABLE, part_s, recurring_stalls_s, time_parts
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.timing import Forecast, NotYetKnown, PartId, Progress
 
@@ -98,7 +98,7 @@ def _each_epoch_start(report: Report, counted_s: float) -> _Seconds:
     return {
         "input_wait": restart_s + (detail.epoch_start_wait_s or 0.0) / gaps - counted_s,
         "between_epochs": part_s(report, "between_epochs") / detail.epochs,
-        "stalls": part_s(report, "stalls") / gaps,
+        "stalls": recurring_stalls_s(report) / detail.epochs,
     }
 
 

@@ -1,5 +1,6 @@
 """The one account of a call's time. The bar, the headline and the findings all read this."""
 
+from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.timing import PartId
 
@@ -52,3 +53,12 @@ def time_parts(report: Report) -> dict[PartId, float | None]:
 def part_s(report: Report, part: PartId) -> float:
     """Return one part's seconds so far, or 0 where it was not measured."""
     return time_parts(report)[part] or 0.0
+
+
+def recurring_stalls_s(report: Report) -> float:
+    """The time of TensorFlow's stalls, unless they were so few that they are bad luck."""
+    detail, validation = report.time_detail, report.time_detail.validation
+    chances = detail.iterator_stalls or 0
+    if validation and validation.stalls_s:
+        chances += validation.runs
+    return part_s(report, "stalls") if chances >= thresholds.LEAST_STALLS else 0.0

@@ -2,7 +2,6 @@
 
 import collections
 import random
-import sys
 import threading
 from collections.abc import Callable
 from types import FrameType
@@ -10,7 +9,7 @@ from typing import NamedTuple
 
 from keras_gpuwatch.backends.lines import Line, function_to_name, line_to_name, loading_part
 from keras_gpuwatch.measure.stopwatch import Stopwatch
-from keras_gpuwatch.measure.ticks import gil_wait_after
+from keras_gpuwatch.measure.ticks import GilWait, gil_wait_after
 from keras_gpuwatch.record.inputs import Inputs, Loader
 from keras_gpuwatch.record.places import Activity, SlowLine, Standstill
 from keras_gpuwatch.record.report import Report
@@ -76,10 +75,10 @@ class LineSampler:
         if not self._bursts:  # what went before may have been anything, such as compiling
             each_s = min(each_s, 0.01)
         for _ in range(_LOOKS_IN_A_BURST):
-            late_s = gil_wait_after(self._draw.uniform(*_BETWEEN_LOOKS_S), rest)
-            if late_s is None:
+            waited = gil_wait_after(self._draw.uniform(*_BETWEEN_LOOKS_S), rest)
+            if waited is None:
                 return True
-            self._look(each_s, late_s)
+            self._look(each_s, waited)
         self._bursts += 1
         self._sampled_until, ended = began, clock()
         self._due = ended + (ended - began) * (_REST_AT_FIRST if self.is_learning else _REST_LATER)
@@ -155,7 +154,7 @@ class LineSampler:
             lost_s += waited_s
         return lost_s
 
-    def _look(self, seconds: float, late_s: float) -> None:
+    def _look(self, seconds: float, waited: GilWait) -> None:
         """Give `seconds` to the lines that are running.
 
         A look needs the GIL. If it waited, but not until Python took the GIL away, the code has
@@ -163,7 +162,7 @@ class LineSampler:
         named.
         """
         threads, callback = stacks(), self._stopwatch.in_callback
-        has_moved_on = _ON_TIME_S < late_s < sys.getswitchinterval()
+        has_moved_on = waited.seconds > _ON_TIME_S and not waited.was_forced
         name = function_to_name if has_moved_on else line_to_name
         if callback is not None:
             owner = _Owner("callback", callback.name, callback.hook)

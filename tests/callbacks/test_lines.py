@@ -11,6 +11,7 @@ import pytest
 from keras_gpuwatch import GPUWatch, Report
 from keras_gpuwatch.diagnosis.time_parts import time_parts
 from keras_gpuwatch.measure.stopwatch import OpenHook, Stopwatch
+from keras_gpuwatch.measure.ticks import GilWait
 from keras_gpuwatch.record.timing import CallbackTime, TimeDetail
 from keras_gpuwatch.watch import line_sampler
 from tests.support.fits import watched
@@ -103,11 +104,15 @@ def test_a_script_that_never_calls_fit_is_told_how_to_watch_its_loop(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("late_s", "text"),
-    [(0.0, "freed.wait(60)"), (0.002, "def on_epoch_end():"), (0.0052, "freed.wait(60)")],
+    ("waited", "text"),
+    [
+        (GilWait(0.0, False), "freed.wait(60)"),
+        (GilWait(0.002, False), "def on_epoch_end():"),
+        (GilWait(0.0052, True), "freed.wait(60)"),
+    ],
 )
-def test_a_line_that_only_let_go_of_the_gil_is_not_blamed(late_s, text, monkeypatch):
-    monkeypatch.setattr(line_sampler, "gil_wait_after", lambda *_: late_s)
+def test_a_line_that_only_let_go_of_the_gil_is_not_blamed(waited, text, monkeypatch):
+    monkeypatch.setattr(line_sampler, "gil_wait_after", lambda *_: waited)
     stopwatch, freed, samplers = Stopwatch(), threading.Event(), queue.SimpleQueue()
 
     def on_epoch_end():

@@ -222,3 +222,11 @@ def test_a_small_table_that_refills_a_shuffle_is_cached_though_the_capture_misse
     detail = {"epoch_start_wait_s": 4.5, "first_step_wait_s": 0.5}
     report = fit(5, loader=loader, slow=SlowStage(batch, 0.9), detail=detail, epochs=10)
     assert "`.cache()` after `map(widen)`" in found(report, "shuffle_refill").fix
+
+
+def test_an_optimizer_that_takes_most_of_the_step_is_named():
+    rows = (LayerTime("optimizer", "optimizer", 70.0), LayerTime("words", "Embedding", 30.0))
+    op = CostlyOp("AddV2", "(100000, 64)", 0.17, "optimizer")
+    (finding,) = changed(fit(compute=100), layer_times=rows, costly_ops=(op,)).findings
+    assert "optimizer takes 70%" in finding.summary
+    assert "`AddV2` on (100000, 64)" in finding.summary

@@ -7,7 +7,7 @@ from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.causes import Advice, Cause, Cost, Part
 from keras_gpuwatch.diagnosis.changes.advice import unless_refused
 from keras_gpuwatch.diagnosis.changes.catalog import validation_input
-from keras_gpuwatch.diagnosis.changes.model import validation_batch_size
+from keras_gpuwatch.diagnosis.changes.model import async_checkpoint, validation_batch_size
 from keras_gpuwatch.diagnosis.changes.stages import costly_stage, do_beforehand, stage_name
 from keras_gpuwatch.diagnosis.facts import epoch_steps, is_worth, listed, of_whole, working_s
 from keras_gpuwatch.diagnosis.input_stats import (
@@ -55,10 +55,13 @@ def slow_callbacks(report: Report) -> Iterator[Cause]:
                 "If it only reads the logs, set `async_safe = True` on it. The hook then runs "
                 "late, out of order and on other threads."
             )
+        advice = Advice(fix, "without_callback")
+        if callback.name == "ModelCheckpoint" and callback.total_s >= overlap_s:
+            advice = unless_refused(async_checkpoint, report) or advice
         yield Cause(
             "slow_callback",
             summary,
-            Advice(fix, "without_callback"),
+            advice,
             lost_s,
             part=Part.STEP if "_batch" in hook and "on_test" not in hook else Part.OTHER,
             evidence={"callback": callback.name, "hook": hook, "seconds": callback.total_s},

@@ -73,7 +73,12 @@ def fewer_bytes(report: Report) -> str | None:
             "class numbers and use the loss `sparse_categorical_crossentropy`."
         )
     is_large = (report.inputs.batch_mib or math.inf) >= 1
-    return FEWER_BYTES if is_large and "float" in (report.inputs.batch_dtype or "") else None
+    is_table = bool(shapes) and len(shapes[0]) < 3
+    return (
+        FEWER_BYTES
+        if is_large and not is_table and "float" in (report.inputs.batch_dtype or "")
+        else None
+    )
 
 
 def _first_aid(stats: InputStats) -> str:

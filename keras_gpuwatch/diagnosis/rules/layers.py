@@ -70,7 +70,7 @@ def costly_op(report: Report) -> Iterator[Cause]:
         return
     is_users = op.place is not None or (traits is not None and op.owner in traits.own_layers)
     lost_s = op.share * compute_s(report)
-    if not is_worth(report, lost_s) or not (is_users or op.owner in (None, "loss", "optimizer")):
+    if not is_worth(report, lost_s) or not (is_users or op.owner in (None, "loss")):
         return
     owner = f"It belongs to `{op.owner}`."
     if op.owner is None:
@@ -91,6 +91,28 @@ def costly_op(report: Report) -> Iterator[Cause]:
         Part.STEP,
         {"op": op.name, "shape": op.shape, "owner": op.owner, "place": op.place},
     )
+
+
+def costly_optimizer(report: Report) -> Iterator[Cause]:
+    """Its work is spread over many like ops, so no one of them stands out."""
+    rows, compute_ms = report.layer_times, report.step_ms.compute or 0.0
+    if not rows or rows[0].kind != "optimizer" or compute_ms <= thresholds.SHORT_STEP_MS:
+        return
+    share = rows[0].total_ms / (sum(row.total_ms for row in rows) or 1.0)
+    if share >= 2 * thresholds.COSTLY_PART and is_worth(report, share * compute_s(report)):
+        yield Cause(
+            "costly_layer",
+            f"The optimizer takes {share:.0%} of a step's compute."
+            + costliest_op(report, rows[0].name),
+            Advice(
+                "It has as much to do for a small batch as for a large one. Fewer weights, or "
+                "fewer and larger batches, would shorten it. Either changes training."
+            ),
+            share * compute_s(report),
+            Cost.REMARK,
+            Part.STEP,
+            {"layer": rows[0].name, "kind": "optimizer", "ms": rows[0].total_ms},
+        )
 
 
 def _subject(traits: ModelTraits, row: LayerTime) -> str:

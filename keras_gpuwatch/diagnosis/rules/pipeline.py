@@ -12,7 +12,7 @@ from keras_gpuwatch.diagnosis.changes.catalog import TRIALS, stage_advice
 from keras_gpuwatch.diagnosis.changes.stages import costly_stage, stage_name
 from keras_gpuwatch.diagnosis.facts import is_worth, of_whole
 from keras_gpuwatch.diagnosis.input_stats import InputStats, input_stats
-from keras_gpuwatch.diagnosis.time_parts import part_s
+from keras_gpuwatch.diagnosis.time_parts import recurring_stalls_s
 from keras_gpuwatch.diagnosis.where import trial_tells
 from keras_gpuwatch.record.inputs import Stage
 from keras_gpuwatch.record.report import Report
@@ -150,15 +150,6 @@ def shuffle_refill(report: Report) -> Iterator[Cause]:
         part=Part.INPUT,
         evidence={"wait_per_epoch_s": stats.start_s},
     )
-
-
-def recurring_stalls_s(report: Report) -> float:
-    """The time of TensorFlow's stalls, unless they were so few that they are bad luck."""
-    detail, validation = report.time_detail, report.time_detail.validation
-    chances = detail.iterator_stalls or 0
-    if validation and validation.stalls_s:
-        chances += validation.runs
-    return part_s(report, "stalls") if chances >= thresholds.LEAST_STALLS else 0.0
 
 
 def iterator_stall(report: Report) -> Iterator[Cause]:

@@ -132,8 +132,9 @@ def files_again(stats: InputStats) -> tuple[str, Advice] | None:
         f"each of {epochs} epochs, and {load.cores:g} cores are too few for workers to hide that."
     )
     fix = (
-        "If a file gives the same sample each time, keep that in memory, and leave whatever is "
-        f"random after it. An epoch's batches come to {in_mib(mib)}. "
+        "If a file gives the same sample each time, read it in a function under "
+        "`@keras_gpuwatch.keep_decoded`, and leave whatever is "
+        f"random after that. An epoch's batches come to {in_mib(mib)}. "
         f"{trial_tells(report, 'that, and checks that training stays the same')}"
     )
     return summary, unless_refused(keep_decoded, stats) or Advice(
