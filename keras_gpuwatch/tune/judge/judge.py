@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterable, Iterator
 
-from keras_gpuwatch.diagnosis.facts import listed
 from keras_gpuwatch.diagnosis.sameness import losses
 from keras_gpuwatch.diagnosis.sameness.evidence import Evidence, in_same_order
 from keras_gpuwatch.record.observation import Observation, Stream
@@ -124,7 +123,7 @@ def covered(before: Observation, after: Observation) -> str:
         parts.append(_extent("validation", before.validation))
     if before.computation and after.computation:
         parts.append(f"the losses of {before.computation.steps} steps from the same weights")
-    sentences = [f"Compared {listed(parts, len(parts))}."]
+    sentences = [f"Compared {', '.join(parts[:-1])} and {parts[-1]}."]
     if not after.computation:
         sentences.append("The change does not touch the model.")
     if not after.training:

@@ -58,6 +58,7 @@ def settings_of(job: Job, callbacks: Iterable[Any]) -> Observation:
     """Return all that can be read from a fit that is ready to run."""
     model = job.model
     steps = job.steps(job.users, "training")
+    each = adapter_for(model, float).spe
     settings = _optimizer_settings(model)
     shapes = [tuple(variable.shape) for variable in model.trainable_variables]
     settings["the number of trainable weights"] = f"{sum(map(math.prod, shapes)):,}"
@@ -68,8 +69,8 @@ def settings_of(job: Job, callbacks: Iterable[Any]) -> Observation:
         metrics=tuple(map(_metric_part, _metrics(model))),
         callbacks=tuple(_described(model, callback) for callback in callbacks),
         step_code=step_reach(model).code,
-        compiled_as=text_of([model.jit_compile, model.run_eagerly, adapter_for(model, float).spe]),
-        steps_per_execution=adapter_for(model, float).spe,
+        compiled_as=text_of([bool(private(model, "_jit_compile")), model.run_eagerly, each]),
+        steps_per_execution=each,
         total_steps=steps and job.epochs and steps * job.epochs,
     )
 
