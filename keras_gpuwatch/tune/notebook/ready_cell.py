@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from keras_gpuwatch.record.changes import Change, Compile, StepsPerExecution
 from keras_gpuwatch.tune.notebook.cells import as_in_cell
 from keras_gpuwatch.tune.observe.statements import DEFINITIONS
-from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile
+from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile, name_of
 
 OF_COMPILE = (Compile, StepsPerExecution)
 
@@ -44,12 +44,16 @@ def ready_cell(old: str, new: str, left: int, model: str | None, settings: list[
         settings: Lines to put before the fit.
 
     Raises:
-        ByHand: The model would have to be made again.
+        ByHand: The model would have to be made, compiled or trained again.
     """
     file = SourceFile(new.encode())
     earlier, fit = file.tree.body[:-left], file.tree.body[-left]
     edited = _edited(SourceFile(old.encode()).tree.body[:-left], earlier)
-    again = [earlier[index] for index in sorted(_with_dependents(earlier, edited, fit, model))]
+    training = _training(earlier)
+    chosen = _with_dependents(earlier, edited - training, training, _read_by(fit), model)
+    if chosen & training:
+        raise ByHand("an earlier `fit` or `compile` would have to run again")
+    again = [earlier[index] for index in sorted(chosen)]
     if any(model in _set_by(statement) for statement in again):
         raise ByHand(f"`{model}` itself would have to be made again")
     lines = [line for statement in again for line in _source(file, statement)]
@@ -71,21 +75,42 @@ def _edited(old: list[ast.stmt], new: list[ast.stmt]) -> set[int]:
     return set(range(len(new))) - kept
 
 
+def _training(statements: list[ast.stmt]) -> set[int]:
+    """Return the positions of those that may fit or compile, be it through a function."""
+    names, found = {"fit", "compile"}, set()
+    for index, statement in [*enumerate(statements)] * 2:  # a function may call a later one
+        calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
+        if names.isdisjoint(map(name_of, calls)):
+            continue
+        if isinstance(statement, DEFINITIONS):
+            names.add(statement.name)
+        else:
+            found.add(index)
+    return found
+
+
 def _with_dependents(
-    statements: list[ast.stmt], edited: set[int], fit: ast.stmt, model: str | None
+    statements: list[ast.stmt],
+    edited: set[int],
+    training: set[int],
+    inputs: set[str],
+    model: str | None,
 ) -> set[int]:
-    """Add what carries the edits on to the fit, and what gives their inputs their values again."""
+    """Add what carries the edits on to the fit's `inputs`, and what that starts from.
+
+    The results of `training` statements, such as an earlier fit's history, stay as they are.
+    """
     sets = [_set_by(statement) for statement in statements]
     reads = [_read_by(statement) for statement in statements]
-    needed = _read_by(fit) - {model}
+    needed = inputs - {model}
     for index in reversed(range(len(statements))):
-        if sets[index] & needed:
+        if sets[index] & needed and index not in training:
             needed |= reads[index] - {model}
     chosen, count = set(edited), -1
     while count != len(chosen):
         count, remade = len(chosen), set[str]()
         for index, statement in enumerate(statements):
-            is_stale = reads[index] & remade and sets[index] & needed
+            is_stale = reads[index] & remade and sets[index] & needed and index not in training
             if is_stale or (sets[index] | _altered_by(statement)) & remade:
                 chosen.add(index)
             if index not in chosen:

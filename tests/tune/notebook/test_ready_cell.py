@@ -23,7 +23,11 @@ callbacks = [Stopping()]
 callbacks.append(ModelCheckpoint())
 loader = Loader()
 loader.size = 8
-model.fit(data, callbacks=callbacks, validation_data=loader)
+def warm_up(data):
+    return model.fit(data)
+first = warm_up(data)
+second = model.fit(data, callbacks=[ModelCheckpoint()])
+model.fit(data, callbacks=callbacks, validation_data=loader, initial_epoch=first.epoch[-1])
 plot()
 """
 FIT = "".join(SCRIPT.splitlines(keepends=True)[-2:]).rstrip()
@@ -39,7 +43,7 @@ PIPELINE = "data = listed(files)\ndata = data.map({})\ndata = data.batch(8)\n"
             "@kept\ndef load",
             "@kept\ndef load(file):\n    return read(file)\n\n" + PIPELINE.format("load"),
         ),
-        ("model.fit", "loader.workers = 4\nmodel.fit", "loader.workers = 4\n"),
+        ("\nmodel.fit", "\nloader.workers = 4\nmodel.fit", "loader.workers = 4\n"),
         ("Loader()", "Loader(4)", "loader = Loader(4)\nloader.size = 8\n"),
         (
             "ModelCheckpoint",
