@@ -124,7 +124,7 @@ def _as_the_users(report: Report, job: Job) -> Report:
             report,
             run_dir=None,
             progress=_as_planned(report, job),
-            progress=None,  # it has the epochs that we asked for, so it would give a false forecast
+            forecast=None,
             source=job.origin.source,
             environment=replace(report.environment, settings=settings),
             inputs=replace(report.inputs, loader=loader),
