@@ -151,7 +151,7 @@ def edit(script, diff):
 
 
 def test_the_tutorial_ends_as_it_says():
-    """To save time, the runs are shorter, and the patch is taken from the page."""
+    """To save time, the real runs have 3 epochs. `try` cuts its own short, so it gets many."""
     pytest.importorskip("tensorflow")
     page, script = "docs/tutorial.md", Path("train.py")
     shutil.copytree(ROOT / "examples" / "tutorial", ".", dirs_exist_ok=True)
@@ -166,12 +166,12 @@ def test_the_tutorial_ends_as_it_says():
     assert before.verdict == "input_bound"
     assert "Add `.cache()` after `map(load)`" in " ".join(one.fix for one in before.findings)
 
-    shorter = fix.replace("--fix --seconds 40", "--json --only cache --seconds 20")
-    best = json.loads(shell(shorter))["best"]
-    assert (best["outcome"], best["training"]) == ("faster", "identical")
-    shutil.copy(script, "train.py.orig")
-    for hunk in re.findall(r"^@@.*\n((?:[-+ ].*\n)+)", read(page), re.MULTILINE):
-        edit(script, hunk.replace("epochs=25", "epochs=3"))
+    script.write_text(script.read_text().replace("epochs=3", "epochs=500"))
+    result = json.loads(shell(fix.replace("--fix", "--fix --json --only cache")))
+    assert (result["written"], result["verified"]["training"]) == (["train.py"], "identical")
+    assert "+    .cache()\n" in result["patch"]
+    for file in (script, Path("train.py.orig")):
+        file.write_text(file.read_text().replace("epochs=500", "epochs=3"))
 
     shell(train)
     assert keras_gpuwatch.load_report("logs/after").losses[-1].loss == pytest.approx(
