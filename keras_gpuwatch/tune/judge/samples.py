@@ -103,8 +103,13 @@ def compare_samples(
 
 def topic_of_values(before: Stream, after: Stream) -> str | None:
     """Name a difference in the values that is no more than storing them in 8 bits makes."""
-    old, new = (np.sort(stream.passes[0].inputs[:, 0]) for stream in (before, after))
-    is_slight = len(old) == len(new) and np.abs(old - new).mean() <= _EIGHT_BITS * old.mean()
+    if before.replay and after.replay:  # these pair each sample with the same draws
+        old, new = before.replay.inputs, after.replay.inputs
+    else:
+        old, new = (np.sort(stream.passes[0].inputs[:, :1], axis=0) for stream in (before, after))
+    is_slight = (
+        len(old) == len(new) and np.abs(old - new)[:, -1].sum() <= _EIGHT_BITS * old[:, 0].sum()
+    )
     return "eight_bits" if is_slight else None
 
 
