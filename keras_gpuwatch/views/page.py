@@ -6,7 +6,7 @@ from keras_gpuwatch.record.account import Account
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.views import account as script
 from keras_gpuwatch.views import details, html, summary, trials, words
-from keras_gpuwatch.views.blocks import Block, Heading, Row, Section
+from keras_gpuwatch.views.blocks import Block, Fold, Heading, Row, Section
 from keras_gpuwatch.views.conclusions import Conclusions, conclude
 from keras_gpuwatch.views.markup import Html, tag
 from keras_gpuwatch.views.state import State
@@ -64,10 +64,23 @@ def advice(found: Conclusions) -> tuple[Sequence[Block], Sequence[Block]]:
     readings = Section("Readings", summary.readings(found))
     if report.trials:
         measured = Section("Measured by keras-gpuwatch try", trials.measurements(report))
-        return [trials.plan(report)], [*cards, measured, *cost, readings]
+        return [trials.plan(report)], [*_beside_plan(found), measured, *cost, readings]
     start = [card for card in cards if card.flag]
     others = [card for card in cards if not card.flag]
     return [*cost, *start, summary.next_step(found)], [*others, readings]
+
+
+def _beside_plan(found: Conclusions) -> Sequence[Block]:
+    """Return the findings after `try`. The gains of those that a plan answers are folded away."""
+    report = found.report
+    if report.trials is None or report.trials.best is None:
+        return summary.cards(found)
+    unsolved = trials.unsolved(found)
+    blocks: list[Block] = [*summary.cards(found, unsolved)]
+    if others := [finding for finding in report.findings if finding not in unsolved]:
+        title = "The findings of the short fit that was measured"
+        blocks.append(Fold(title, summary.cards(found, others), "findings"))
+    return blocks
 
 
 def message_html(title: str, *paragraphs: str) -> Html:

@@ -195,13 +195,17 @@ def saved_patch(page, view):
 
 
 def test_the_tab_has_the_patch_its_verdict_the_trials_and_the_account(page, runs):
-    report = made_report(fit_id="tried", trials=made_trials())
+    answered = [replace(finding, trial="cache") for finding in made_report().findings]
+    leak = Finding("validation_leak", "warning", "Validation overlaps training.", "Split first.")
+    report = made_report(fit_id="tried", trials=made_trials(), findings=(*answered, leak))
     store(runs / "tried", report)
     calls = (CallTotals("fit", "train.py:9", 1, 100, 5.0),)
     write_account(str(runs.parent), Account("train.py", ago(0), 20, 14, 0, 1, calls, ("tried",)))
     page.set_viewport_size({"width": 420, "height": 900})
     tab = open_run(page, "tried")
     expect(tab.locator(".start")).to_have_count(1)
+    expect(tab.locator(".gain")).to_be_hidden()  # the plan's is the one gain
+    expect(tab.get_by_text(leak.summary)).to_be_visible()
     for part in ("whole job is 2.50x as fast", "It trains the same", "By hand Add workers=4"):
         expect(tab.locator("[data-key=plan]")).to_contain_text(part)
     in_order = ["cache", "batch_size", "jit_compile", "prefetch"]
