@@ -90,4 +90,5 @@ def _keeping_class(base: Any) -> type:
             return making_batch(super().__next__)
 
     Keeping.__name__ = Keeping.__qualname__ = base.__name__
+    Keeping.__module__ = base.__module__  # `verify` puts back the state of Keras's objects
     return Keeping

@@ -14,6 +14,7 @@ from PIL import Image
 
 tf = pytest.importorskip("tensorflow")
 
+from keras_gpuwatch import keep_decoded  # noqa: E402
 from keras_gpuwatch.backends import sites  # noqa: E402
 from keras_gpuwatch.backends.tensorflow.pipeline import describe_pipeline  # noqa: E402
 from keras_gpuwatch.diagnosis.changes.advice import Refused  # noqa: E402
@@ -24,6 +25,7 @@ from keras_gpuwatch.record.source import Source  # noqa: E402
 from keras_gpuwatch.tune.live.changed import changed  # noqa: E402
 from keras_gpuwatch.tune.live.fit_setup import FitSetup  # noqa: E402
 from keras_gpuwatch.tune.live.look import looked_at  # noqa: E402
+from keras_gpuwatch.tune.live.object_state import ObjectState  # noqa: E402
 from keras_gpuwatch.tune.live.remembered import Remembered  # noqa: E402
 from keras_gpuwatch.tune.live.warm import with_kept_files  # noqa: E402
 from keras_gpuwatch.tune.patch.patch import FitEdits, make_patch, reader  # noqa: E402
@@ -344,3 +346,13 @@ def test_a_long_epoch_is_timed_on_a_slice_that_is_kept_already(opened):
     opened.clear()
     with setup.variant.readers.in_use():
         assert (len([setup.data(T)[index] for index in range(100)]), opened) == (100, [])
+
+
+@pytest.mark.parametrize("is_kept", [False, True])
+def test_an_image_iterator_is_put_back_so_that_both_versions_start_in_one_order(is_kept):
+    photos(size=(8, 8))
+    data = tf.keras.preprocessing.image.ImageDataGenerator().flow_from_directory("photos")
+    state = ObjectState([keep_decoded(data) if is_kept else data])
+    data.on_epoch_end()
+    state.restore()
+    assert (data.index_array, state.obstacles) == (None, [])

@@ -119,7 +119,7 @@ class ObjectState:
         elif issubclass(kind, (type, types.ModuleType)):
             return self._take_names(value, list(vars(value))) if _is_users(value) else ()
         elif issubclass(kind, (queue.Queue, queue.SimpleQueue, socket.socket)) or (
-            hasattr(kind, "__next__") and not _is_users(value)
+            hasattr(kind, "__next__") and not _is_users(value) and not _is_read_by_index(value)
         ):
             if by_user:
                 self.obstacles.append(f"a {kind.__name__}, which can be read only once")
@@ -352,3 +352,8 @@ def _global_state() -> list[Any]:
     keras2 = [private(backend, "_SEED_GENERATOR.generator") for backend in backends]
     eager = private(modules.get("tensorflow.python.eager.context"), "_context._rng")
     return [keras3 and vars(keras3), in_tf, *keras2, eager]
+
+
+def _is_read_by_index(value: Any) -> bool:
+    """What `flow_from_directory` returns is an iterator too, but a fit asks it for each index."""
+    return is_a(value, "keras", "PyDataset") or is_a(value, "keras", "Sequence")
