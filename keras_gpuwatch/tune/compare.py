@@ -30,7 +30,7 @@ class Result:
     """Pairs of measurements, and the speed-up that they show.
 
     Attributes:
-        of_epochs: Whether to compare a later epoch, and not the whole job.
+        of_epochs: Whether to compare the pace of a later epoch, and not the whole job.
     """
 
     pairs: tuple[Pair, ...]
@@ -43,7 +43,7 @@ class Result:
 
     @property
     def speedup(self) -> Speedup:
-        figure = Measurement.seconds if self.is_of_whole_job else Measurement.epoch_s
+        figure = Measurement.seconds if self.is_of_whole_job else Measurement.step_s
         ratios = [figure(before) / figure(after) for before, after in self.pairs]
         noises = [math.hypot(before.noise(), after.noise()) for before, after in self.pairs]
         if len(self.pairs) == 1:

@@ -5,6 +5,7 @@ import statistics
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from keras_gpuwatch.record.changes import Data
 from keras_gpuwatch.record.report import CallKind
 from keras_gpuwatch.record.source import Sites
 
@@ -17,13 +18,15 @@ class CallTime:
         start_s: Setting up and compiling.
         first_s: The epochs that are unlike the later ones, such as one that fills a cache.
         later_s: Some of the later epochs, which stand for all of them.
-        is_known: False where an epoch's length is not, so that only paces can be compared.
+        steps: Those to which each epoch was scaled.
+        is_known: False where that is only nominal, so that only paces can be compared.
         ran_all: Whether no step had to be extrapolated.
     """
 
     start_s: float = 0.0
     first_s: tuple[float, ...] = ()
     later_s: tuple[float, ...] = ()
+    steps: int = 1
     is_known: bool = True
     ran_all: bool = False
 
@@ -57,6 +60,7 @@ class Call:
         before_s: The time since the call before it, or since the command's start.
         time: None for a call that was only counted, since its line had been sampled.
         logs: The figures that its callbacks and its history were given.
+        samples: About how many an epoch has, of each data whose length is known.
         watched_epochs: How many of its epochs an earlier watched run got through.
         watched_calls: How often that run called from this line.
     """
@@ -72,6 +76,7 @@ class Call:
     on_gpu: bool | None = None
     sites: Sites = field(default_factory=Sites)
     logs: dict[str, Any] = field(default_factory=dict)
+    samples: dict[Data, int] = field(default_factory=dict)
     notes: tuple[str, ...] = ()
     watched_epochs: int | None = None
     watched_calls: int | None = None
@@ -167,9 +172,9 @@ class Measurement:
         """The whole job. With `stopped_at`, fits that may stop early do so after that epoch."""
         return sum(line.before_calls_s() + line.in_calls_s(stopped_at) for line in self.lines())
 
-    def epoch_s(self) -> float:
-        """One later epoch of each fit that was timed."""
-        return sum(call.time.epoch_s for call in self.fits if call.time)
+    def step_s(self) -> float:
+        """One step of each fit that was timed, with its share of the rest of a later epoch."""
+        return sum(call.time.epoch_s / call.time.steps for call in self.fits if call.time)
 
     def noise(self) -> float:
         """The standard error of `seconds`, as a share of it, that the epochs' spread shows."""

@@ -13,10 +13,12 @@ class Precedent:
 
     Attributes:
         logs: By a call's number, the figures that its callbacks and its history were given.
+        samples: By a call's number, those in an epoch of each data whose length was known.
         calls: How many calls were made, if that run was stopped in a loop.
     """
 
     logs: dict[int, dict[str, Any]] = field(default_factory=dict)
+    samples: dict[int, dict[Any, int]] = field(default_factory=dict)
     calls: int | None = None
 
 

@@ -48,4 +48,5 @@ class Script:
 def precedent_of(first: Measurement) -> Precedent:
     logs = {call.number: call.logs for call in first.fits}
     was_stopped_in_loop = bool(first.calls) and first.calls[-1].place in first.not_reached
-    return Precedent(logs, len(first.calls) if was_stopped_in_loop else None)
+    samples = {call.number: call.samples for call in first.fits}
+    return Precedent(logs, samples, len(first.calls) if was_stopped_in_loop else None)

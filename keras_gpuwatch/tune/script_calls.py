@@ -171,12 +171,15 @@ class ScriptCalls:
 
     def _measure(self, job: Job, call: Call, sample: int) -> Call:
         """Timing comes first, while every cache is as cold as the real run finds it."""
+        job.expect_samples(self._precedent.samples.get(call.number, {}))
         timed = call_time.time_fit(
             job, call_time.window_of(self._order.seconds) / sample, self._has_read(job)
         )
         if self._order.observes:
             deadline = time.monotonic() + self._order.seconds + 100 * timed.step_s
             self._witness.observe(job, timed.step_s, deadline)
+        if self._order.precedent is None:
+            call = replace(call, samples=job.samples())
         return replace(call, time=timed.time, logs=timed.logs, on_gpu=job.is_on_gpu())
 
     def _watch_or_search(self, job: Job, call: Call, line: _Line, later: LaterCalls) -> Call:

@@ -19,7 +19,11 @@ def timed(*epochs_s, compile_s=0.0, planned=100):
     epochs[0] = Epoch(
         first.seconds + compile_s, Part(first.seconds + compile_s, 10, first.first_s + compile_s)
     )
-    job = SimpleNamespace(epochs=planned, full_s=lambda setup, epoch: epoch.seconds)
+    job = SimpleNamespace(
+        epochs=planned,
+        steps_to_time=lambda setup, which: 10,
+        full_s=lambda setup, epoch: epoch.seconds,
+    )
     return whole_time(job, None, Timed(epochs))
 
 
@@ -62,6 +66,13 @@ def test_both_versions_stop_where_a_watched_run_of_one_did():
     before = Measurement((fit(CallTime(later_s=(2.0,)), epochs=100, watched_epochs=7),))
     after = Measurement((fit(CallTime(later_s=(1.0,)), epochs=100),))
     assert Result(()).with_pair(before, after).means(Measurement.seconds) == approx((14, 7))
+
+
+def test_where_one_length_is_unknown_the_paces_are_compared():
+    nominal = CallTime(later_s=(20.0,), steps=1000, is_known=False)
+    known = CallTime(later_s=(50.0,), steps=5000)
+    result = Result(()).with_pair(Measurement((fit(nominal),)), Measurement((fit(known),)))
+    assert (result.is_of_whole_job, result.speedup.value) == (False, approx(2))
 
 
 def test_the_epoch_from_which_an_edit_pays():

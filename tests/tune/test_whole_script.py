@@ -8,7 +8,7 @@ import pytest
 from pytest import approx
 
 from tests.support.commands import folder_state, run_json
-from tests.support.stack import script_env
+from tests.support.stack import BACKEND, script_env
 
 pytestmark = pytest.mark.fit
 
@@ -75,6 +75,19 @@ def test_where_connections_cannot_be_stopped_later_fits_are_named_and_not_run():
     result = verify(mode="hooks")
     (note,) = [note for note in result["notes"] if "not reached" in note]
     assert ("train.py:12" in note, "--all-fits" in note, len(result["fits"])) == (True, True, 1)
+
+
+@pytest.mark.skipif(BACKEND != "tensorflow", reason="uses tf.data")
+def test_an_edit_that_hides_an_epochs_length_is_scaled_to_the_same_length():
+    script = """\
+import tensorflow as tf
+from tests.support.stack import *
+data = tf.data.Dataset.from_tensor_slices(arrays(8)).repeat(100_000).batch(BATCH)
+small_model().fit(data, epochs=2, verbose=0)
+"""
+    write(script, script.replace("fit(data", "fit(data.unbatch().batch(BATCH)"))
+    result = verify()
+    assert (result["before_s"] > 100, 0.1 < result["speedup"] < 5) == (True, True)
 
 
 def test_an_earlier_watched_run_says_how_many_epochs_to_expect():

@@ -15,7 +15,7 @@ from keras_gpuwatch.tune.live.callbacks import callback_for
 from keras_gpuwatch.tune.live.clock import Epoch, Limits, Meter, Part
 from keras_gpuwatch.tune.live.fit_runner import FitRunner, Timed
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
-from keras_gpuwatch.tune.live.job import Failed, Job
+from keras_gpuwatch.tune.live.job import NOMINAL_STEPS, Failed, Job
 from keras_gpuwatch.tune.live.warm import with_full_caches
 from keras_gpuwatch.tune.measurement import CallTime
 
@@ -68,12 +68,13 @@ def whole_time(job: Job, setup: FitSetup, timed: Timed) -> CallTime:
     epochs_s[0] = max(epochs_s[0] - compile_s, epochs_s[0] / 1000)
     # The second epoch waits for the first one's iterator, and that wait grows with its age.
     once = 2 if len(epochs_s) > 2 else 1
-    cut = cut_parts(first)
+    cut, steps = cut_parts(first), job.steps_to_time(setup, "training")
     return CallTime(
         start_s=timed.outside_s + compile_s,
         first_s=tuple(epochs_s[:once]),
         later_s=tuple(epochs_s[once:]),
-        is_known="training" not in cut or job.steps(setup, "training") is not None,
+        steps=steps or NOMINAL_STEPS,
+        is_known="training" not in cut or steps is not None,
         ran_all=len(epochs_s) == job.epochs and not cut,
     )
 

@@ -99,6 +99,7 @@ class Job:
         self.adapter = adapter_for(model, float)
         self.reads_to_build = not self.runner.is_loop and not has_read_to_build(model)
         self._steps: dict[Data, int] = {}  # the user's, for a setup that cannot tell its own
+        self._expected_steps: dict[Data, int] = {}
         self._first_batches: dict[Data, list[Any]] = {}
         self.weights = None if self.runner.is_loop else self._starting_weights()
         loaded = [self.users.data(which) for which in self.users.parts]
@@ -204,6 +205,21 @@ class Job:
         factor = setup.batch_factor if which == "training" else 1
         return math.ceil(self._steps[which] / factor)
 
+    def samples(self) -> dict[Data, int]:
+        """Return about how many an epoch has, of each data whose length is known."""
+        lengths = {which: self.steps(self.users, which) for which in self.users.parts}
+        return {which: steps * self.batch_size(which) for which, steps in lengths.items() if steps}
+
+    def expect_samples(self, samples: dict[Data, int]) -> None:
+        """Take another version's lengths for data that cannot tell its own, as after `unbatch`."""
+        for which in self.users.parts:
+            if which in samples and not self.steps(self.users, which):
+                self._expected_steps[which] = math.ceil(samples[which] / self.batch_size(which))
+
+    def steps_to_time(self, setup: FitSetup, which: Data) -> int | None:
+        """Return the steps to scale an epoch to. The judge takes only those that were seen."""
+        return self.steps(setup, which) or self._expected_steps.get(which)
+
     def full_s(self, setup: FitSetup, epoch: Epoch) -> float:
         """What that epoch would have taken uncut, with its share of validation."""
         training_s, validation_s = self.parts_s(setup, epoch)
@@ -239,7 +255,7 @@ class Job:
         if part.step_s is None and part.steps and not self.steps(setup, which):
             self._steps[which] = max(part.steps - 1, 1) * setup.batch_factor
         nominal = NOMINAL_STEPS // setup.batch_factor if which == "training" else 0
-        return part.rest_s(self.steps(setup, which) or nominal)
+        return part.rest_s(self.steps_to_time(setup, which) or nominal)
 
     def pass_steps(self) -> float | None:
         """Return the steps in one pass over the training data, where that is known."""

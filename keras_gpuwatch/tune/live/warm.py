@@ -41,7 +41,7 @@ def _with_short_cache(job: Job, setup: FitSetup, which: Data) -> FitSetup | None
     data = short.data(which)
     for _ in data.take(4 * FEW_BATCHES):
         pass
-    steps = job.steps(setup, which) or NOMINAL_STEPS
+    steps = job.steps_to_time(setup, which) or NOMINAL_STEPS
     return setup.with_data(which, data.repeat()).with_step_limit(which, steps)
 
 
