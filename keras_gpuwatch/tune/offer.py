@@ -99,7 +99,12 @@ class Offer:
                 verifier.time(is_warm=True, least_pairs=2)
         except CommandFailed as why:
             error = "".join(why.output.strip().splitlines()[-1:])
+            if error in str(why):
+                error = ""
             self.notes.append(f"{which} is not offered, since {why} {error}".rstrip())
+            reason = "As a patch it made the script fail, so check all that uses this code."
+            left = (f"{text} {reason}" for text in patch.made)
+            self.by_hand = tuple(dict.fromkeys((*self.by_hand, *left)))
             return
         result = self.verified = verifier.verification()
         if not is_admitted:
