@@ -273,9 +273,11 @@ def test_xla_programs_do_not_count_against_the_size_of_a_trace(monkeypatch):
     assert report.inputs.slow_stage.stage.function == "load"
 
 
-def test_auto_takes_nothing_on_a_healthy_run():
+def test_auto_only_looks_inside_a_healthy_step_of_the_users_own():
     report = watched(batches(30), Custom(0.04), watch=GPUWatch())
-    assert (report.verdict, report.captures, report.findings) == ("compute_bound", (), ())
+    assert report.verdict == "compute_bound"
+    assert [capture.reason for capture in report.captures] == ["layers"]
+    assert [finding.id for finding in report.findings if finding.severity != "info"] == []
 
 
 @pytest.mark.parametrize("step", range(6, 15, 4))
