@@ -134,7 +134,8 @@ def test_a_cache_after_a_shuffle():
 def test_no_cache_after_what_is_random():
     fix, _ = advice("slow_stage", numbers().map(augmented).batch(BATCH).prefetch(1), FULL)
     assert ".cache()" not in fix
-    assert "Whatever is random must come after" in fix
+    assert ".save(" not in fix
+    assert re.search("cannot be kept|It was not seen whether", fix)
 
 
 @on_tensorflow
