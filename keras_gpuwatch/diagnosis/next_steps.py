@@ -9,6 +9,7 @@ from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.record.report import Report
 
 _SCRIPT = re.compile(r"(\w[\w.-]*\.py):\d+")  # a file in a subfolder is seldom the script itself
+_NOTEBOOK = re.compile(r"([^`]+\.ipynb), cell \d")
 
 
 def command(report: Report, arguments: str) -> str:
@@ -22,6 +23,8 @@ def program(report: Report) -> str:
     environment = report.environment
     if environment.in_notebook:
         return path_argument(environment.notebook_file or "YOUR_NOTEBOOK.ipynb")
+    if notebook := _NOTEBOOK.match(report.source.place or ""):
+        return shell_argument(notebook[1])
     script = _SCRIPT.fullmatch(report.source.place or "")
     return script[1] if script else "YOUR_SCRIPT.py"
 

@@ -5,6 +5,8 @@ import ast
 import pytest
 
 from keras_gpuwatch.backends.cells import place_among_cells
+from keras_gpuwatch.diagnosis.next_steps import verify_command
+from keras_gpuwatch.record.source import Source
 from keras_gpuwatch.tune.notebook.cells import script_of
 from keras_gpuwatch.tune.notebook.file import (
     NotANotebook,
@@ -16,6 +18,7 @@ from keras_gpuwatch.tune.notebook.file import (
 from keras_gpuwatch.tune.observe.edit import ChangedFile
 from keras_gpuwatch.tune.observe.statements import changed_statements
 from keras_gpuwatch.tune.patch.source_file import ByHand, name_of
+from tests.support.viewing import made_report
 from tests.tune.notebook.books import SAVERS, as_jupyter
 
 BEFORE = (
@@ -86,6 +89,11 @@ def test_every_line_keeps_its_place_and_the_script_compiles():
         "SyntaxError": "train.ipynb, cell 11, line 1",
     }
     assert "\n%not a magic\n" in script
+
+
+def test_the_next_step_names_the_notebook():
+    report = made_report(source=Source("my.ipynb, cell 4, line 2"))
+    assert verify_command(report) == "`keras-gpuwatch verify my.ipynb`"
 
 
 def test_the_diff_is_by_cell():
