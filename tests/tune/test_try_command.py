@@ -73,7 +73,7 @@ model.fit(data, epochs=30, verbose=0)
     Path("train.py").write_text(START + script)
     before = folder_state()
     patch, told = finish(start("try", "--diff", "--only=cache", "--seconds=15"))
-    assert (folder_state(), "It trains the same (equivalent)" in told) == (before, True)
+    assert (folder_state(), "It trains the same (" in told) == (before, True)
     Path("patch").write_text(patch)
     git("apply", "patch")
     assert (

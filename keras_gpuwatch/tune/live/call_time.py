@@ -110,7 +110,8 @@ def time_pass(
     with options.suspended():
         result = method(model, **{**arguments, "callbacks": callbacks})
     vars(model).update(stop_evaluating=False, stop_predicting=False)
-    rest_s = meter.end().rest_s((getattr(timer, "params", None) or {}).get("steps") or 0)
+    planned_steps = (getattr(timer, "params", None) or {}).get("steps") or 0
+    rest_s = max(meter.end().rest_s(planned_steps), 0.0)
     return result, CallTime(first_s=(time.monotonic() - began + rest_s,), ran_all=not rest_s)
 
 

@@ -48,7 +48,10 @@ class Part:
         return max(self.first_s - self.each * self.pace_s, 0.0)
 
     def rest_s(self, planned_steps: int) -> float:
-        return (self.step_s or 0.0) * max(planned_steps - self.steps, 0)
+        """Return what it lacks of that many steps. With none planned, it is taken as it is."""
+        if self.step_s is None or not planned_steps:
+            return 0.0
+        return self.step_s * (planned_steps - self.steps)
 
 
 @dataclass

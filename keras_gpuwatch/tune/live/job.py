@@ -195,6 +195,8 @@ class Job:
     def steps(self, setup: FitSetup, which: Data) -> int | None:
         """Return the steps of a full epoch's training or validation, if they can be known."""
         limit, length = setup.step_limit(which), setup.batches(which)
+        if length == fit_setup.MANY_STEPS:  # ready batches that stand for an unknown length
+            length = None
         if limit and limit > 0:
             if not is_keras2(self.model):  # Keras 3 runs the last execution in full
                 each = setup.variant.steps_per_execution or self.adapter.spe
