@@ -15,6 +15,7 @@ from types import CodeType, FrameType, FunctionType
 import executing
 
 from keras_gpuwatch.backends.places import is_users, place, users_frame
+from keras_gpuwatch.tune.observe.source import codes_in
 
 # Keras's own names, and those by which KerasTuner and scikit-learn run fits.
 _FITS = frozenset({"fit", "fit_generator", "search", "cross_val_score", "cross_validate"})
@@ -161,9 +162,9 @@ def _names_used_by_functions(stack: list[FrameType]) -> dict[str, set[str]]:
     """Return, by the name of each of the user's functions and classes, the names in its code."""
     uses: dict[str, set[str]] = {}
     outermost = [*(frame.f_code for frame in stack), *_users_functions(len(sys.modules))]
-    for code in (inner for outer in outermost for inner in _with_nested(outer)):
+    for code in (inner for outer in outermost for inner in codes_in(outer)):
         names = uses.setdefault(code.co_name, set())
-        for nested in _with_nested(code):
+        for nested in codes_in(code):
             names.update(nested.co_names, nested.co_freevars)
     return uses
 
@@ -184,10 +185,3 @@ def _users_functions(modules: int) -> list[CodeType]:
                 if is_users(code.co_filename):
                     codes.append(code)
     return codes
-
-
-def _with_nested(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _with_nested(constant)

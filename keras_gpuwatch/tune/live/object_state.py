@@ -29,6 +29,7 @@ from keras_gpuwatch.backends.keras.loaders import is_a, package_of
 from keras_gpuwatch.backends.places import is_users
 from keras_gpuwatch.backends.private import private
 from keras_gpuwatch.backends.randomness import RandomGenerator, global_generators, random_generator
+from keras_gpuwatch.tune.observe.source import codes_in
 
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), range})
 # Their objects are machinery, or cannot be changed. Those of any other package are walked.
@@ -327,9 +328,8 @@ def _flat(pairs: list[tuple[Any, Any]]) -> list[Any]:
 
 
 def _names_in(code: types.CodeType) -> Iterator[str]:
-    yield from code.co_names
-    for constant in code.co_consts:
-        yield from _names_in(constant) if isinstance(constant, types.CodeType) else ()
+    for inner in codes_in(code):
+        yield from inner.co_names
 
 
 def _is_users(value: Any) -> bool:
