@@ -173,7 +173,7 @@ class ScriptCalls:
         """Timing comes first, while every cache is as cold as the real run finds it."""
         job.expect_samples(self._precedent.samples.get(call.number, {}))
         timed = call_time.time_fit(
-            job, call_time.window_of(self._order.seconds) / sample, self._has_read(job)
+            job, call_time.window_of(self._order.seconds, sample), self._has_read(job)
         )
         if self._order.observes:
             deadline = time.monotonic() + self._order.seconds + 100 * timed.step_s

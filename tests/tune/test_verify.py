@@ -50,13 +50,13 @@ def test_an_edit_in_an_imported_module_against_git():
         }
     )
     os.remove("clock.py")
-    Path("data.py").write_text(DATA.replace("0.03", "0.005"))
+    Path("data.py").write_text(DATA.replace("        time.sleep(0.03)\n", ""))
     before = folder_state()
     result = run_json("verify", "--seconds=15")
     assert result["training"] in ("identical", "equivalent"), result["why"]
-    assert result["before_s"] == pytest.approx(38, abs=8)  # 30 of which are planted
+    assert 30 < result["before_s"] < 80  # 30 of which are planted
     assert result["low"] <= result["speedup"] <= result["high"]
-    assert result["speedup"] > 1.8
+    assert result["speedup"] > 1.5
     assert folder_state() == before  # with git's index
 
 

@@ -115,9 +115,13 @@ def time_pass(
     return result, CallTime(first_s=(time.monotonic() - began + rest_s,), ran_all=not rest_s)
 
 
-def window_of(seconds: float) -> float:
-    """Return how long to time one epoch, given all the seconds that the command may take."""
-    return min(max(seconds / 12, _LEAST_WINDOW_S), _MOST_WINDOW_S)
+def window_of(seconds: float, sample: int = 1) -> float:
+    """Return how long to time one epoch. The later samples from one line get less.
+
+    Args:
+        seconds: All that the command may take.
+    """
+    return max(min(seconds / 12, _MOST_WINDOW_S) / sample, _LEAST_WINDOW_S)
 
 
 def _with_later_epochs(
