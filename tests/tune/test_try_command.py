@@ -26,17 +26,17 @@ class Remote(Batches):
 
 data = Remote(40)
 # Train.
-model.fit(data, epochs=20, verbose=0)
+model.fit(data, epochs=200, verbose=0)
 """
 
 
 @pytest.mark.fit
 def test_fix_writes_a_verified_patch_and_then_finds_nothing_more():
     Path("train.py").write_bytes(original := SLOW_LOADER.replace("\n", "\r\n").encode())
-    result = run_json("try", "--fix", "--only=loader_workers", "--seconds=15")
+    result = run_json("try", "--fix", "--only=loader_workers", "--seconds=40")
     verified, edited = result["verified"], Path("train.py").read_bytes()
     assert {result["best"]["training"], verified["training"]} <= {"identical", "equivalent"}
-    assert verified["before_s"] > 32 > 1.5 * verified["after_s"]
+    assert verified["before_s"] > 320 > 1.5 * verified["after_s"]
     assert b"workers" in edited
     assert edited.count(b"\n") == edited.count(b"\r\n")
     assert (result["written"], Path("train.py.orig").read_bytes()) == (["train.py"], original)
@@ -68,11 +68,11 @@ data = (
     .map(augment)
     .batch(BATCH)
 )
-model.fit(data, epochs=30, verbose=0)
+model.fit(data, epochs=300, verbose=0)
 """
     Path("train.py").write_text(START + script)
     before = folder_state()
-    patch, told = finish(start("try", "--diff", "--only=cache", "--seconds=15"))
+    patch, told = finish(start("try", "--diff", "--only=cache", "--seconds=40"))
     assert (folder_state(), "It trains the same (" in told) == (before, True)
     Path("patch").write_text(patch)
     git("apply", "patch")

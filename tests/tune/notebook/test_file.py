@@ -15,7 +15,7 @@ CELLS = (
     "%load_ext keras_gpuwatch\n%matplotlib inline\n%pip install no-such-package",
     "from tests.support.stack import *\n\nsteps = int(open('steps.txt').read())",
     "model = small_model()\ndata = Batches(steps, 0.04)\nopen('made.txt', 'w').close()",
-    "%%time\nmodel.fit(data, epochs=20, verbose=0)",
+    "%%time\nmodel.fit(data, epochs=200, verbose=0)",
     "display(model.evaluate(*arrays(2), verbose=0))",
 )
 
@@ -26,11 +26,11 @@ def test_fix_edits_one_cell_of_a_notebook_that_runs_in_its_own_folder():
     path.parent.mkdir()
     path.write_bytes(original := as_jupyter(*CELLS))
     path.with_name("steps.txt").write_text("40")
-    options = ("--fix", "--only=loader_workers", "--seconds=12")
+    options = ("--fix", "--only=loader_workers", "--seconds=40")
     result = run_json("try", *options, command=[str(path)])
     verified = result["verified"]
     assert verified["training"] in ("identical", "equivalent")
-    assert verified["before_s"] > 32 > verified["after_s"]
+    assert verified["before_s"] > 320 > verified["after_s"]
     assert (result["written"], Path(f"{path}.orig").read_bytes()) == ([str(path)], original)
     edited = cells_of(path.read_bytes())["5"]
     assert edited.startswith("%%time\n")
