@@ -33,6 +33,7 @@ from keras_gpuwatch.tune.plan import WORTHWHILE_SHARE, Measured, trial_of, with_
 from keras_gpuwatch.tune.progress import BASELINE, Progress, not_measured, sentence
 
 _NOT_WORTH_COMPARING = Sameness("unknown", "No gain was shown, so no time was spent on comparing.")
+_ONLY_A_QUESTION = Sameness("unknown", "It is no edit to make, so it was not compared.")
 _MOST_PASS_S = 1.5  # for the judge's look at one pass over the data
 _CHOOSING_SHARE = 0.15  # of the time that is left, for choosing among a fix's ways
 # A trial warms both versions up, times two pairs, and reads the data four times for the judge.
@@ -194,7 +195,7 @@ class Search:
         fastest = None
         for way, after in self._by_speed(ways, under, window):
             try:
-                measured = self._against_plan(way, after, under, plan, window)
+                measured = self._against_plan(trial_id, way, after, under, plan, window)
             except OutOfTime:
                 if fastest is None:
                     raise
@@ -210,6 +211,7 @@ class Search:
 
     def _against_plan(
         self,
+        trial_id: str,
         way: Advice,
         after: Live,
         under: tuple[Change, ...],
@@ -221,7 +223,9 @@ class Search:
         self._job.restore_weights()
         speedup = compare(Live(self._job, under, window), after, aim).speedup
         sameness = _NOT_WORTH_COMPARING
-        if speedup.outcome == "faster" or self._only:
+        if TRIALS[trial_id].role == "question":
+            sameness = _ONLY_A_QUESTION
+        elif speedup.outcome == "faster" or self._only:
             sameness = self._judge((*plan, *way.changes))
         more_compile_s = 0.0
         if any(change.touches_model for change in way.changes):
