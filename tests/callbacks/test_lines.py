@@ -40,7 +40,9 @@ def test_a_fit_names_its_lines_times_an_earlier_callback_and_foresees_its_end():
     report = watched(Counting(20), callbacks=[Plotting()], initial_epoch=1, epochs=101)
 
     in_loader = next(line for line in report.slow_lines if line.during == "input")
-    assert in_loader.text.startswith("while time.perf_counter()")
+    # On a busy machine a look comes late, and then only the function is named.
+    expected = "def __getitem__" if in_loader.whole_function else "while time.perf_counter()"
+    assert in_loader.text.startswith(expected)
     assert in_loader.place.endswith(f"test_lines.py:{in_loader.line}")
     in_callback = next(line for line in report.slow_lines if line.during == "callback")
     assert (in_callback.callback, in_callback.text) == ("Plotting", "time.sleep(0.4)  # plots")

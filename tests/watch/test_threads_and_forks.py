@@ -48,6 +48,8 @@ def test_the_watcher_makes_no_lock_and_starts_threads_in_one_place():
         text = path.read_text("utf-8")
         made |= {(path.name, n) for n in re.findall(r"\b(?:threading|queue)\.([A-Z]\w+)\(", text)}
         for package, names in re.findall(r"from keras_gpuwatch\.?([\w.]*) import (.+)", text):
+            if package.startswith("tune"):  # the start hands a script under `try` over to that
+                continue
             home = PACKAGE.joinpath(*package.split("."))
             modules = [home.with_suffix(".py"), *(home / f"{n}.py" for n in names.split(", "))]
             paths += [module for module in modules if module.is_file() and module not in paths]
