@@ -91,5 +91,5 @@ def test_verify_finds_another_learning_rate(folder):
     before = folder_state()
     words = "verify", "--before", "train.py", "--seconds=8"
     written, _ = finish(start(*words, command=[sys.executable, "new.py"]), 1)
-    assert "The learning rate: 0.5, where it was 0.01." in written
+    assert "The learning rate is 0.5, where it was 0.01." in written
     assert folder_state() == before

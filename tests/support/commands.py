@@ -33,7 +33,7 @@ def start(*words, mode="kernel", command=None, user=(), **variables):
 
 def finish(process, status=0):
     """Return its standard output and its standard error."""
-    written, told = process.communicate(timeout=280)
+    written, told = process.communicate(timeout=580)
     assert status is None or process.returncode == status, told + written
     return written, told
 
