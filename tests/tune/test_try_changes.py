@@ -211,7 +211,7 @@ def test_a_torch_module_and_a_dataloader_are_put_back():
 
     class Slow(torch.utils.data.TensorDataset):
         def __getitem__(self, index):
-            time.sleep(0.004)
+            time.sleep(0.015)
             return super().__getitem__(index)
 
     def trained(tries):
