@@ -103,15 +103,15 @@ class Command:
             only_fit=self.only_fit,
             scratch=self.guard.scratch,
             allow_network=self.guard.allow_network,
-            launched_at=time.time(),
         )
+        began = time.time()
         run = _Run(order, {} if progress is None else progress, on_trials)
         environment = {"MPLBACKEND": "Agg"}  # or a plot between two fits would wait in its window
         with self.guard.launch(
             self.words, run.answer, environment=environment, shows_output=shows_output
         ) as script:
             run.follow(script, lambda: bool(self.guard.stopped))
-        run.ending.output, run.ending.took_s = script.output(), time.time() - order.launched_at
+        run.ending.output, run.ending.took_s = script.output(), time.time() - began
         return run.ending
 
     def measurement(self, ending: Ending) -> Measurement:
@@ -222,7 +222,8 @@ class _Run:
 
     def follow(self, script: Script, was_stopped: Callable[[], bool]) -> None:
         """Wait for the run to end. `was_stopped` says whether the guard has refused it anything."""
-        self._script = script
+        # The job begins here, and not before the proof of the guard that a first launch waits for.
+        self._script, self._order = script, replace(self._order, launched_at=time.time())
         self._started.set()
         while not self._ended.wait(_POLL_S):
             if script.poll() is not None:
