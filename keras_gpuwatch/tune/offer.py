@@ -91,12 +91,14 @@ class Offer:
         tell("keras-gpuwatch: verifying the patch over the whole job")
         made = {kept.trial.id: kept.trial for kept in altering if kept.advice.text in patch.made}
         edit = [ChangedFile(path, old, new) for path, (old, new) in patch.files.items()]
-        verifier = Verifier(command, edit, max(seconds, _LEAST_SECONDS), announced=made)
+        verifier = Verifier(
+            command, edit, max(seconds, _LEAST_SECONDS), announced=made, is_warm=True
+        )
         which = "A patch" if self.verified is None else "A smaller patch"
         try:
             is_admitted = verifier.judge().is_admitted
             if is_admitted:
-                verifier.time(is_warm=True, least_pairs=2)
+                verifier.time(least_pairs=2)
         except CommandFailed as why:
             error = "".join(why.output.strip().splitlines()[-1:])
             if error in str(why):

@@ -21,6 +21,7 @@ class Verifier:
     Args:
         seconds: After which no further run is begun. Each version runs once in any case.
         announced: The ids of the trials whose differences the user has accepted.
+        is_warm: Whether the command has been run before this verification.
     """
 
     def __init__(
@@ -29,6 +30,7 @@ class Verifier:
         edit: Sequence[ChangedFile],
         seconds: float,
         announced: Collection[str] = (),
+        is_warm: bool = False,
     ) -> None:
         self._command, self._edit, self._announced = command, tuple(edit), tuple(announced)
         self._deadline = time.monotonic() + seconds
@@ -36,7 +38,7 @@ class Verifier:
         edited = Order("measure", seconds, edit=self._edit, side="after")
         self._before = Script(command, "the script as it was", as_it_was)
         self._after = Script(command, "the edited script", edited, following=self._before)
-        self._is_warm = False
+        self._is_warm = is_warm
 
     def judge(self) -> Judgement:
         """Observe each version once, which also gives the first pair of timings."""
@@ -51,19 +53,16 @@ class Verifier:
         self._result = Result(()).with_pair(old, new)
         return self._judgement
 
-    def time(self, is_warm: bool = False, least_pairs: int = 1) -> None:
+    def time(self, least_pairs: int = 1) -> None:
         """Time more pairs, until the answer is clear or the time is up.
 
         The very first run may have read Python's files and the data from a cold disk. So it is
         timed again, always if it would make the edit look faster, and otherwise if there is time.
-
-        Args:
-            is_warm: Whether the command has been run before this verification.
         """
         old, new = self._result.pairs[0]
         has_time = time.monotonic() + old.took_s < self._deadline
         looks_faster = self._result.speedup.outcome == "faster"
-        if not is_warm and not self._is_warm and (has_time or looks_faster):
+        if not self._is_warm and (has_time or looks_faster):
             self._result = Result(()).with_pair(self._before.measure(), new)
         self._result = compare(self._before, self._after, self._deadline, self._result, least_pairs)
 

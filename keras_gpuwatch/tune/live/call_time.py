@@ -48,7 +48,7 @@ def time_fit(job: Job, window_s: float, has_been_read: bool) -> TimedFit:
         most_epochs=planned,
         enough_s=2 * window_s,
     )
-    with job.runner.with_models_functions():
+    with job.runner.variants.with_models_functions():
         timed = job.runner.time(job.users, limits)
         if not timed.epochs:
             raise Failed("its data has no batches")

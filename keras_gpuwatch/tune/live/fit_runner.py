@@ -23,9 +23,7 @@ from keras_gpuwatch.tune.live.clock import Epoch, EpochClock, Limits, Meter, Par
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
 from keras_gpuwatch.tune.live.on_torch import ending_workers, torch_threads
 from keras_gpuwatch.tune.live.remembered import Remembered
-from keras_gpuwatch.tune.live.variants import Variant, Variants, stop_validating
-
-_FUNCTIONS = ("train_function", "test_function")
+from keras_gpuwatch.tune.live.variants import Variants, stop_validating
 
 # Takes which data a batch is of, and the batch. Returns whether to stop that pass.
 Reader = Callable[[Data, Any], bool]
@@ -67,15 +65,6 @@ class FitRunner:
         outside_s = time.monotonic() - began - sum(epoch.seconds for epoch in timer.clock.epochs)
         logs = {name: _as_plain(values[-1]) for name, values in history.items()}
         return Timed(timer.clock.epochs, outside_s, logs)
-
-    @contextlib.contextmanager
-    def with_models_functions(self) -> Iterator[None]:
-        """Use what earlier fits compiled, and leave what is compiled here, as a real fit does."""
-        self.variants.keep_functions()
-        yield
-        with self.variants.use(Variant()):
-            compiled = {name: getattr(self._model, name) for name in _FUNCTIONS}
-        vars(self._model).update(compiled)
 
     def read(
         self, setup: FitSetup, epochs: int, reader: Reader, on_epoch: Callable[[], None]

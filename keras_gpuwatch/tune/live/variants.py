@@ -48,9 +48,14 @@ class Variants:
         self._functions: dict[Variant, dict[str, Any]] = {}
         self._scaler: Any = None
 
-    def keep_functions(self) -> None:
-        """Let the unchanged model use what earlier calls compiled, as its real fit would."""
+    @contextlib.contextmanager
+    def with_models_functions(self) -> Iterator[None]:
+        """Use what earlier fits compiled, and leave what is compiled here, as a real fit does."""
         self._functions[Variant()] = {name: getattr(self._model, name) for name in _FUNCTIONS}
+        yield
+        with self.use(Variant()):
+            compiled = {name: getattr(self._model, name) for name in _FUNCTIONS}
+        vars(self._model).update(compiled)
 
     @contextlib.contextmanager
     def use(self, variant: Variant) -> Iterator[None]:
