@@ -193,22 +193,32 @@ def _card(card: Card) -> Html:
 
 
 def _patch(patch: Patch) -> Html:
+    """Draw a patch, with those ways to take it that give git its exact bytes."""
     lines = patches.shown_lines(patch.diff)
-    # A browser leaves the last line end out of a copy, and git needs the patch's own.
-    drawn = tag("pre.patch", *map(_patch_line, lines), "\n")
-    opening = "One click selects the whole patch, to copy. Or "
-    is_in_field = "\N{NO-BREAK SPACE}" in patch.diff  # Chromium copies that only from a field
-    if is_in_field:
+    needs_field = "\N{NO-BREAK SPACE}" in patch.diff  # Chromium copies that only from a field
+    can_be_copied = patches.survives_copying(patch.diff, keeps_line_ends=not needs_field)
+    if patch.is_to_apply and not can_be_copied:
+        offer = _offer_as_file(patch, f"{patches.WHY_NOT_COPY} So ")
+        return join(offer, tag("pre.patch.only-to-read", *map(_patch_line, lines)))
+
+    if needs_field:
         drawn = tag("textarea.patch", *map(verbatim, lines), readonly="", rows=str(len(lines) + 1))
-        opening = "To copy the patch, click in it and press Ctrl+A and Ctrl+C. Or "
+        how_to_copy = "To copy the patch, click in it and press Ctrl+A and Ctrl+C."
+    else:
+        # A browser leaves the last line end out of a copy, and git needs the patch's own.
+        drawn = tag("pre.patch", *map(_patch_line, lines), "\n")
+        how_to_copy = "One click selects the whole patch, to copy."
     if not patch.is_to_apply:
         return drawn
-    if not patches.survives_copying(patch.diff, keeps_line_ends=not is_in_field):
-        opening = f"{patches.WHY_NOT_COPY} So "
+    return join(drawn, _offer_as_file(patch, f"{how_to_copy} Or "))
+
+
+def _offer_as_file(patch: Patch, opening: str) -> Html:
+    """Return a note that goes on from `opening` with a link, which saves the patch's bytes."""
     data = base64.b64encode(patches.as_bytes(patch.diff)).decode()
     save = tag("a", "save it", href=f"data:text/plain;base64,{data}", download=_PATCH_FILE)
     closing = f" and run `git apply {_PATCH_FILE}`, or have `keras-gpuwatch try --fix` write it."
-    return join(drawn, tag("p.note", opening, save, prose(closing)))
+    return tag("p.note", opening, save, prose(closing))
 
 
 def _patch_line(line: str) -> Html:

@@ -4,7 +4,8 @@ import re
 
 UNSHOWN = "?"
 WHY_NOT_COPY = (
-    "This patch has bytes that a copy would change, such as Latin-1 or Windows line ends."
+    "A copy of this patch would not apply: it has bytes that a clipboard would change, such as "
+    "Latin-1 or Windows line ends."
 )
 
 # Control characters, which a terminal would act on, but for tabs and line ends.

@@ -229,12 +229,16 @@ def test_a_copy_of_the_patch_has_its_unusual_spaces(page):
     assert_patch_can_be_taken(page, page, patch)
 
 
-def test_the_patch_of_a_latin_1_file_is_readable_and_is_saved_as_its_bytes(page):
-    in_latin_1 = PATCH.encode("latin-1")
-    open_file(page, in_latin_1.decode("utf-8", "surrogateescape"))
+@pytest.mark.parametrize("space", [" ", "\N{NO-BREAK SPACE}"], ids=["plain", "no-break"])
+def test_the_patch_of_a_latin_1_file_can_be_read_and_saved_but_not_copied(page, space):
+    stored = PATCH.encode("latin-1").replace(b"< 1", f"<{space}1".encode())
+    open_file(page, stored.decode("utf-8", "surrogateescape"))
     expect(page.locator(".patch")).to_contain_text("# é < 1")
-    expect(page.locator("body")).to_contain_text("bytes that a copy would change")
-    assert saved_patch(page, page) == in_latin_1
+    expect(page.locator("body")).to_contain_text("A copy of this patch would not apply")
+    expect(page.locator("body")).not_to_contain_text("to copy", ignore_case=True)
+    page.locator(".patch").click()
+    assert page.evaluate("getSelection().toString()") == ""
+    assert saved_patch(page, page) == stored
 
 
 @pytest.mark.parametrize("by_run", [False, True], ids=["the newest", "a run's newest"])
