@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from keras_gpuwatch.diagnosis.diagnose import largest_overhead
-from keras_gpuwatch.diagnosis.facts import batch_shape, listed, used_gpus
+from keras_gpuwatch.diagnosis.facts import batch_shape, is_on_gpu, listed, used_gpus
 from keras_gpuwatch.diagnosis.input_stats import input_stats
 from keras_gpuwatch.diagnosis.time_parts import part_s, time_parts
 from keras_gpuwatch.record.inputs import Stage
@@ -64,26 +64,52 @@ def _limit_sentence(report: Report) -> str:
         return "Too few steps for a verdict: it takes 10 after the first."
     if report.verdict == "overhead_bound":
         return _overhead_sentence(report)
-    wait_s = report.time_s.input_wait
-    waited = at_least(report) + _of_whole(report, wait_s or 0.0)
     if report.verdict == "input_bound":
-        placement = report.devices.placement
-        who = "the GPU" if placement is not None and placement.on_gpu else "the model"
-        starved = f"{_DOING[report.kind]} is starved for input: {who} waits for data"
-        if report.trials:  # a fit that was cut short has other shares than the real one
-            return f"{starved}."
-        if report.input_wait_is_lower_bound:
-            return f"{starved} {waited}, and the input slows its steps too."
-        return f"{starved}." if wait_s is None else f"{starved} {waited}."
-    if wait_s is None:
+        return _starved_sentence(report)
+    return _compute_sentence(report)
+
+
+def _starved_sentence(report: Report) -> str:
+    """Return the headline of an `input_bound` call."""
+    who = "the GPU" if is_on_gpu(report) else "the model"
+    starved = f"{_DOING[report.kind]} is starved for input: {who} waits for data"
+    if report.trials:  # a fit that was cut short has other shares than the real one
+        return f"{starved}."
+    if report.input_wait_is_lower_bound:
+        return f"{starved} {_waited(report)}, and the input slows its steps too."
+    if report.time_s.input_wait is None:
+        return f"{starved}."
+    return f"{starved} {_waited(report)}."
+
+
+def _compute_sentence(report: Report) -> str:
+    """Return the headline of a `compute_bound` call."""
+    if report.time_s.input_wait is None:
         return "The time goes to the steps themselves; how much of it is input wait is unavailable."
-    the = "The" if report.complete else "As far as it has got, the"
-    if (fed := input_stats(report)) and fed.waits_only_at_first:
+    pace = _what_sets_the_pace(report)
+    stats = input_stats(report)
+    if stats and stats.waits_only_at_first:
         return (
-            f"After the first epoch, the model's own work sets the pace. Input wait is {waited}, "
+            f"After the first epoch, the {pace}. Input wait is {_waited(report)}, "
             "and is highest in that epoch, as when a cache fills."
         )
-    return f"{the} model's own work sets the pace: input wait is {waited}."
+    the = "The" if report.complete else "As far as it has got, the"
+    return f"{the} {pace}: input wait is {_waited(report)}."
+
+
+def _what_sets_the_pace(report: Report) -> str:
+    """Return a clause on the steps. They are the model's own work unless a finding disagrees."""
+    in_steps = [finding for finding in report.findings if finding.part == "compute"]
+    if any(finding.id == "eager_step" for finding in in_steps):
+        return "steps, which run eagerly without being compiled, set the pace"
+    if any(finding.severity != "info" for finding in in_steps):
+        return "steps, in which some time is lost, set the pace"
+    return "model's own work sets the pace"
+
+
+def _waited(report: Report) -> str:
+    """Return the input wait's share, such as "at least 40% of the fit"."""
+    return at_least(report) + _of_whole(report, report.time_s.input_wait or 0.0)
 
 
 def at_least(report: Report) -> str:

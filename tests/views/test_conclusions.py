@@ -18,7 +18,7 @@ from keras_gpuwatch.store.accounts import write_account
 from keras_gpuwatch.views.conclusions import conclude
 from keras_gpuwatch.views.state import state_of
 from keras_gpuwatch.views.trials import trials_summary, verification_summary
-from tests.support.records import fit, found
+from tests.support.records import fit, found, on_a_gpu, with_batches
 from tests.support.viewing import Parsed, ago, made_report, made_running, made_trials, store
 
 
@@ -36,6 +36,24 @@ def views(capsys):
         return printed(), Parsed(page).text, printed("--all")
 
     return all_three
+
+
+@pytest.mark.parametrize(
+    ("report", "first", "headline"),
+    [
+        (fit(eager=True, loop="custom", weight_tensors=1), "eager_step", "which run eagerly"),
+        (fit(compute=30.0, eager=True, loop="custom"), "eager_step", "which run eagerly"),
+        (with_batches(on_a_gpu(fit(detail={"copy_ms": 4.0}), 50), 20), "large_batches", "is lost"),
+    ],
+)
+def test_the_headline_does_not_call_a_loss_in_the_steps_the_models_own_work(
+    views, report, first, headline
+):
+    assert (report.verdict, report.findings[0].id) == ("compute_bound", first)
+    store("logs", report)
+    for text in views()[:2]:
+        assert headline in text
+        assert "own work" not in text
 
 
 def test_the_largest_loss_is_fixed_first_and_its_cause_comes_before_its_symptom(views):
