@@ -92,10 +92,11 @@ def _own_call(frame: FrameType) -> tuple[FrameType, FrameType | None]:
 def site_of(frame: FrameType) -> Site | None:
     if in_framework(frame.f_code.co_filename) or (call := call_at(frame)) is None:
         return None
-    chain = [(each.f_code.co_filename, each.f_lasti) for each, _ in traceback.walk_stack(frame)]
-    route = hash(tuple(step for step in chain if is_users(step[0])))
+    chain = [each for each, _ in traceback.walk_stack(frame) if is_users(each.f_code.co_filename)]
+    route = hash(tuple((each.f_code.co_filename, each.f_lasti) for each in chain))
+    functions = frozenset((each.f_code.co_filename, each.f_code.co_firstlineno) for each in chain)
     end = call.end_lineno or 0, call.end_col_offset
-    return Site(frame.f_code.co_filename, _name(call), *end, route)
+    return Site(frame.f_code.co_filename, _name(call), *end, route, functions=functions)
 
 
 def is_under_main_guard(frame: FrameType) -> bool:
