@@ -57,7 +57,10 @@ def _each_step(report: Report) -> _Seconds:
     if knows_later:
         windows = [window for window in report.timeline if window.first_step > first_steps]
     else:
-        windows = list(report.timeline[len(report.timeline) // 2 :])
+        # A later epoch's first step stays out, since `_each_epoch_start` counts its wait.
+        windows = [window for window in report.timeline if window.last_step <= first_steps]
+        windows = windows or list(report.timeline)
+        windows = windows[len(windows) // 2 :]
     windows = windows or list(report.timeline)
     steps = sum(window.steps for window in windows) or 1
 

@@ -65,7 +65,7 @@ class Outcome:
     def report(self) -> Report | None:
         run = self.run
         if run is not None and not run.has_ended():
-            return run.supervisor.ask(run.report)
+            return run.supervisor.ask(run.report_up_to_now)
         if run is not None:
             run.finish(complete=False)
         return self.final
@@ -237,6 +237,15 @@ class Run:
             **self.origin.of_calls(),
         )
         return replace(report, run_dir=self._writer.run_dir)
+
+    def report_up_to_now(self) -> Report:
+        """Return a report with the steps since the last tick too. For the supervisor.
+
+        Without them, their time would pass for a gap between epochs.
+        """
+        with self.console.guard("Watching", self.end):
+            self.recorder.take_steps()
+        return self.report()
 
     def end(self) -> None:
         """Have the supervisor close the run."""
