@@ -11,7 +11,7 @@ from IPython.core.error import UsageError
 from keras_gpuwatch.tune.in_process import NotPossibleHere, Request
 from keras_gpuwatch.tune.live.job import Unsupported
 from keras_gpuwatch.tune.notebook.cell_trials import CannotTry, CellTrials, Tried
-from keras_gpuwatch.tune.progress import Progress, sentence
+from keras_gpuwatch.tune.progress import SearchProgress, sentence
 from keras_gpuwatch.views import notebook, summary, trials
 from keras_gpuwatch.views.blocks import Block, Heading, Line, Row, Table
 from keras_gpuwatch.views.conclusions import conclude
@@ -72,7 +72,7 @@ class _Display:
             self._publisher.publish(content, transient={"display_id": self._id}, update=is_update)
             self._shown = content
 
-    def show_progress(self, progress: Progress) -> None:
+    def show_progress(self, progress: SearchProgress) -> None:
         if not progress.running:
             return
         doing = sentence(progress.describe())

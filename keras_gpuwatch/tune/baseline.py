@@ -19,14 +19,14 @@ from keras_gpuwatch.tune.live.fit_runner import Timed
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
 from keras_gpuwatch.tune.live.job import Failed, Job
 from keras_gpuwatch.tune.live.look import looked_at
-from keras_gpuwatch.tune.progress import Progress
+from keras_gpuwatch.tune.progress import SearchProgress
 
 _MOST_S = 1.5  # after which the next end of an epoch ends it. One epoch may last twice as long.
 _LEAST_STEPS = 24
 _CAPTURED_STEPS = (3, 6)
 
 
-def watch(job: Job, seconds: float) -> Progress:
+def watch(job: Job, seconds: float) -> SearchProgress:
     """Watch a few seconds of the fit. No capture is taken, since one slows the steps beside it."""
     setup, cut_s = job.setup(), min(2 * _MOST_S, seconds / 10)
     limits = Limits(cut_s / 2, cut_s, cut_s / 2, least_steps=_LEAST_STEPS)
@@ -34,7 +34,7 @@ def watch(job: Job, seconds: float) -> Progress:
     if not timed.epochs:
         raise Failed("its data has no batches")
     first = timed.epochs[0]
-    return Progress(
+    return SearchProgress(
         report=_as_the_users(report, job),
         time=whole_time(job, setup, timed),
         parts_s=_parts_s(job, setup, timed),

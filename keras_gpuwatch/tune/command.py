@@ -14,7 +14,7 @@ from keras_gpuwatch.tune.contain import processes
 from keras_gpuwatch.tune.contain.guard import Guard, Script, guarding
 from keras_gpuwatch.tune.measurement import Call, Made, Measurement
 from keras_gpuwatch.tune.orders import Message, Order
-from keras_gpuwatch.tune.progress import BASELINE, Progress
+from keras_gpuwatch.tune.progress import BASELINE, SearchProgress
 
 _POLL_S = 0.05
 _HUNG_S = 15.0  # with no step, and with next to no use of the CPU
@@ -89,8 +89,8 @@ class Command:
     def run(
         self,
         order: Order,
-        progress: dict[int, Progress] | None = None,
-        on_trials: Callable[[Progress], None] = lambda progress: None,
+        progress: dict[int, SearchProgress] | None = None,
+        on_trials: Callable[[SearchProgress], None] = lambda progress: None,
         shows_output: bool = False,
     ) -> Ending:
         """Run it once. However this ends, its processes are gone and the files are as they were.
@@ -184,7 +184,10 @@ class _Run:
     """Answers the script's messages, on their threads, while `follow` waits for its end."""
 
     def __init__(
-        self, order: Order, progress: dict[int, Progress], on_trials: Callable[[Progress], None]
+        self,
+        order: Order,
+        progress: dict[int, SearchProgress],
+        on_trials: Callable[[SearchProgress], None],
     ) -> None:
         self.ending = Ending()
         self._order, self._progress, self._on_trials = order, progress, on_trials
@@ -205,7 +208,7 @@ class _Run:
             case "fit":
                 return self._reached_fit(message.value)
             case "progress":
-                return self._progress.get(message.value, Progress())
+                return self._progress.get(message.value, SearchProgress())
             case "alive" if not self.ending.in_call:
                 self.ending.in_call, self._deadline = True, math.inf
             case "trials":
@@ -241,7 +244,7 @@ class _Run:
                 self.ending.how = "hung"
                 return
 
-    def _note_trials(self, line: int, progress: Progress) -> None:
+    def _note_trials(self, line: int, progress: SearchProgress) -> None:
         self._progress[line] = progress
         self._is_in_trial = progress.running not in (None, BASELINE)
         self._deadline = math.inf

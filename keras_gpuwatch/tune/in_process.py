@@ -16,7 +16,7 @@ from keras_gpuwatch.tune.live.object_state import ObjectState
 from keras_gpuwatch.tune.live.variants import CannotApply
 from keras_gpuwatch.tune.offer import patch_of
 from keras_gpuwatch.tune.patch.patch import read_cell
-from keras_gpuwatch.tune.progress import SECONDS, Progress, parse_only
+from keras_gpuwatch.tune.progress import SECONDS, SearchProgress, parse_only
 from keras_gpuwatch.tune.results import Results, results_of
 from keras_gpuwatch.tune.search import Search
 from keras_gpuwatch.watch.history import set_aside
@@ -37,7 +37,7 @@ class Request(NamedTuple):
     only: tuple[str, ...] | None
     seconds: float
     allow_network: bool
-    show: Callable[[Progress], None] = lambda progress: None
+    show: Callable[[SearchProgress], None] = lambda progress: None
     name: str = "try_changes"
     command: str = "`keras-gpuwatch try -- python train.py`"
 
@@ -79,7 +79,7 @@ def try_changes(
     """
     arguments, frame, shown = {**fit_arguments, "x": x, "y": y}, sys._getframe(), set()
 
-    def show(progress: Progress) -> None:
+    def show(progress: SearchProgress) -> None:
         if progress.running and progress.running not in shown:
             shown.add(progress.running)
             tell(f"keras-gpuwatch: {progress.describe()}")
@@ -98,7 +98,7 @@ def data_of(arguments: dict[str, Any]) -> dict[str, Any]:
 
 def try_here(
     model: Any, fit: Any, arguments: dict[str, Any], origin: Origin, request: Request
-) -> tuple[Progress, Results]:
+) -> tuple[SearchProgress, Results]:
     """Run the trials on a call of `fit`, and put the user's objects and files back."""
     arguments, callbacks = {**arguments, "verbose": 0}, arguments.get("callbacks")
     stock = filter(is_stock, callbacks) if isinstance(callbacks, (list, tuple)) else ()
@@ -119,7 +119,7 @@ def try_here(
         try:
             runner = fit_runner(model, fit, lambda: None)
             job = Job(model, arguments, origin, keeper.scratch, runner, is_stock, must_copy=True)
-            search = Search(job, request.only, request.show, Progress())
+            search = Search(job, request.only, request.show, SearchProgress())
             search.run(request.seconds)
         except KeyboardInterrupt:
             if search is None or search.progress.report is None:

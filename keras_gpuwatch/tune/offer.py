@@ -13,7 +13,7 @@ from keras_gpuwatch.tune.observe.edit import ChangedFile
 from keras_gpuwatch.tune.patch import git
 from keras_gpuwatch.tune.patch.patch import FitEdits, Patch, Read, make_patch, shown, write
 from keras_gpuwatch.tune.patch.source_file import ByHand
-from keras_gpuwatch.tune.progress import Kept, Progress
+from keras_gpuwatch.tune.progress import Kept, SearchProgress
 from keras_gpuwatch.tune.verify import Verifier
 
 _LEAST_SECONDS = 40.0  # for verifying
@@ -32,7 +32,7 @@ class Offer:
     def make(
         self,
         command: Command,
-        searched: Sequence[Progress],
+        searched: Sequence[SearchProgress],
         calls: Sequence[Sites],
         read: Read,
         unsafe: bool,
@@ -126,7 +126,7 @@ class Offer:
 
 
 def patch_of(
-    searched: Sequence[Progress], fixes: Sequence[Kept], calls: Sequence[Sites], read: Read
+    searched: Sequence[SearchProgress], fixes: Sequence[Kept], calls: Sequence[Sites], read: Read
 ) -> Patch:
     """Write each of these fixes for the fit on which it was found."""
     fits = []

@@ -69,7 +69,7 @@ class Message:
     | fit | A process id | It has reached a fit, and asks whether measuring begins here |
     | alive | | A call or a step has begun |
     | progress | A line's number | Asks how far that line's trials had got |
-    | trials | The line, and its `Progress` | They have got further |
+    | trials | The line, and its `SearchProgress` | They have got further |
     | call | A `Made` | A call is over, and the script goes on |
     | exit | The witness's trace, and any error | The script has come to its own end |
     | done | Why it stops early, or None | No more is needed |

@@ -11,7 +11,7 @@ from keras_gpuwatch.record import changes as kinds
 from keras_gpuwatch.record.trials import Sameness, Trial
 from keras_gpuwatch.tune.interval import Speedup
 from keras_gpuwatch.tune.measurement import CallTime
-from keras_gpuwatch.tune.progress import Kept, Progress
+from keras_gpuwatch.tune.progress import Kept, SearchProgress
 
 WORTHWHILE_SHARE = 0.03  # of the fit: to save less is not worth an edit
 _USUAL_EPOCHS = 10  # for a hand-written loop, which does not say how many it plans
@@ -64,7 +64,7 @@ def trial_of(trial_id: str, measured: Measured, under: Sequence[str] = ()) -> Tr
     return replace(trial, note=" ".join(notes) or None)
 
 
-def with_result(progress: Progress, trial: Trial, measured: Measured) -> Progress:
+def with_result(progress: SearchProgress, trial: Trial, measured: Measured) -> SearchProgress:
     """Add a trial's result. It joins the plan if it pays on top of that, and trains the same."""
     assert progress.time is not None
     before = progress.plan[-1].time if progress.plan else progress.time

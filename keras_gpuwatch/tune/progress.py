@@ -33,7 +33,7 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Progress:
+class SearchProgress:
     """All but the first group of fields changes as the trials go.
 
     Attributes:
@@ -82,7 +82,7 @@ class Progress:
         """The plan's, for an epoch after the first."""
         return functools.reduce(Speedup.then, (kept.gain for kept in self.plan), Speedup(1, 1, 1))
 
-    def with_trial(self, trial: Trial) -> "Progress":
+    def with_trial(self, trial: Trial) -> "SearchProgress":
         return replace(self, trials=(*self.trials, trial))
 
     def describe(self) -> str:

@@ -16,7 +16,7 @@ from keras_gpuwatch.record.report import Finding, Report, Worker
 from keras_gpuwatch.record.trials import Baseline, Trial, Trials
 from keras_gpuwatch.store import files
 from keras_gpuwatch.store.folder import RunFolder
-from keras_gpuwatch.tune.progress import Progress, not_measured
+from keras_gpuwatch.tune.progress import SearchProgress, not_measured
 from keras_gpuwatch.views.trials import trials_summary
 
 _NO_TIME = "It did not fit in the time. Allow more seconds."
@@ -63,7 +63,7 @@ class Results:
 
 
 def results_of(
-    searched: Sequence[Progress], only: Sequence[str] | None, why_not_run: str
+    searched: Sequence[SearchProgress], only: Sequence[str] | None, why_not_run: str
 ) -> Results:
     """Gather the trials of all fits under the report of the first, which is the costliest.
 
@@ -93,7 +93,9 @@ def results_of(
     return Results(replace(report, findings=findings, trials=found))
 
 
-def _trials_of(progress: Progress, only: Sequence[str] | None, why_not_run: str) -> list[Trial]:
+def _trials_of(
+    progress: SearchProgress, only: Sequence[str] | None, why_not_run: str
+) -> list[Trial]:
     trials = [*progress.trials]
     trials += [not_measured(trial_id, _NO_TIME) for trial_id in progress.lacked_time]
     trials += [not_measured(trial_id, why_not_run) for trial_id in progress.pending]
@@ -101,7 +103,7 @@ def _trials_of(progress: Progress, only: Sequence[str] | None, why_not_run: str)
     return sorted(trials, key=lambda trial: order.index(trial.id))
 
 
-def _best_of(progress: Progress) -> Trial | None:
+def _best_of(progress: SearchProgress) -> Trial | None:
     """The last fix that was kept was judged together with all before it."""
     if not progress.plan:
         return None
@@ -119,7 +121,7 @@ def _best_of(progress: Progress) -> Trial | None:
     )
 
 
-def _needs_seconds(searched: Sequence[Progress]) -> int | None:
+def _needs_seconds(searched: Sequence[SearchProgress]) -> int | None:
     """Return how many seconds to ask for, if the time ran out before any fix was measured."""
     trials = [trial for progress in searched for trial in progress.trials]
     if any(trial.speedup and TRIALS[trial.id].role == "fix" for trial in trials):
@@ -129,7 +131,7 @@ def _needs_seconds(searched: Sequence[Progress]) -> int | None:
     return 10 * math.ceil(sum(progress.needs_s or 0.0 for progress in searched) / 10) or None
 
 
-def _as_measured(finding: Finding, progress: Progress) -> Finding:
+def _as_measured(finding: Finding, progress: SearchProgress) -> Finding:
     """A fix that was tried is advised in the form that won, or no longer advised at all."""
     trial = _trial_for(finding, progress)
     if trial is None or trial.outcome == "skipped":
@@ -147,7 +149,7 @@ def _as_measured(finding: Finding, progress: Progress) -> Finding:
     )
 
 
-def _trial_for(finding: Finding, progress: Progress) -> Trial | None:
+def _trial_for(finding: Finding, progress: SearchProgress) -> Trial | None:
     """Any finding about training's input takes the plan's fix for that input."""
     is_of_input = bool(finding.trial and TRIALS[finding.trial].loss)
     is_of_input |= bool(finding.evidence.get("remedy")) or finding.id == "cpu_saturated"

@@ -21,7 +21,7 @@ from keras_gpuwatch.tune.live.pretend import pretend_fit
 from keras_gpuwatch.tune.measurement import Call, Made
 from keras_gpuwatch.tune.observe.witness import Witness
 from keras_gpuwatch.tune.orders import Message, Order, Precedent
-from keras_gpuwatch.tune.progress import Progress
+from keras_gpuwatch.tune.progress import SearchProgress
 from keras_gpuwatch.tune.search import Search
 
 _SIGN_OF_LIFE_S = 0.5
@@ -222,7 +222,7 @@ class ScriptCalls:
             self._end("refused", str(why))
 
     def _search(self, job: Job, line: int) -> Search:
-        def tell(progress: Progress) -> None:
+        def tell(progress: SearchProgress) -> None:
             self._ask(Message("trials", (line, progress)))
 
         return Search(job, self._order.only, tell, self._ask(Message("progress", line)))

@@ -30,7 +30,7 @@ from keras_gpuwatch.tune.live.variants import CannotApply
 from keras_gpuwatch.tune.live.version import Live, Window
 from keras_gpuwatch.tune.observe.observer import Observer
 from keras_gpuwatch.tune.plan import WORTHWHILE_SHARE, Measured, trial_of, with_result
-from keras_gpuwatch.tune.progress import BASELINE, Progress, not_measured, sentence
+from keras_gpuwatch.tune.progress import BASELINE, SearchProgress, not_measured, sentence
 
 _NOT_WORTH_COMPARING = Sameness("unknown", "No gain was shown, so no time was spent on comparing.")
 _ONLY_A_QUESTION = Sameness("unknown", "It is no edit to make, so it was not compared.")
@@ -59,8 +59,8 @@ class Search:
         self,
         job: Job,
         only: Sequence[str] | None,
-        tell: Callable[[Progress], None],
-        progress: Progress,
+        tell: Callable[[SearchProgress], None],
+        progress: SearchProgress,
     ) -> None:
         self.progress = progress
         self._job, self._only, self._tell = job, only, tell

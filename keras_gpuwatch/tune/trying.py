@@ -13,8 +13,8 @@ from keras_gpuwatch.tune.compare import Result, compare
 from keras_gpuwatch.tune.measurement import Measurement
 from keras_gpuwatch.tune.orders import Order
 from keras_gpuwatch.tune.plan import Measured, trial_of, with_result
-from keras_gpuwatch.tune.progress import BASELINE, Progress, not_measured, sentence
-from keras_gpuwatch.tune.script import Script, precedent_of
+from keras_gpuwatch.tune.progress import BASELINE, SearchProgress, not_measured, sentence
+from keras_gpuwatch.tune.script_version import ScriptVersion, precedent_of
 
 _MOST_LINES = 3
 _LEAST_SHARE = 0.15  # of the time in fits, for a line to get trials
@@ -30,12 +30,12 @@ class Trying:
     def __init__(self, command: Command, order: Order) -> None:
         self.survey = Measurement(())
         self._command, self._order = command, order
-        self._progress: dict[int, Progress] = {}
+        self._progress: dict[int, SearchProgress] = {}
         self._left_s: dict[int, float] = {}  # for the lines that get trials, costliest first
         self._shown = ""
 
     @property
-    def searched(self) -> list[Progress]:
+    def searched(self) -> list[SearchProgress]:
         """The fits that got trials, costliest first. Until that is known, those that were seen."""
         lines = self._left_s or self._progress
         return [self._progress[line] for line in lines if self._progress[line].report]
@@ -90,7 +90,7 @@ class Trying:
         for line in lines:
             self._progress[line] = _without_pending(self._progress[line], sentence(str(failure)))
 
-    def _show(self, progress: Progress) -> None:
+    def _show(self, progress: SearchProgress) -> None:
         doing = progress.describe()
         if progress.running and doing != self._shown:
             self._shown = doing
@@ -114,7 +114,7 @@ class Trying:
         else:
             self._progress[line] = with_result(progress, trial_of(trial_id, measured), measured)
 
-    def _measure_script(self, trial_id: str, progress: Progress) -> Measured:
+    def _measure_script(self, trial_id: str, progress: SearchProgress) -> Measured:
         assert progress.report is not None
         advice = propose(trial_id, progress.report)[0]
         policies = [change.name for change in advice.changes if isinstance(change, Policy)]
@@ -127,8 +127,8 @@ class Trying:
                 plain, hides_gpu=True, most_s=self.survey.took_s + self._order.seconds
             )
             sameness = Sameness("unknown", "A CPU rounds otherwise, and was not compared.")
-        before = Script(self._command, "the script", plain)
-        after = Script(self._command, "the changed script", changed, following=before)
+        before = ScriptVersion(self._command, "the script", plain)
+        after = ScriptVersion(self._command, "the changed script", changed, following=before)
         deadline = time.monotonic() + (progress.left_s or 0.0)
         result = compare(before, after, deadline, Result((), of_epochs=True))
         if changed.hides_gpu and any(call.on_gpu for call in result.pairs[0][1].calls):
@@ -136,7 +136,7 @@ class Trying:
         return Measured(advice, result.speedup, sameness)
 
 
-def _after_ending(progress: Progress, ending: Ending) -> Progress:
+def _after_ending(progress: SearchProgress, ending: Ending) -> SearchProgress:
     """Account for the end of a process in the middle of a search."""
     running, progress = progress.running, replace(progress, running=None)
     if ending.how == "refused":
@@ -151,7 +151,7 @@ def _after_ending(progress: Progress, ending: Ending) -> Progress:
     return replace(progress, finished=not progress.pending)
 
 
-def _without_pending(progress: Progress, why: str) -> Progress:
+def _without_pending(progress: SearchProgress, why: str) -> SearchProgress:
     for trial_id in progress.pending:
         progress = progress.with_trial(not_measured(trial_id, why))
     return replace(progress, finished=True)

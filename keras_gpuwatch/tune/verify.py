@@ -12,7 +12,7 @@ from keras_gpuwatch.tune.judge.script import Judgement, judge_script
 from keras_gpuwatch.tune.measurement import Line, Measurement
 from keras_gpuwatch.tune.observe.edit import ChangedFile
 from keras_gpuwatch.tune.orders import Order
-from keras_gpuwatch.tune.script import Script
+from keras_gpuwatch.tune.script_version import ScriptVersion
 
 
 class Verifier:
@@ -36,8 +36,8 @@ class Verifier:
         self._deadline = time.monotonic() + seconds
         as_it_was = Order("measure", seconds, edit=self._edit, side="before")
         edited = Order("measure", seconds, edit=self._edit, side="after")
-        self._before = Script(command, "the script as it was", as_it_was)
-        self._after = Script(command, "the edited script", edited, following=self._before)
+        self._before = ScriptVersion(command, "the script as it was", as_it_was)
+        self._after = ScriptVersion(command, "the edited script", edited, following=self._before)
         self._is_warm = is_warm
 
     def judge(self) -> Judgement:

@@ -10,7 +10,7 @@ from keras_gpuwatch.record.trials import Sameness
 from keras_gpuwatch.tune.interval import Speedup
 from keras_gpuwatch.tune.measurement import CallTime
 from keras_gpuwatch.tune.plan import Measured, trial_of, with_result
-from keras_gpuwatch.tune.progress import Progress
+from keras_gpuwatch.tune.progress import SearchProgress
 from keras_gpuwatch.tune.results import results_of
 from tests.support.records import fit, found
 
@@ -22,7 +22,7 @@ def trial(name, speedup, differs=None, width=0.01, **more):
 
 
 def searched(*trials, epochs=10, report=None):
-    progress = Progress(
+    progress = SearchProgress(
         report or fit(30),
         CallTime(5, (10,), (10,)),
         epochs=epochs,

@@ -19,7 +19,7 @@ from keras_gpuwatch.tune.notebook.kernel_cells import KernelCells
 from keras_gpuwatch.tune.notebook.ready_cell import OF_COMPILE, compile_settings, ready_cell
 from keras_gpuwatch.tune.patch.patch import FitEdits, Patch, make_patch
 from keras_gpuwatch.tune.patch.source_file import ByHand
-from keras_gpuwatch.tune.progress import Progress
+from keras_gpuwatch.tune.progress import SearchProgress
 from keras_gpuwatch.tune.results import Results
 
 Edits = Sequence[tuple[str, tuple[Change, ...]]]  # each with its words
@@ -59,7 +59,7 @@ class CellTrials:
         self._compiled: list[Any] = []  # the models that this statement has compiled
         self._model: Any = None
         self._is_trying = False
-        self._outcome: tuple[Progress, Results] | BaseException | None = None
+        self._outcome: tuple[SearchProgress, Results] | BaseException | None = None
 
     def run(self) -> Tried:
         with _taking(fit=self._fit, compile=self._compile), contextlib.suppress(_AtTheFit):
@@ -114,11 +114,11 @@ class CellTrials:
             self._is_trying = False
         raise _AtTheFit
 
-    def _patch(self, progress: Progress, edits: Edits) -> Patch:
+    def _patch(self, progress: SearchProgress, edits: Edits) -> Patch:
         assert progress.report is not None
         return make_patch([FitEdits(progress.sites, progress.report, edits)], (), self._cells.read)
 
-    def _ready_cell(self, progress: Progress, edits: Edits) -> str:
+    def _ready_cell(self, progress: SearchProgress, edits: Edits) -> str:
         """A model that was compiled before the fit's own statement is not compiled again."""
         name, settings = None, []
         if not any(model is self._model for model in self._compiled):
@@ -137,7 +137,7 @@ class CellTrials:
         new = patch.files[self._cells.filename][1].decode() if patch.files else old
         return ready_cell(old, new, self._left, name, settings)
 
-    def _name_of_model(self, progress: Progress) -> str:
+    def _name_of_model(self, progress: SearchProgress) -> str:
         assert progress.report is not None
         names = [name for name, value in self._variables.items() if value is self._model]
         if not names:

@@ -8,7 +8,7 @@ from keras_gpuwatch.tune.measurement import Measurement
 from keras_gpuwatch.tune.orders import Order, Precedent
 
 
-class Script:
+class ScriptVersion:
     """The script with one side of an edit, or with another setting, as its order says.
 
     Args:
@@ -17,7 +17,7 @@ class Script:
     """
 
     def __init__(
-        self, command: Command, name: str, order: Order, following: "Script | None" = None
+        self, command: Command, name: str, order: Order, following: "ScriptVersion | None" = None
     ) -> None:
         self._command, self._name, self._order = command, name, order
         self._leader = following or self
