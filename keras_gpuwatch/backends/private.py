@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
 
+from keras_gpuwatch.backends.codes import codes_in
 from keras_gpuwatch.backends.private_names import TABLE, Feature, Row
 from keras_gpuwatch.console import AlreadySaid, ignoring, warn
 
@@ -148,12 +149,11 @@ def _used_by_function(function: Any) -> Iterator[str]:
 
 
 def _used_by_code(code: CodeType) -> Iterator[str]:
-    yield from (*code.co_names, *code.co_varnames, *code.co_cellvars)
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _used_by_code(constant)
-        elif isinstance(constant, tuple):  # the keywords of a call
-            yield from (keyword for keyword in constant if isinstance(keyword, str))
+    for inner in codes_in(code):
+        yield from (*inner.co_names, *inner.co_varnames, *inner.co_cellvars)
+        for constant in inner.co_consts:
+            if isinstance(constant, tuple):  # the keywords of a call
+                yield from (keyword for keyword in constant if isinstance(keyword, str))
 
 
 _PACKAGES = sorted({"tf_keras", *map(_package_of, TABLE)})

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from keras_gpuwatch.backends.codes import codes_in, plain_constants
 from keras_gpuwatch.backends.places import is_users
 from keras_gpuwatch.keeping.store import Store
 
@@ -116,11 +117,10 @@ def _is_the_users(value: Any) -> bool:
 
 @functools.lru_cache(maxsize=256)
 def _code_and_names(code: CodeType) -> tuple[str, tuple[str, ...]]:
-    """A text that changes with the code, and the names that it and the code inside it look up."""
-    inner = [_code_and_names(each) for each in code.co_consts if isinstance(each, CodeType)]
-    constants = [each for each in code.co_consts if not isinstance(each, CodeType)]
-    names = {*code.co_names, *(name for _, inner_names in inner for name in inner_names)}
-    text = repr((code.co_code, code.co_names, constants, inner))
+    """Return a text that changes with the code, and the names that it looks up at any depth."""
+    codes = list(codes_in(code))
+    text = repr([(inner.co_code, inner.co_names, plain_constants(inner)) for inner in codes])
+    names = {name for inner in codes for name in inner.co_names}
     return hashlib.sha256(text.encode()).hexdigest()[:16], tuple(sorted(names))
 
 

@@ -14,8 +14,8 @@ from types import CodeType, FrameType, FunctionType
 
 import executing
 
+from keras_gpuwatch.backends.codes import codes_in
 from keras_gpuwatch.backends.places import is_users, place, users_frame
-from keras_gpuwatch.tune.observe.source import codes_in
 
 # Keras's own names, and those by which KerasTuner and scikit-learn run fits.
 _FITS = frozenset({"fit", "fit_generator", "search", "cross_val_score", "cross_validate"})

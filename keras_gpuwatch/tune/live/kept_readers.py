@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
+from keras_gpuwatch.backends.codes import inner_codes
 from keras_gpuwatch.backends.overrides import Overrides
 from keras_gpuwatch.keeping import keep_decoded
 from keras_gpuwatch.record.look import Reader
@@ -81,7 +82,7 @@ def _scope_of(file: SourceFile, node: ast.AST) -> list[str]:
 
 
 def _code_in(code: CodeType, scope: list[str]) -> CodeType:
+    """Return the code that those names lead to. Of several with one name, the last one holds."""
     for name in scope:
-        inner = (each for each in code.co_consts if isinstance(each, CodeType))
-        code = [each for each in inner if each.co_name == name][-1]
+        code = [inner for inner in inner_codes(code) if inner.co_name == name][-1]
     return code

@@ -24,12 +24,12 @@ from typing import Any
 import numpy as np
 import psutil
 
+from keras_gpuwatch.backends.codes import codes_in
 from keras_gpuwatch.backends.keras.layers import is_keras
 from keras_gpuwatch.backends.keras.loaders import is_a, package_of
 from keras_gpuwatch.backends.places import is_users
 from keras_gpuwatch.backends.private import private
 from keras_gpuwatch.backends.randomness import RandomGenerator, global_generators, random_generator
-from keras_gpuwatch.tune.observe.source import codes_in
 
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), range})
 # Their objects are machinery, or cannot be changed. Those of any other package are walked.

@@ -19,13 +19,14 @@ from typing import Any
 
 import numpy as np
 
+from keras_gpuwatch.backends.codes import codes_in
 from keras_gpuwatch.backends.keras.layers import every_layer, is_keras
 from keras_gpuwatch.backends.keras.loaders import is_a
 from keras_gpuwatch.backends.places import is_users
 from keras_gpuwatch.backends.randomness import random_generator
 from keras_gpuwatch.record.observation import Code
 from keras_gpuwatch.tune.observe.parts import config_of, is_configured, is_variable
-from keras_gpuwatch.tune.observe.source import codes_in, outline_of
+from keras_gpuwatch.tune.observe.source import outline_of
 
 _MOST_OBJECTS = 200_000
 _HEAD = 16  # the first items of a table

@@ -3,11 +3,11 @@
 import ast
 import functools
 import linecache
-from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
+from keras_gpuwatch.backends.codes import codes_in, plain_constants
 from keras_gpuwatch.tune.observe.statements import (
     DEFINITIONS,
     called_name,
@@ -36,7 +36,7 @@ def outline_of(code: CodeType, filename: str) -> Outline:
     if not nodes:
         words = [repr(inner.co_code) for inner in codes_in(code)]
         for inner in codes_in(code):
-            words += [repr(value) for value in inner.co_consts if not isinstance(value, CodeType)]
+            words += map(repr, plain_constants(inner))
         names = tuple(name for inner in codes_in(code) for name in inner.co_names)
         every = frozenset(names)
         return Outline((*words, *names), (), (*names, *code.co_freevars), every, every)
@@ -77,13 +77,6 @@ def branches_within_a_line(code: CodeType) -> bool:
         if acts:
             return True
     return False
-
-
-def codes_in(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from codes_in(constant)
 
 
 class _Reader:
