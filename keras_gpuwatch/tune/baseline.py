@@ -106,7 +106,7 @@ def _as_planned(report: Report, job: Job) -> timing.Progress | None:
 
 
 def _as_the_users(report: Report, job: Job) -> Report:
-    """The advice must be about the user's fit, and not about the way that we ran it."""
+    """Make the report one of the user's fit, and not of the way that we ran it."""
     in_steps = with_batch_hooks(job.all_callbacks, *BATCH_HOOKS)
     settings = replace(
         report.environment.settings,

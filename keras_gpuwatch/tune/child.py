@@ -33,6 +33,8 @@ def take_over() -> None:
 
 
 class _Child:
+    """One guarded Python process of the user's command, with the order that it was given."""
+
     def __init__(self, inside: Inside) -> None:
         self._inside = inside
         order: Order = inside.ask(Message("hello"))
@@ -44,6 +46,7 @@ class _Child:
         self._pid = 0
 
     def install(self) -> None:
+        """Arrange to take over Keras's calls, once the script imports it."""
         from keras_gpuwatch.backends import sites
         from keras_gpuwatch.backends.keras.imports import patch_keras
 
@@ -61,6 +64,7 @@ class _Child:
         keras.mixed_precision.set_global_policy(self._order.policy)
 
     def _around_call(self, kind: Any, method: Any, model: Any, args: Any, kwargs: Any) -> Any:
+        """Stand in for `fit`, `evaluate` or `predict`."""
         called_at = time.time()
         if not self._in_call.acquire(blocking=False):
             return method(model, *args, **kwargs)
@@ -69,7 +73,11 @@ class _Child:
             if calls is None:
                 return method(model, *args, **kwargs)
             with self._ending_on_error():
-                return calls.make(kind, method, model, args, kwargs, sys._getframe(), called_at)
+                from keras_gpuwatch.tune.live.fit_setup import arguments_of
+                from keras_gpuwatch.tune.script_calls import KerasCall
+
+                arguments, frame = arguments_of(method, model, args, kwargs), sys._getframe()
+                return calls.make(KerasCall(kind, method, model, arguments, frame, called_at))
         finally:
             self._in_call.release()
 
@@ -93,6 +101,7 @@ class _Child:
         return self._calls
 
     def _at_exit(self) -> None:
+        """Tell the command that the script has come to its own end, and with what error."""
         if self._pid == os.getpid():
             error = getattr(sys, "last_value", None)
             last_words = error and "".join(traceback.format_exception_only(error))
@@ -122,7 +131,7 @@ class _Child:
     def _loop_batches(
         self, calls: "ScriptCalls", training: Any, watch: Any, model: Any
     ) -> Callable[[Any], Iterator[Any]]:
-        """The loop keeps its own thread, so the search runs on another."""
+        """Return what feeds the loop. It keeps its own thread, so the search runs on another."""
         from keras_gpuwatch.tune.live.loop_runner import LoopRunner
 
         runner, started = LoopRunner(model, training, calls.sign_of_life), threading.Event()
@@ -143,7 +152,7 @@ class _Child:
 
     @contextlib.contextmanager
     def _ending_on_error(self) -> Iterator[None]:
-        """The script must not catch an error of a call that we made in our own way."""
+        """End the run on an error of a call that we made, which the script must not catch."""
         try:
             yield
         except BaseException:  # noqa: BLE001
@@ -159,6 +168,6 @@ class _Child:
 
 
 def _hide_gpu() -> None:
-    """Use each framework's own switch, since a script may set CUDA_VISIBLE_DEVICES itself."""
+    """Hide it by each framework's own switch, since a script may set CUDA_VISIBLE_DEVICES."""
     os.environ.update(CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu", KERAS_TORCH_DEVICE="cpu")
     after_import("tensorflow", lambda tf: tf.config.set_visible_devices([], "GPU"))

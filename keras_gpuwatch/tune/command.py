@@ -19,6 +19,7 @@ from keras_gpuwatch.tune.progress import BASELINE, SearchProgress
 _POLL_S = 0.05
 _HUNG_S = 15.0  # with no step, and with next to no use of the CPU
 _LEAST_CPU_S = 0.5  # in that time
+_SLOW_DISK_S = 300.0
 _GRACE_S = 5.0  # past the time for trials, and for a script to exit
 _STATUS_S = 1.0
 _LEAST_WAIT_S = 60.0  # for the code between two Keras calls
@@ -133,6 +134,7 @@ class Command:
         return CommandFailed(" ".join([message, *self.guard.stopped[:3]]), output)
 
     def _stopped_by(self, ending: Ending) -> str | None:
+        """Return a clause that says why a run ended early, or None if it did not."""
         if ending.how == "hung":
             return "the script hung, or waited for something that never came"
         if ending.how == "late":
@@ -194,12 +196,15 @@ class _Run:
         self._script: Script | None = None
         self._trainer: psutil.Process | None = None
         self._started, self._ended = threading.Event(), threading.Event()
-        self._lock, self._fits = threading.Lock(), 0
-        self._sign_of_life, self._cpu_s = time.monotonic(), 0.0
+        self._lock = threading.Lock()
+        self._fits = 0  # that any of its processes has reached
+        self._sign_of_life = time.monotonic()
+        self._cpu_s = 0.0  # that it had used by then
         self._deadline = math.inf
         self._is_in_trial = self._is_exiting = False
 
     def answer(self, message: Message) -> Any:
+        """Act on one of the script's messages, and return what it is to be told."""
         self._started.wait()
         self._sign_of_life = time.monotonic()
         match message.kind:
@@ -253,10 +258,15 @@ class _Run:
         self._on_trials(progress)
 
     def _note_call(self, made: Made) -> None:
-        """Only time tells whether a library that owns the fit has made its last call."""
+        """Note a call, and set how long to wait for the next.
+
+        Only time tells whether a library that owns the fit has made its last call.
+        """
         ending = self.ending
         ending.calls.append(made.call)
-        ending.later_places, ending.trace, ending.in_call = made.later_places, made.trace, False
+        ending.later_places = made.later_places
+        ending.trace = made.trace
+        ending.in_call = False
         wait_s = max(self._order.seconds, _LEAST_WAIT_S)
         gaps_s = [call.before_s for call in ending.calls if call.place == made.call.place][1:]
         if gaps_s and made.later_places == (made.call.place,):
@@ -264,7 +274,7 @@ class _Run:
         self._deadline = time.monotonic() + wait_s
 
     def _hangs(self, script: Script, was_stopped: Callable[[], bool]) -> bool:
-        """A compilation takes no step either, but it keeps a core busy."""
+        """Say whether it has long been silent and idle. A compilation is silent too, but busy."""
         silent_s = time.monotonic() - self._sign_of_life
         if silent_s < _HUNG_S / 3:
             return False
@@ -272,10 +282,12 @@ class _Run:
         if abs(cpu_s - self._cpu_s) > _LEAST_CPU_S:
             self._sign_of_life, self._cpu_s = time.monotonic(), cpu_s
             return False
-        # The user's own first steps may wait for a slow disk for as long as they need.
-        return silent_s > _HUNG_S * (1 if self._is_in_trial or was_stopped() else 20)
+        # The user's own first steps may wait long for a slow disk.
+        is_suspect = self._is_in_trial or was_stopped()
+        return silent_s > (_HUNG_S if is_suspect else _SLOW_DISK_S)
 
     def _reached_fit(self, pid: int) -> bool:
+        """Say whether measuring begins at this fit. A process that comes later never returns."""
         assert self._script is not None
         with self._lock:
             self._fits += 1

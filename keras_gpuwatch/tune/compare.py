@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -15,7 +15,8 @@ Pair = tuple[Measurement, Measurement]  # before and after
 
 _MOST_PAIRS = 12
 _PRECISE = 0.05  # half an interval's width, as a share
-_LOSING, _SMALLEST_GAIN = 0.9, 1.03
+_LOSING = 0.9  # a speed-up that is surely below this needs no exact figure
+_SMALLEST_GAIN = 1.03  # that is worth an edit
 
 
 class Version(Protocol):
@@ -31,10 +32,12 @@ class Result:
 
     Attributes:
         of_epochs: Whether to compare the pace of a later epoch, and not the whole job.
+        after_led: Whether the changed version went first in the last pair.
     """
 
     pairs: tuple[Pair, ...]
     of_epochs: bool = False
+    after_led: bool = True
 
     @property
     def is_of_whole_job(self) -> bool:
@@ -55,37 +58,15 @@ class Result:
         before, after = zip(*self.pairs, strict=True)
         return _mean(list(map(figure, before))), _mean(list(map(figure, after)))
 
-    def with_pair(self, before: Measurement, after: Measurement) -> "Result":
+    def with_pair(
+        self, before: Measurement, after: Measurement, after_led: bool = False
+    ) -> "Result":
         after = after.expecting_as(before)
-        return Result((*self.pairs, (before.expecting_as(after), after)), self.of_epochs)
-
-
-def compare(
-    before: Version,
-    after: Version,
-    deadline: float,
-    so_far: Result = Result(()),
-    least_pairs: int = 1,
-    clock: Callable[[], float] = time.monotonic,
-) -> Result:
-    """Add pairs until the answer is clear, or until one more would end after the deadline.
-
-    The versions take turns at going first, so that a machine whose speed drifts favours neither.
-    `OutOfTime` is passed on only if there is no pair at all.
-    """
-    result = so_far
-    while len(result.pairs) < least_pairs or _needs_more(result, deadline - clock()):
-        try:
-            result = result.with_pair(*_measure_pair(before, after, result.pairs))
-        except OutOfTime:
-            if not result.pairs:
-                raise
-            break
-    return result
+        return Result((*self.pairs, (before.expecting_as(after), after)), self.of_epochs, after_led)
 
 
 def is_clear(speedup: Speedup, pairs: int) -> bool:
-    """Whether more pairs would tell the user nothing more.
+    """Say whether more pairs would tell the user nothing more.
 
     Looking after every pair must not favour "faster". So a gain ends the measuring only when it is
     twice as far from 1.0 as it need be, and the rules that are more lenient end it with no gain.
@@ -98,23 +79,67 @@ def is_clear(speedup: Speedup, pairs: int) -> bool:
     return pairs >= 2 and speedup.half_width <= max(_PRECISE, distance / 2)
 
 
-def _needs_more(result: Result, left_s: float) -> bool:
-    pair_s = sum(measurement.took_s for measurement in result.pairs[-1])
-    return pair_s < left_s and not is_clear(result.speedup, len(result.pairs))
+def is_decided(speedup: Speedup, pairs: int) -> bool:
+    """Say whether a trial is clear, or unlikely to be worth an edit whatever its exact figure."""
+    if pairs >= 2 and speedup.high < _SMALLEST_GAIN:
+        return True
+    if pairs >= 3 and speedup.value < _SMALLEST_GAIN:
+        return True
+    return is_clear(speedup, pairs)
 
 
-def _measure_pair(before: Version, after: Version, earlier: Sequence[Pair]) -> Pair:
-    if len(earlier) % 2 == 0:
-        return before.measure(), after.measure()
+def compare(
+    before: Version,
+    after: Version,
+    deadline: float,
+    so_far: Result = Result(()),
+    least_pairs: int = 1,
+    is_enough: Callable[[Speedup, int], bool] = is_clear,
+    clock: Callable[[], float] = time.monotonic,
+) -> Result:
+    """Add pairs until the answer is clear, or until one more would end after the deadline.
+
+    The versions take turns at going first, so that a machine whose speed drifts favours neither.
+    `OutOfTime` is passed on only if there is no pair at all.
+    """
+
+    def needs_more(result: Result) -> bool:
+        if len(result.pairs) < least_pairs:
+            return True
+        pair_s = sum(measurement.again_s for measurement in result.pairs[-1])
+        return clock() + pair_s < deadline and not is_enough(result.speedup, len(result.pairs))
+
+    result = so_far
+    while needs_more(result):
+        try:
+            result = _with_next_pair(result, before, after)
+        except OutOfTime:
+            if not result.pairs:
+                raise
+            break
+    return result
+
+
+def _with_next_pair(result: Result, before: Version, after: Version) -> Result:
+    """Measure both once more. The version that went last now goes first."""
+    if result.after_led:
+        return result.with_pair(before.measure(), after.measure())
     changed = after.measure()
-    return before.measure(), changed
+    return result.with_pair(before.measure(), changed, after_led=True)
 
 
 def _start_up_gap(before: Measurement, after: Measurement) -> float:
-    """Few edits touch start-up. So with one pair, it shows how much the machine's speed changed."""
+    """Return how far apart two start-ups are, as the logarithm of their ratio.
+
+    Few edits touch start-up. So with one pair, this shows how much the machine's speed changed.
+    """
     starts_s = before.calls[0].before_s, after.calls[0].before_s
-    return math.log(max(starts_s) / min(starts_s)) if min(starts_s) > 0 else 0.0
+    if min(starts_s) <= 0:
+        return 0.0
+    return math.log(max(starts_s) / min(starts_s))
 
 
 def _mean(values: list[float]) -> float:
-    return statistics.geometric_mean(values) if min(values) > 0 else 0.0
+    if min(values) <= 0:
+        return 0.0
+    return statistics.geometric_mean(values)

@@ -116,7 +116,7 @@ def _end_of(node: ast.AST) -> tuple[int, int]:
 
 
 def _is_after(node: ast.AST, start: tuple[int, int]) -> bool:
-    """A function's name counts from where its call ends, since the arguments are run first."""
+    """Say whether a node runs after `start`. A called name does so once its arguments have."""
     parent = getattr(node, "parent", None)
     if isinstance(parent, ast.Call) and parent.func is node:
         return _end_of(parent) > start
@@ -124,7 +124,7 @@ def _is_after(node: ast.AST, start: tuple[int, int]) -> bool:
 
 
 def _name_of(node: ast.AST) -> str | None:
-    """The name that a node reads. Any mention counts, since a function may be handed on."""
+    """Return the name that a node reads. Any mention counts, since a function may be handed on."""
     if isinstance(node, ast.Attribute):
         return node.attr
     if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
@@ -133,7 +133,7 @@ def _name_of(node: ast.AST) -> str | None:
 
 
 def _imports_users_code(node: ast.AST) -> bool:
-    """Whether it imports a module of the user's that has not been seen yet."""
+    """Say whether it imports a module of the user's that has not been seen yet."""
     if isinstance(node, ast.Import):
         modules = [alias.name for alias in node.names]
     elif isinstance(node, ast.ImportFrom):

@@ -32,14 +32,15 @@ class CallTime:
 
     @property
     def epoch_s(self) -> float:
-        """A later epoch."""
+        """The time of a later epoch."""
         return statistics.fmean(self.later_s or self.first_s[-1:])
 
     def seconds(self, epochs: int) -> float:
+        """Return the time of the whole call, if it runs that many epochs."""
         return self.start_s + sum(self.first_s[:epochs]) + self._later(epochs) * self.epoch_s
 
     def error_s(self, epochs: int) -> float:
-        """The standard error of `seconds`, as far as the later epochs' spread shows it."""
+        """Return the standard error of `seconds`, as far as the later epochs' spread shows it."""
         if len(self.later_s) < 2:
             return 0.0
         return self._later(epochs) * statistics.stdev(self.later_s) / math.sqrt(len(self.later_s))
@@ -63,6 +64,7 @@ class Call:
         samples: About how many an epoch has, of each data whose length is known.
         watched_epochs: How many of its epochs an earlier watched run got through.
         watched_calls: How often that run called from this line.
+        observing_s: How long it was then observed for the judge, which is no part of the job.
     """
 
     kind: CallKind = "fit"
@@ -80,9 +82,10 @@ class Call:
     notes: tuple[str, ...] = ()
     watched_epochs: int | None = None
     watched_calls: int | None = None
+    observing_s: float = 0.0
 
     def expected_epochs(self, stopped_at: int | None = None) -> int:
-        """With `stopped_at`, a fit that may stop early does so after that epoch."""
+        """Return how many it will run. With `stopped_at`, one that may stop early does so there."""
         if stopped_at is not None and self.may_stop_early:
             return min(self.epochs, stopped_at)
         return self.watched_epochs or self.epochs
@@ -112,14 +115,17 @@ class Line:
         return len(self.calls) + self.missing
 
     def in_calls_s(self, stopped_at: int | None = None) -> float:
+        """Return the time inside all of its calls."""
         each_s = [self._call_s(call, stopped_at) for call in self.calls]
         return sum(each_s) + self.missing * statistics.fmean(_after_first(each_s))
 
     def before_calls_s(self) -> float:
+        """Return the time of the script's own code that led up to each of its calls."""
         gaps_s = [call.before_s for call in self.calls]
         return sum(gaps_s) + self.missing * statistics.fmean(gaps_s[1:] or [0.0])
 
     def error_s(self) -> float:
+        """Return the standard error of `in_calls_s`."""
         timed = [call.time.error_s(call.expected_epochs()) for call in self.calls if call.time]
         return self.count * math.hypot(*timed) / max(len(timed), 1)
 
@@ -153,10 +159,17 @@ class Measurement:
         return [call for call in self.calls if call.kind == "fit"]
 
     @property
+    def again_s(self) -> float:
+        """About how long it would take to measure again, with nothing left to observe."""
+        return self.took_s - sum(call.observing_s for call in self.calls)
+
+    @property
     def is_known(self) -> bool:
+        """Whether the length of each epoch is."""
         return all(call.time.is_known for call in self.calls if call.time)
 
     def lines(self) -> list[Line]:
+        """Group the calls by the line that made them."""
         by_line: dict[int, list[Call]] = {}
         for call in self.calls:
             by_line.setdefault(call.line, []).append(call)
@@ -169,15 +182,15 @@ class Measurement:
         return lines
 
     def seconds(self, stopped_at: int | None = None) -> float:
-        """The whole job. With `stopped_at`, fits that may stop early do so after that epoch."""
+        """Return the whole job's time. With `stopped_at`, fits that may stop early do so there."""
         return sum(line.before_calls_s() + line.in_calls_s(stopped_at) for line in self.lines())
 
     def step_s(self) -> float:
-        """One step of each fit that was timed, with its share of the rest of a later epoch."""
+        """Add up one step of each timed fit, with its share of the rest of a later epoch."""
         return sum(call.time.epoch_s / call.time.steps for call in self.fits if call.time)
 
     def noise(self) -> float:
-        """The standard error of `seconds`, as a share of it, that the epochs' spread shows."""
+        """Return the standard error of `seconds` that the epochs' spread shows, as a share."""
         return math.hypot(*(line.error_s() for line in self.lines())) / self.seconds()
 
     def expecting_as(self, other: "Measurement") -> "Measurement":
@@ -196,5 +209,5 @@ class Measurement:
 
 
 def _after_first(values: list[float]) -> list[float]:
-    """A line's first call also warms the framework up, so others stand better for the rest."""
+    """Leave out a line's first call if there are others, since it also warms the framework up."""
     return values[1:] or values

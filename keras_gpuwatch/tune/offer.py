@@ -69,6 +69,7 @@ class Offer:
             self._verify(command, alone, altering, seconds)
 
     def write(self) -> None:
+        """Write the patch, if there is one, into the user's files."""
         if self.patch is None:
             return
         try:
@@ -100,29 +101,36 @@ class Offer:
             if is_admitted:
                 verifier.time(least_pairs=2)
         except CommandFailed as why:
-            error = "".join(why.output.strip().splitlines()[-1:])
-            if error in str(why):
-                error = ""
-            self.notes.append(f"{which} is not offered, since {why} {error}".rstrip())
-            reason = "As a patch it made the script fail, so check all that uses this code."
-            left = (f"{text} {reason}" for text in patch.made)
-            self.by_hand = tuple(dict.fromkeys((*self.by_hand, *left)))
+            self._note_failure(which, patch, why)
             return
         result = self.verified = verifier.verification()
-        if not is_admitted:
-            why_not = f"it was not shown to train the same. {result.why}"
-        elif (result.low or 0.0) <= 1:
-            why_not = (
-                f"over the whole job it gave {result.speedup:.2f}x ({result.low:.2f} to "
-                f"{result.high:.2f}), which shows no gain."
-            )
-            if result.is_hidden_by_noise:
-                why_not += " Its timings varied too much, so allow more seconds."
-        else:
-            self.patch = patch
-            self.notes += [f"`{name}` alters training. {trial.why}" for name, trial in made.items()]
+        if why_not := _why_not_offered(result, is_admitted):
+            self.notes.append(f"{which} is not offered, since {why_not}")
             return
-        self.notes.append(f"{which} is not offered, since {why_not}")
+        self.patch = patch
+        self.notes += [f"`{name}` alters training. {trial.why}" for name, trial in made.items()]
+
+    def _note_failure(self, which: str, patch: Patch, failure: CommandFailed) -> None:
+        """Leave the edits to the user, since the script failed with them."""
+        error = "".join(failure.output.strip().splitlines()[-1:])
+        if error in str(failure):
+            error = ""
+        self.notes.append(f"{which} is not offered, since {failure} {error}".rstrip())
+        reason = "As a patch it made the script fail, so check all that uses this code."
+        left = (f"{text} {reason}" for text in patch.made)
+        self.by_hand = tuple(dict.fromkeys((*self.by_hand, *left)))
+
+
+def _why_not_offered(result: Verification, is_admitted: bool) -> str | None:
+    if not is_admitted:
+        return f"it was not shown to train the same. {result.why}"
+    if (result.low or 0.0) > 1:
+        return None
+    interval = f"{result.low:.2f} to {result.high:.2f}"
+    figure = f"over the whole job it gave {result.speedup:.2f}x ({interval})"
+    if result.is_hidden_by_noise:
+        return f"{figure}. Its timings varied too much to be sure of a gain, so allow more seconds."
+    return f"{figure}, which shows no gain."
 
 
 def patch_of(

@@ -85,7 +85,10 @@ def with_result(progress: SearchProgress, trial: Trial, measured: Measured) -> S
 
 
 def _time_with(before: CallTime, measured: Measured) -> CallTime:
-    """A cache saves nothing in the epoch that fills it, and a fix before it saves only there."""
+    """Return the fit's time with one more fix.
+
+    A cache saves nothing in the epoch that fills it, and a fix before it saves only there.
+    """
     speedup = measured.speedup.value
     first_s, later_s = before.first_s[:1], (before.epoch_s,)
     if not any(change.fills for change in measured.advice.changes):
@@ -97,12 +100,13 @@ def _time_with(before: CallTime, measured: Measured) -> CallTime:
 
 
 def _announces_a_difference(trial: Trial, measured: Measured) -> bool:
-    """Only such a change may be admitted by `--unsafe-fixes`."""
+    """Say whether a change is known to alter training, as `--unsafe-fixes` requires."""
     alters = any(change.alters for change in measured.advice.changes)
     return alters or TRIALS[trial.id].role == "unsafe"
 
 
 def _why_left_out(trial: Trial, measured: Measured, pays: bool) -> str | None:
+    """Say why a faster change does not join the plan, or return None if it does."""
     if TRIALS[trial.id].role == "question":
         return "It answers a question, and is no edit that we would make for you."
     for change in measured.advice.changes:

@@ -34,7 +34,7 @@ class Kept:
 
 @dataclass(frozen=True)
 class SearchProgress:
-    """All but the first group of fields changes as the trials go.
+    """The baseline of one fit, and what its trials have shown so far.
 
     Attributes:
         report: The baseline's, and `time` and `parts_s` what it shows of the whole fit.
@@ -67,7 +67,13 @@ class SearchProgress:
     finished: bool = False
 
     @property
+    def validation_share(self) -> float:
+        """Of a full epoch."""
+        return self.parts_s["validation"] / sum(self.parts_s.values())
+
+    @property
     def pending(self) -> list[str]:
+        """The planned trials that are still to run."""
         done = {*(trial.id for trial in self.trials), *self.lacked_time}
         return [trial_id for trial_id in self.planned if trial_id not in done]
 
@@ -86,6 +92,7 @@ class SearchProgress:
         return replace(self, trials=(*self.trials, trial))
 
     def describe(self) -> str:
+        """Say what is running, for a line of status."""
         if self.running in self.planned:
             number = self.planned.index(self.running) + 1
             return f"trial {number} of {len(self.planned)}: {self.running}"
@@ -93,6 +100,7 @@ class SearchProgress:
 
 
 def not_measured(trial_id: str, note: str, outcome: Outcome = "skipped", change: str = "") -> Trial:
+    """Return a trial that has no figure, with a note that says why."""
     why = "It was not measured, and so not compared."
     change = change or TRIALS[trial_id].title
     return Trial(

@@ -45,6 +45,7 @@ class Results:
         return Results(replace(self.report, trials=replace(self.trials, **changes)))
 
     def saved(self, log_dir: str | None) -> "Results":
+        """Store the report with the user's others, and return results that know its folder."""
         log_dir = files.resolve(log_dir or options.resolve(options.Options()).log_dir or "")
         environment = self.report.environment
         settings = replace(environment.settings, log_dir=log_dir)
@@ -104,7 +105,7 @@ def _trials_of(
 
 
 def _best_of(progress: SearchProgress) -> Trial | None:
-    """The last fix that was kept was judged together with all before it."""
+    """Return the plan as one trial. Its last fix was judged together with all before it."""
     if not progress.plan:
         return None
     ids = [kept.trial.id for kept in progress.plan]
@@ -132,7 +133,7 @@ def _needs_seconds(searched: Sequence[SearchProgress]) -> int | None:
 
 
 def _as_measured(finding: Finding, progress: SearchProgress) -> Finding:
-    """A fix that was tried is advised in the form that won, or no longer advised at all."""
+    """Advise a fix that was tried in the form that won, or no longer advise it at all."""
     trial = _trial_for(finding, progress)
     if trial is None or trial.outcome == "skipped":
         return finding
@@ -150,7 +151,7 @@ def _as_measured(finding: Finding, progress: SearchProgress) -> Finding:
 
 
 def _trial_for(finding: Finding, progress: SearchProgress) -> Trial | None:
-    """Any finding about training's input takes the plan's fix for that input."""
+    """Return the trial of a finding's fix. Any about training's input takes the plan's for that."""
     is_of_input = bool(finding.trial and TRIALS[finding.trial].loss)
     is_of_input |= bool(finding.evidence.get("remedy")) or finding.id == "cpu_saturated"
     if is_of_input and finding.id != "validation_heavy":
@@ -161,7 +162,7 @@ def _trial_for(finding: Finding, progress: SearchProgress) -> Trial | None:
 
 
 def _without_start(report: Report) -> Report:
-    """What comes once in a fit has too large a share of one that was stopped early."""
+    """Leave out what comes once in a fit, which has too large a share of one that was stopped."""
     detail, spent = report.time_detail, report.time_s
     planned = (report.environment.settings.epochs or math.inf) * (detail.first_epoch_steps or 1)
     if report.steps >= planned:
@@ -173,7 +174,7 @@ def _without_start(report: Report) -> Report:
 
 
 def _without_cut_parts(report: Report) -> Report:
-    """What comes once in an epoch has too large a share of one that was cut, so it is left out."""
+    """Leave out what comes once in an epoch, which has too large a share of one that was cut."""
     detail, spent = report.time_detail, report.time_s
     if detail.epochs > 1 or report.steps >= (detail.first_epoch_steps or report.steps + 1):
         return report

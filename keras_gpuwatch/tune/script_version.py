@@ -46,6 +46,7 @@ class ScriptVersion:
 
 
 def precedent_of(first: Measurement) -> Precedent:
+    """Return what later runs need in order to take the same way through the script."""
     logs = {call.number: call.logs for call in first.fits}
     was_stopped_in_loop = bool(first.calls) and first.calls[-1].place in first.not_reached
     samples = {call.number: call.samples for call in first.fits}

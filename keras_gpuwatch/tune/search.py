@@ -21,9 +21,9 @@ from keras_gpuwatch.diagnosis.input_stats import input_stats
 from keras_gpuwatch.record import changes as kinds
 from keras_gpuwatch.record.changes import Change
 from keras_gpuwatch.record.report import Report
-from keras_gpuwatch.record.trials import Sameness, Trial
+from keras_gpuwatch.record.trials import Outcome, Sameness, Trial
 from keras_gpuwatch.tune import baseline
-from keras_gpuwatch.tune.compare import compare
+from keras_gpuwatch.tune.compare import compare, is_decided
 from keras_gpuwatch.tune.live.clock import OutOfTime
 from keras_gpuwatch.tune.live.job import Job, clause_of
 from keras_gpuwatch.tune.live.variants import CannotApply
@@ -41,7 +41,7 @@ _RUNS_IN_A_TRIAL, _STEPS_IN_A_RUN = 10, 8
 
 
 def needs_new_process(trial_id: str, report: Report) -> bool:
-    """Such a trial runs the script again, as `verify` does, and so is left to the command."""
+    """Say whether a trial must run the script again, and so is left to the command."""
     is_keras2 = report.environment.settings.keras2
     return trial_id == "on_cpu" or (trial_id == "mixed_precision" and is_keras2)
 
@@ -72,11 +72,10 @@ class Search:
         self.progress = baseline.watch(self._job, seconds)
         self._note(running=BASELINE)
         report = baseline.looked_closer(self._job, self._report, bool(self._only))
-        parts_s = self.progress.parts_s
         if self._only:
             planned = in_running_order(list(self._only))
         else:
-            planned = worth_trying(report, parts_s["validation"] / sum(parts_s.values()))
+            planned = worth_trying(report, self.progress.validation_share)
         self._note(report=report, planned=_filling_first(planned, report), running=None)
 
     def run(self, seconds: float) -> None:
@@ -85,7 +84,8 @@ class Search:
         if self.progress.report is None:
             self.watch(seconds)
         assert self.progress.time is not None
-        self._seconds, self._deadline = seconds, began + self.progress.time.start_s + seconds
+        self._seconds = seconds
+        self._deadline = began + self.progress.time.start_s + seconds
         self._observer = self._new_observer()
         self._note(needs_s=max(seconds - self._left_s() + self._trial_s(), 2 * seconds))
         for trial_id in self.progress.pending:
@@ -112,6 +112,7 @@ class Search:
         return self.progress.first_steps_s + _RUNS_IN_A_TRIAL * max(run_s, 0.3)
 
     def _note(self, **fields: Any) -> None:
+        """Change those fields of the progress, and tell of it."""
         left_s = self._left_s() if self._deadline < math.inf else None
         self.progress = replace(self.progress, notes=self._job.notes(), left_s=left_s, **fields)
         self._tell(self.progress)
@@ -126,6 +127,7 @@ class Search:
         return Observer(self._job, reference, min(_MOST_PASS_S, self._seconds / 40))
 
     def _try(self, trial_id: str) -> None:
+        """Run one trial, and note its result or why it has none."""
         change = ""
         try:
             ways = self._ways(trial_id)
@@ -142,9 +144,8 @@ class Search:
 
     def _ways(self, trial_id: str) -> list[Advice]:
         """Return the ways to make a change that could run here, and could matter."""
-        report, parts_s = self._report, self.progress.parts_s
-        ways = propose(trial_id, report)
-        share = most_saved(trial_id, report, parts_s["validation"] / sum(parts_s.values()))
+        ways = propose(trial_id, self._report)
+        share = most_saved(trial_id, self._report, self.progress.validation_share)
         if not self._only and share * self.progress.gain.value < WORTHWHILE_SHARE:
             raise Refused(f"it could save at most {share:.1%} of the fit")
         if possible := [way for way in ways if not self._would_run_the_script(way)]:
@@ -155,6 +156,7 @@ class Search:
         )
 
     def _would_run_the_script(self, way: Advice) -> bool:
+        """Say whether it spawns workers in a script that has no main guard."""
         loader = self._report.inputs.loader
         holds_cuda = self._job.adapter.name == "torch" and is_on_gpu(self._report)
         spawns = not loader.forks or (holds_cuda and loader.kind != "DataLoader")
@@ -164,12 +166,15 @@ class Search:
         return starts_processes and spawns and not self._job.origin.can_spawn
 
     def _measure_and_keep(self, trial_id: str, ways: list[Advice]) -> None:
-        """Questions, and trials that were asked for by name, are timed against the fit as it is."""
+        """Time a trial on top of the plan, and add it to that if it pays.
+
+        Questions, and trials that were asked for by name, are timed against the fit as it is.
+        """
         plan = [kept.trial.id for kept in self.progress.plan]
         is_question = TRIALS[trial_id].role == "question"
         alone = bool(self._only) or is_question or not plan
         measured = self._measure(trial_id, ways, on_plan=not alone)
-        trial = trial_of(trial_id, measured, [] if alone else plan)
+        trial = trial_of(trial_id, measured, under=() if alone else plan)
         if alone and plan and not is_question and trial.outcome == "faster":
             measured = self._on_top(trial_id, measured)
         self.progress = with_result(self.progress, trial, measured)
@@ -221,7 +226,8 @@ class Search:
         """Time one way, and judge it with the whole plan. Half of the time left is kept back."""
         aim = time.monotonic() + self._left_s() / 2
         self._job.restore_weights()
-        speedup = compare(Live(self._job, under, window), after, aim).speedup
+        before = Live(self._job, under, window)
+        speedup = compare(before, after, aim, is_enough=is_decided).speedup
         sameness = _NOT_WORTH_COMPARING
         if TRIALS[trial_id].role == "question":
             sameness = _ONLY_A_QUESTION
@@ -264,7 +270,7 @@ class Search:
 
 
 def _filling_first(planned: list[str], report: Report) -> tuple[str, ...]:
-    """What is kept spares all of the work, so other fixes are measured on top of that."""
+    """Put first the trials that keep data. They spare all of the work, and others go on top."""
 
     def fills(trial_id: str) -> bool:
         with ignoring(Refused):
@@ -277,7 +283,7 @@ def _filling_first(planned: list[str], report: Report) -> tuple[str, ...]:
 
 
 def _acts_before_a_cache(changes: Sequence[Change], plan: Sequence[Change]) -> bool:
-    """Whether the changes speed up the slow stage, which the plan runs only in the first epoch."""
+    """Say whether the changes speed up a stage that the plan runs only in the first epoch."""
     filled = {change.touches for change in plan if change.fills}
     return all(
         isinstance(change, (kinds.ParallelMap, kinds.Move)) and change.touches in filled
@@ -286,6 +292,7 @@ def _acts_before_a_cache(changes: Sequence[Change], plan: Sequence[Change]) -> b
 
 
 def _without_result(trial_id: str, change: str, error: Exception) -> Trial:
+    """Return the trial that an error ended."""
     is_refusal = isinstance(error, (Refused, CannotApply))
-    outcome: Any = "skipped" if is_refusal else "failed"
+    outcome: Outcome = "skipped" if is_refusal else "failed"
     return not_measured(trial_id, sentence(clause_of(error)), outcome, change)

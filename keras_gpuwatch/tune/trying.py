@@ -9,7 +9,7 @@ from keras_gpuwatch.diagnosis.changes.catalog import propose
 from keras_gpuwatch.record.changes import Policy
 from keras_gpuwatch.record.trials import Sameness
 from keras_gpuwatch.tune.command import Command, CommandFailed, Ending
-from keras_gpuwatch.tune.compare import Result, compare
+from keras_gpuwatch.tune.compare import Result, compare, is_decided
 from keras_gpuwatch.tune.measurement import Measurement
 from keras_gpuwatch.tune.orders import Order
 from keras_gpuwatch.tune.plan import Measured, trial_of, with_result
@@ -41,6 +41,7 @@ class Trying:
         return [self._progress[line] for line in lines if self._progress[line].report]
 
     def run(self) -> None:
+        """Run the command until each chosen fit has had its trials, or raise `CommandFailed`."""
         ending = self._command.run(self._order, self._progress, self._show, shows_output=True)
         if not self.searched:
             raise self._command.failure(ending)
@@ -52,11 +53,10 @@ class Trying:
                 for line, seconds in self._left_s.items()
                 if not self._progress[line].finished
             }
-            order = replace(self._order, shares=shares, precedent=precedent_of(self.survey))
+            precedent = precedent_of(self.survey)
+            order = replace(self._order, shares=shares, precedent=precedent, wants_all_calls=False)
             before = dict(self._progress)
-            ending = self._command.run(
-                replace(order, wants_all_calls=False), self._progress, self._show
-            )
+            ending = self._command.run(order, self._progress, self._show)
             if all(self._progress[line] is before[line] for line in shares):
                 self._give_up(list(shares), self._command.failure(ending))
         for line in self._left_s:
@@ -77,11 +77,11 @@ class Trying:
         return {line: self._order.seconds * costs[line] / total_s for line in chosen}
 
     def _has_trials_left(self, ending: Ending) -> bool:
-        """Note what became of a search that the last run left unfinished."""
+        """Note what became of each search that the last run left, and say whether any goes on."""
         for line in self._left_s:
             progress = self._progress[line]
             if not progress.finished and (progress.running or progress.left_s is not None):
-                self._progress[line] = progress = _after_ending(progress, ending)
+                progress = _after_ending(progress, ending)
                 self._left_s[line] = min(progress.left_s or 0.0, self._left_s[line])
                 self._progress[line] = replace(progress, left_s=None)
         return not all(self._progress[line].finished for line in self._left_s)
@@ -115,6 +115,7 @@ class Trying:
             self._progress[line] = with_result(progress, trial_of(trial_id, measured), measured)
 
     def _measure_script(self, trial_id: str, progress: SearchProgress) -> Measured:
+        """Time the script with another dtype policy, or with the GPU hidden."""
         assert progress.report is not None
         advice = propose(trial_id, progress.report)[0]
         policies = [change.name for change in advice.changes if isinstance(change, Policy)]
@@ -130,7 +131,7 @@ class Trying:
         before = ScriptVersion(self._command, "the script", plain)
         after = ScriptVersion(self._command, "the changed script", changed, following=before)
         deadline = time.monotonic() + (progress.left_s or 0.0)
-        result = compare(before, after, deadline, Result((), of_epochs=True))
+        result = compare(before, after, deadline, Result((), of_epochs=True), is_enough=is_decided)
         if changed.hides_gpu and any(call.on_gpu for call in result.pairs[0][1].calls):
             raise CommandFailed("the script still trained on the GPU, so the CPU was not measured")
         return Measured(advice, result.speedup, sameness)
@@ -138,7 +139,8 @@ class Trying:
 
 def _after_ending(progress: SearchProgress, ending: Ending) -> SearchProgress:
     """Account for the end of a process in the middle of a search."""
-    running, progress = progress.running, replace(progress, running=None)
+    running = progress.running
+    progress = replace(progress, running=None)
     if ending.how == "refused":
         return _without_pending(progress, f"Stopped, since {ending.value}")
     if ending.how == "late" or (progress.left_s or 0.0) <= 0:
@@ -152,6 +154,7 @@ def _after_ending(progress: SearchProgress, ending: Ending) -> SearchProgress:
 
 
 def _without_pending(progress: SearchProgress, why: str) -> SearchProgress:
+    """End a search, and give each trial that is left that reason."""
     for trial_id in progress.pending:
         progress = progress.with_trial(not_measured(trial_id, why))
     return replace(progress, finished=True)

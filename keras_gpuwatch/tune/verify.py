@@ -1,6 +1,7 @@
 """`verify`: is an edited script the same training, and how much sooner does it end?"""
 
 import bisect
+import functools
 import time
 from collections.abc import Collection, Sequence
 
@@ -46,11 +47,13 @@ class Verifier:
         unreached = tuple(dict.fromkeys((*new.not_reached, *old.not_reached)))
         arguments = (self._edit, old.trace, new.trace, unreached, self._announced)
         self._judgement = judge_script(*arguments)
+        after_led = False
         if self._judgement.may_be_chance:
             # The script may make other data or another model each time, whatever its seeds.
-            old, self._is_warm = self._before.measure(observes=True), True
+            old = self._before.measure(observes=True)
             self._judgement = judge_script(*arguments, again=old.trace)
-        self._result = Result(()).with_pair(old, new)
+            self._is_warm = after_led = True
+        self._result = Result(()).with_pair(old, new, after_led)
         return self._judgement
 
     def time(self, least_pairs: int = 1) -> None:
@@ -60,24 +63,27 @@ class Verifier:
         timed again, always if it would make the edit look faster, and otherwise if there is time.
         """
         old, new = self._result.pairs[0]
-        has_time = time.monotonic() + old.took_s < self._deadline
+        has_time = time.monotonic() + old.again_s < self._deadline
         looks_faster = self._result.speedup.outcome == "faster"
         if not self._is_warm and (has_time or looks_faster):
-            self._result = Result(()).with_pair(self._before.measure(), new)
+            self._result = Result(()).with_pair(self._before.measure(), new, after_led=True)
         self._result = compare(self._before, self._after, self._deadline, self._result, least_pairs)
 
     def verification(self) -> Verification:
+        """Put the judgement and the timings so far into one record."""
         result, judgement = self._result, self._judgement
         old, new = result.pairs[0]
-        before_s, after_s = result.means(Measurement.seconds)
+        before_s = after_s = None
+        if result.is_of_whole_job:
+            before_s, after_s = result.means(Measurement.seconds)
         notes = [note for call in (*old.calls, *new.calls) for note in call.notes]
         notes += filter(None, (not_reached_note(new) or not_reached_note(old),))
         return Verification(
             judgement.training,
             judgement.why,
             judgement.covered,
-            before_s if result.is_of_whole_job else None,
-            after_s if result.is_of_whole_job else None,
+            before_s,
+            after_s,
             *result.speedup,
             assumed=_assumed(result),
             notes=tuple(dict.fromkeys([*notes, *self._command.guard.notes()])),
@@ -89,6 +95,7 @@ class Verifier:
 
 
 def verify(command: Command, edit: Sequence[ChangedFile], seconds: float) -> Verification:
+    """Judge an edit, and time it."""
     verifier = Verifier(command, edit, seconds)
     verifier.judge()
     verifier.time()
@@ -96,6 +103,7 @@ def verify(command: Command, edit: Sequence[ChangedFile], seconds: float) -> Ver
 
 
 def not_reached_note(measurement: Measurement) -> str | None:
+    """Name the Keras calls that a run did not get to, if there are any."""
     if not measurement.not_reached:
         return None
     places = listed(list(measurement.not_reached), len(measurement.not_reached))
@@ -114,23 +122,24 @@ def _fit_lines(measurement: Measurement) -> list[list[Line]]:
     return list(by_place.values())
 
 
+def _in_fit_s(index: int, measurement: Measurement) -> float:
+    """Return the time in the calls of a version's `index`th place that fits."""
+    groups = _fit_lines(measurement)
+    if index >= len(groups):
+        return 0.0
+    return sum(line.in_calls_s() for line in groups[index])
+
+
 def _fits(result: Result, judgement: Judgement) -> tuple[FitVerification, ...]:
-    """The versions' lines are matched in the order in which they first fit."""
+    """Give each place that fits its own result. Two versions' places are matched by their order."""
     fits = []
     for index, lines in enumerate(_fit_lines(result.pairs[0][1])):
-
-        def seconds(measurement: Measurement, index: int = index) -> float:
-            found = _fit_lines(measurement)[index : index + 1]
-            return sum(line.in_calls_s() for group in found for line in group)
-
-        times = result.means(seconds) if result.is_of_whole_job else (0.0, 0.0)
+        before_s = after_s = 0.0
+        if result.is_of_whole_job:
+            before_s, after_s = result.means(functools.partial(_in_fit_s, index))
         training = judgement.by_fit[index] if index < len(judgement.by_fit) else "unknown"
-        calls = sum(line.count for line in lines)
-        fits.append(
-            FitVerification(
-                lines[0].first.place, calls, times[0] or None, times[1] or None, training
-            )
-        )
+        place, calls = lines[0].first.place, sum(line.count for line in lines)
+        fits.append(FitVerification(place, calls, before_s or None, after_s or None, training))
     return tuple(fits)
 
 
@@ -149,6 +158,7 @@ def _pays_from_epoch(result: Result) -> int | None:
 
 
 def _assumed(result: Result) -> tuple[str, ...]:
+    """Say what the whole job's time takes for granted."""
     if not result.is_of_whole_job:
         return ("An epoch's length is not known, so the speed-up is that of the steps alone.",)
     calls = [call for measurement in result.pairs[0] for call in measurement.calls]

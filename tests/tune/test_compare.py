@@ -7,7 +7,7 @@ import statistics
 import pytest
 from pytest import approx
 
-from keras_gpuwatch.tune.compare import Result, compare
+from keras_gpuwatch.tune.compare import Result, compare, is_clear, is_decided
 from keras_gpuwatch.tune.interval import speedup_of, student
 from keras_gpuwatch.tune.live.clock import OutOfTime
 from keras_gpuwatch.tune.measurement import Call, CallTime, Measurement
@@ -19,9 +19,9 @@ class Machine:
     def __init__(self, out_of_time_at=math.inf):
         self.now, self.order, self.out_of_time_at = 0.0, [], out_of_time_at
 
-    def compare(self, before_s, after_s, deadline=100.0):
+    def compare(self, before_s, after_s, deadline=100.0, **options):
         versions = Version(self, "before", before_s), Version(self, "after", after_s)
-        return compare(*versions, deadline, clock=lambda: self.now)
+        return compare(*versions, deadline, clock=lambda: self.now, **options)
 
 
 class Version:
@@ -97,6 +97,31 @@ def test_no_pair_is_begun_that_would_end_after_the_deadline():
     machine = Machine()
     machine.compare(lambda now: 1.06, lambda now: 1.0, deadline=5)
     assert machine.now == 4
+
+
+def test_time_spent_on_observing_does_not_count_against_the_next_pair():
+    call = Call(time=CallTime(later_s=(1.0,)), observing_s=9.0)
+    observed = Measurement((call,), took_s=10.0)
+    so_far = Result(()).with_pair(observed, observed)
+    result = Machine().compare(lambda now: 1.0, lambda now: 1.0, deadline=3, so_far=so_far)
+    assert len(result.pairs) == 2
+
+
+def test_the_turns_go_on_from_a_pair_that_the_edited_version_began():
+    machine, run = Machine(), Measurement((Call(time=CallTime(later_s=(1.0,))),), took_s=1.0)
+    so_far = Result(()).with_pair(run, run, after_led=True)
+    machine.compare(lambda now: 1.0, lambda now: 1.0, so_far=so_far)
+    assert machine.order == ["before", "after", "after", "before"]
+
+
+def test_a_trial_that_is_no_faster_ends_before_its_figure_is_exact():
+    def noisy(now):
+        return 1.3 if now % 3 == 0 else 1.0
+
+    def pairs(rule):
+        return len(Machine().compare(lambda now: 1.0, noisy, is_enough=rule).pairs)
+
+    assert pairs(is_decided) == 3 < pairs(is_clear)
 
 
 def test_one_pair_gives_a_figure_and_half_of_one_gives_none():

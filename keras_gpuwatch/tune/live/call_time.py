@@ -20,7 +20,7 @@ from keras_gpuwatch.tune.live.warm import with_full_caches
 from keras_gpuwatch.tune.measurement import CallTime
 
 _LEAST_EPOCHS = 4  # two that happen only once, and two that stand for the rest
-_LEAST_WINDOW_S, _MOST_WINDOW_S = 0.5, 3.0
+_LEAST_WINDOW_S, _MOST_WINDOW_S = 0.5, 2.0
 _SHORT_RUNS = 2  # that stand for the later epochs, where an epoch is too long to run whole
 
 
@@ -80,6 +80,7 @@ def whole_time(job: Job, setup: FitSetup, timed: Timed) -> CallTime:
 
 
 def cut_parts(epoch: Epoch) -> set[Data]:
+    """Return which of an epoch's training and validation were cut short."""
     parts: dict[Data, Part] = {"training": epoch.training, "validation": epoch.validation}
     return {which for which, part in parts.items() if part.step_s is not None}
 
@@ -88,12 +89,14 @@ def time_pass(
     method: Callable[..., Any],
     model: Any,
     arguments: dict[str, Any],
-    seconds: float,
-    may_cut: bool,
+    cut_s: float,
     on_step: Callable[[], None],
 ) -> tuple[Any, CallTime]:
-    """Run `evaluate` or `predict`, and return its result and what it would take in full."""
-    cut_s = window_of(seconds) / 2 if may_cut else math.inf
+    """Run `evaluate` or `predict`, and return its result and what it would take in full.
+
+    Args:
+        cut_s: After which it is cut short.
+    """
     meter = Meter(Limits(0.0, cut_s, cut_s, expects_cut=False), queued=0, settle=lambda: None)
     each = int(getattr(model, "steps_per_execution", None) or 1)
 
@@ -115,13 +118,17 @@ def time_pass(
     return result, CallTime(first_s=(time.monotonic() - began + rest_s,), ran_all=not rest_s)
 
 
-def window_of(seconds: float, sample: int = 1) -> float:
-    """Return how long to time one epoch. The later samples from one line get less.
+def window_of(seconds: float, fit_number: int = 1) -> float:
+    """Return how long to time one epoch.
+
+    Timings differ more between two runs than within one, so many short runs say more than a few
+    long ones. Each further fit of a run gets less, or a script of many would outlast the limit.
 
     Args:
         seconds: All that the command may take.
+        fit_number: Counts the fits that this run times, from 1.
     """
-    return max(min(seconds / 12, _MOST_WINDOW_S) / sample, _LEAST_WINDOW_S)
+    return max(min(seconds / 12, _MOST_WINDOW_S) / fit_number, _LEAST_WINDOW_S)
 
 
 def _with_later_epochs(
@@ -134,24 +141,28 @@ def _with_later_epochs(
         cold_s = _short_runs(job, job.users, limits, _SHORT_RUNS)
         # Queues fill while the step compiles, which flatters the steps just after that.
         first_s = (max(first_s[0], min(cold_s, default=0.0)),)
-    warm = with_full_caches(job, job.setup(), cut) if (job.epochs or 1) > 1 else None
+    warm = None
+    if (job.epochs or 1) > 1:
+        warm = with_full_caches(job, job.setup(), cut)
     if warm is None:
         return replace(taken, first_s=first_s, later_s=cold_s)
-    # The first run of the stand-in is not counted, since it still warms up.
-    warm_s = _short_runs(job, warm, limits, 1 + _SHORT_RUNS)[1:]
+    # The first run of the stand-in is not counted, since it still warms up. Where its epoch is
+    # short enough to run whole, a second one shows what lies between two, which then matters.
+    warm_s = _short_runs(job, warm, replace(limits, least_epochs=2), 1 + _SHORT_RUNS)[1:]
     filling = _epochs_to_fill(job)
     first_s += (statistics.fmean(cold_s or first_s),) * (filling - len(first_s))
     return replace(taken, first_s=first_s[:filling], later_s=warm_s)
 
 
 def _short_runs(job: Job, setup: FitSetup, limits: Limits, count: int) -> tuple[float, ...]:
+    """Run the fit that many times, and return what each run's last epoch would take in full."""
     runs = [job.as_later_epochs(job.runner.time(setup, limits).epochs) for _ in range(count)]
     return tuple(job.full_s(setup, epochs[-1]) for epochs in runs if epochs)
 
 
 def _epochs_to_fill(job: Job) -> int:
-    """With `steps_per_epoch`, one pass over the data may take several epochs."""
+    """Return the epochs in one pass over the data. With `steps_per_epoch` there may be several."""
     steps, pass_steps = job.steps(job.users, "training"), job.pass_steps()
-    if not steps or not pass_steps or pass_steps == float("inf"):
+    if not steps or not pass_steps or pass_steps == math.inf:
         return 1
     return max(round(pass_steps / steps), 1)

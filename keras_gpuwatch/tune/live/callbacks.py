@@ -33,7 +33,7 @@ _MADE_ANEW = ("BackupAndRestore", "OrbaxCheckpoint")  # they work out their path
 
 
 def callback_for(model: Any, **hooks: Callable[[], None]) -> Any:
-    """The hooks take no arguments."""
+    """Make a callback for that model's Keras, from hooks that take no arguments."""
     callback = keras_of(model).callbacks.Callback()
     for name, hook in hooks.items():
         vars(callback)[name] = functools.partial(lambda hook, *_, **__: hook(), hook)
@@ -42,12 +42,12 @@ def callback_for(model: Any, **hooks: Callable[[], None]) -> Any:
 
 
 def is_stock(callback: Any) -> bool:
-    """Whether it runs none of the user's code."""
+    """Say whether it runs none of the user's code."""
     return is_keras_own(type(callback)) and not is_keras(callback, "LambdaCallback")
 
 
 def _made_anew(callback: Any, **changed: Any) -> Any:
-    """Keras's callbacks keep each of their arguments under its own name."""
+    """Make a callback again from its arguments, which Keras's own keep under the same names."""
     names = inspect.signature(type(callback)).parameters
     kept = {name: getattr(callback, name) for name in names if hasattr(callback, name)}
     return type(callback)(**kept | changed)

@@ -9,7 +9,7 @@ _LEAST_CALLS = 3  # timed in an epoch that is cut, after its first
 
 
 class OutOfTime(Exception):
-    pass
+    """The deadline came before there was anything to report."""
 
 
 @dataclass(frozen=True)
@@ -78,17 +78,21 @@ class Meter:
     ) -> None:
         self.part = Part()
         self._limits, self._queued, self._settle, self._clock = limits, queued, settle, clock
-        self._began, self._calls = clock(), 0
+        self._began = clock()
+        self._calls = 0
         self._mark: tuple[int, int, float] | None = None  # calls, steps and time
 
     def step_begins(self, batches: int) -> bool:
         """Return whether this call, of that many batches, is to be the last."""
-        part, limits, done = self.part, self._limits, self.part.steps
-        self._calls, part.steps = self._calls + 1, done + batches
+        part, limits = self.part, self._limits
+        done = part.steps
+        part.steps += batches
+        self._calls += 1
         if self._calls == 1:
             part.each = batches
             return False
-        if limits.expects_cut and not self._calls & (self._calls - 1):
+        is_power_of_two = self._calls.bit_count() == 1
+        if limits.expects_cut and is_power_of_two:
             self._settle()  # now and then, or the host could queue minutes of steps
         now = self._clock()
         part.first_s = part.first_s or now - self._began
@@ -124,13 +128,15 @@ class EpochClock:
         self._last_end = self._clock()
 
     def epoch_ended(self, training: Part, validation: Part, has_run_out: bool = False) -> bool:
+        """Note an epoch, and return whether it is to be the last."""
         now, limits = self._clock(), self._limits
         if now > limits.deadline and training.step_s is None:
             raise OutOfTime
         if has_run_out:
             return True
         self.epochs.append(Epoch(now - self._last_end, training, validation))
-        self._last_end, first = now, self.epochs[0]
+        self._last_end = now
+        first = self.epochs[0]
         spent_s = sum(epoch.seconds for epoch in self.epochs)
         spent_s -= first.training.first_s + first.validation.first_s
         steps = sum(epoch.training.steps for epoch in self.epochs)

@@ -57,9 +57,11 @@ class FitRunner:
         self._model, self._fit, self._on_step = model, fit, on_step
 
     def time(self, setup: FitSetup, limits: Limits, watch: Any = None) -> Timed:
+        """Time some epochs within the limits, watched by that `GPUWatch` if one is given."""
         gc.collect()  # or the last run's workers and iterators would be freed inside this one
         with self.variants.use(setup.variant):
-            began, timer = time.monotonic(), _Timer(self._model, setup, limits, self._on_step)
+            began = time.monotonic()
+            timer = _Timer(self._model, setup, limits, self._on_step)
             more = [*filter(None, [watch]), timer.callback]
             history = self.fit(setup, limits.most_epochs, more)
         outside_s = time.monotonic() - began - sum(epoch.seconds for epoch in timer.clock.epochs)
@@ -96,7 +98,7 @@ class FitRunner:
     def fit(
         self, setup: FitSetup, epochs: int, more: list[Any], from_start: bool = False
     ) -> dict[str, list[float]]:
-        """Validation runs after every epoch, whatever `validation_freq` says."""
+        """Fit with `more` callbacks, and return the history. Every epoch is validated."""
         arguments = {**setup.arguments, "epochs": epochs}
         for name, value in arguments.items():
             if isinstance(value, Remembered):
@@ -125,7 +127,10 @@ def _quietly() -> Iterator[None]:
 
 
 class _Timer:
-    """It has no hook for a batch's end, so Keras waits for the device no more than it would."""
+    """Times a fit through a callback, and stops it.
+
+    It has no hook for a batch's end, so Keras waits for the device no more than it would.
+    """
 
     def __init__(self, model: Any, setup: FitSetup, limits: Limits, on_step: Callable[[], None]):
         self.clock, self._model, self._on_step = EpochClock(limits), model, on_step
@@ -182,7 +187,7 @@ class _Timer:
 
 
 def _settle(model: Any) -> None:
-    """Reading a variable waits for the steps before it."""
+    """Wait for the steps that the device has queued, by reading a variable."""
     if sync := getattr(model, "state_sync", None) or getattr(model, "jax_state_sync", None):
         sync()
     optimizer_steps(model)

@@ -22,6 +22,8 @@ _WORKER_SETTINGS = ("workers", "use_multiprocessing", "max_queue_size")
 
 @dataclass(frozen=True)
 class FitSetup:
+    """A fit's arguments, and the variant of the model that it runs on."""
+
     arguments: dict[str, Any]  # of `fit`, but for its epochs and callbacks
     callbacks: tuple[Any, ...] = ()
     variant: Variant = field(default_factory=Variant)
@@ -51,7 +53,7 @@ class FitSetup:
         return ("training", "validation") if validates else ("training",)
 
     def batches(self, which: Data) -> int | None:
-        """In one pass over the data, where that is known without reading any."""
+        """Return those in one pass over the data, where that is known without reading any."""
         data, given = self.data(which), self.arguments
         if data is not None and not is_arrays(data):
             return length_of(data)
@@ -67,7 +69,7 @@ class FitSetup:
         return math.ceil(rows / size)
 
     def workers(self, which: Data) -> tuple[int, bool]:
-        """How many make batches at once, and whether they are processes."""
+        """Return how many make batches at once, and whether they are processes."""
         data = self.data(which)
         if is_a(data, "torch", "DataLoader"):
             return data.num_workers, data.num_workers > 0
@@ -81,7 +83,7 @@ class FitSetup:
 
 
 def arguments_of(fit: Callable[..., Any], model: Any, args: Any, kwargs: Any) -> dict[str, Any]:
-    """Those that were given, all by name."""
+    """Return the arguments that a call was given, all by name."""
     given = dict(inspect.signature(fit).bind(model, *args, **kwargs).arguments)
     given.update(given.pop("kwargs", {}))
     del given[next(iter(given))]
@@ -97,9 +99,10 @@ def is_indexed(data: Any) -> bool:
 
 
 def length_of(data: Any) -> int | None:
-    """The batches in one pass, where that is known without reading any."""
+    """Return the batches in one pass, where that is known without reading any."""
     if is_pipeline(data):
-        return count if (count := int(data.cardinality())) >= 0 else None
+        count = int(data.cardinality())
+        return count if count >= 0 else None
     try:
         return int(getattr(data, "num_batches", None) or len(data))
     except (TypeError, NotImplementedError):
@@ -107,8 +110,9 @@ def length_of(data: Any) -> int | None:
 
 
 def shortened(setup: FitSetup, which: Data, model: Any, samples: int, size: int) -> FitSetup | None:
-    """The same, on about the first `samples` of its source. Each pass still runs to its end, as a
-    cache needs. None where the data has no source to shorten.
+    """Return the same fit on about the first `samples` of its source, or None if it has none.
+
+    Each pass still runs to its end, as a cache needs.
 
     Args:
         size: The samples in a batch.
@@ -132,7 +136,8 @@ def shortened(setup: FitSetup, which: Data, model: Any, samples: int, size: int)
     if is_a(data, "torch", "DataLoader"):
         from keras_gpuwatch.backends.torch.loaders import with_first_items
 
-        return (loader := with_first_items(data, samples)) and setup.with_data(which, loader)
+        loader = with_first_items(data, samples)
+        return setup.with_data(which, loader) if loader else None
     if not is_arrays(data):
         return None
     names = ("x", "y", "sample_weight") if which == "training" else ("validation_data",)
@@ -142,7 +147,7 @@ def shortened(setup: FitSetup, which: Data, model: Any, samples: int, size: int)
 
 
 def remade(data: Any, times: int) -> tuple[Iterable[Any], list[Any]]:
-    """Batches that are each made anew from the same samples, and what a pipeline makes them from.
+    """Return batches that are each made anew from the same samples, and a pipeline's own input.
 
     A generator gives none, and nor does a pipeline that cannot be copied.
     """
@@ -172,14 +177,14 @@ def first_rows(arrays: Any, count: int) -> Any:
 
 
 def is_arrays(data: Any) -> bool:
-    """A list of whole batches, as a hand-written loop may have, is none."""
+    """Say whether data is arrays of samples. A hand-written loop's list of batches is not."""
     is_of_batches = isinstance(data, list) and any(isinstance(item, tuple) for item in data[:1])
     has_shapes = all(leaf is None or hasattr(leaf, "shape") for leaf in leaves(data))
     return data is not None and has_shapes and not is_of_batches
 
 
 def replayed(model: Any, batches: list[Any], steps: int, on_tensorflow: bool) -> Any:
-    """Data of `steps` batches that cost nothing to make."""
+    """Return data of `steps` batches that cost nothing to make."""
     if on_tensorflow:
         from keras_gpuwatch.tune.live import rebuild
 
@@ -188,7 +193,7 @@ def replayed(model: Any, batches: list[Any], steps: int, on_tensorflow: bool) ->
 
 
 def view_of(model: Any, data: Any, length: int, period: int | None = None) -> Any:
-    """A loader of `data`'s first batches. With `period`, that many come round and stay the same."""
+    """Return a loader of `data`'s first batches. With `period`, that many come round again."""
     return _view(keras_of(model).utils.Sequence, data, length, period)
 
 

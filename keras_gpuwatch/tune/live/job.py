@@ -84,7 +84,8 @@ class Job:
             name: Remembered(value) if _is_read_once(value) else value
             for name, value in arguments.items()
         }
-        epochs, initial_epoch = given.pop("epochs", None), given.pop("initial_epoch", 0)
+        epochs = given.pop("epochs", None)
+        initial_epoch = given.pop("initial_epoch", 0)
         callbacks = _listed_callbacks(given.pop("callbacks", None))
         watchers = [callback for callback in callbacks if isinstance(callback, Member)]
         self._must_copy = must_copy
@@ -120,7 +121,7 @@ class Job:
         return self.with_ready_batches(setup) if ReadyBatches() in changes else setup
 
     def _needs_copy(self, changes: Sequence[Change]) -> bool:
-        """Whether the changes cannot be measured on the user's own pipeline."""
+        """Say whether the changes cannot be measured on the user's own pipeline."""
         for change in changes:
             cuts_padding = isinstance(change, SequenceLength)
             if cuts_padding or not isinstance(change, (ModelChange, ReadyBatches)):
@@ -130,7 +131,7 @@ class Job:
         return self._must_copy and has_state
 
     def _on_users_data(self, changes: Sequence[Change]) -> FitSetup:
-        """A setup with those changes to the model, on a pipeline that cannot be copied."""
+        """Return a setup with those changes to the model, on a pipeline that cannot be copied."""
         given = self.users.arguments
         data = {name: given[name] for name in ("x", "validation_data") if name in given}
         without_data = self.users.with_arguments(**dict.fromkeys(data))
@@ -138,7 +139,8 @@ class Job:
 
     def with_ready_batches(self, setup: FitSetup, steps: int | None = None) -> FitSetup:
         """Return it with training data that costs nothing: a few batches, over and over."""
-        batches, steps = self.first_batches("training"), steps or self.steps(setup, "training")
+        batches = self.first_batches("training")
+        steps = steps or self.steps(setup, "training")
         if not batches:
             raise CannotApply("the data has run out")
         if self.runner.is_loop:
@@ -181,6 +183,7 @@ class Job:
         return describe_loader(data, {} if self.runner.is_loop else {"x": None}, self.adapter.name)
 
     def first_batches(self, which: Data) -> list[Any]:
+        """Return a few batches as the model gets them. They are read once."""
         if which not in self._first_batches:
             found: dict[Data, list[Any]] = {"training": [], "validation": []}
 
@@ -223,7 +226,7 @@ class Job:
         return self.steps(setup, which) or self._expected_steps.get(which)
 
     def full_s(self, setup: FitSetup, epoch: Epoch) -> float:
-        """What that epoch would have taken uncut, with its share of validation."""
+        """Return what that epoch would have taken uncut, with its share of validation."""
         training_s, validation_s = self.parts_s(setup, epoch)
         return training_s + validation_s
 
@@ -282,7 +285,9 @@ class Job:
 
     def batch_size(self, which: Data) -> int:
         batches = self.first_batches(which)
-        return (samples_in(shapes_of(batches[0])) if batches else None) or 1
+        if not batches:
+            return 1
+        return samples_in(shapes_of(batches[0])) or 1
 
     def _starting_weights(self) -> StartingWeights:
         # A model can call itself built while layers inside it still wait for their first batch.
@@ -295,14 +300,14 @@ class Job:
 
 
 def _listed_callbacks(given: Any) -> list[Any]:
-    """`fit` takes one callback, a list of them, or a `CallbackList`."""
+    """Return `fit`'s callbacks, which may be one, a list of them, or a `CallbackList`."""
     if hasattr(given, "callbacks"):
         return list(members_of(given))
     return list(leaves(given or []))
 
 
 def _is_read_once(data: Any) -> bool:
-    """What `flow_from_directory` returns is an iterator too, but can be read by index."""
+    """Say whether data is used up by reading. `flow_from_directory`'s iterator has an index."""
     return isinstance(data, Iterator) and not fit_setup.is_indexed(data)
 
 

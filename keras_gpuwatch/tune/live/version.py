@@ -98,15 +98,20 @@ class Live:
         )
 
     def measure(self) -> Measurement:
-        job, setup, began = self._job, self._setup, time.monotonic()
+        """Time a later epoch once, or raise `Failed`."""
+        job, setup = self._job, self._setup
+        began = time.monotonic()
         timed = job.runner.time(setup, self._window.limits)
         expected_steps = job.steps(setup, "training") or 3
         if not timed.epochs or timed.epochs[0].training.steps < 2 < expected_steps:
             raise Failed("training stopped too soon to be timed, as when the data runs out")
         if not timed.is_finite:
             raise Failed("the loss is not finite")
-        # The first has no epoch before it, whose iterator may be slow to free.
-        epochs = timed.epochs[1:] if len(timed.epochs) > 2 else job.as_later_epochs(timed.epochs)
+        if len(timed.epochs) > 2:
+            # The first has no epoch before it, whose iterator may be slow to free.
+            epochs = timed.epochs[1:]
+        else:
+            epochs = job.as_later_epochs(timed.epochs)
         if self._window.part == "validation":
             epochs_s = [job.parts_s(setup, epoch)[1] for epoch in epochs]
         else:
@@ -116,7 +121,10 @@ class Live:
 
 
 def _only_part(report: Report, changes: Sequence[Change]) -> Data | None:
-    """A callback that works between steps gives a loader time, so with one, all must run."""
+    """Return the one part of an epoch that the changes touch, or None if all of it must run.
+
+    A callback that works between steps gives a loader time, so with one, all must run.
+    """
     callbacks = report.time_detail.callbacks
     in_steps_s = sum(callback.in_hooks_s("on_train_batch") for callback in callbacks)
     if in_steps_s > _IN_STEPS_SHARE * report.time_s.total:
@@ -126,4 +134,6 @@ def _only_part(report: Report, changes: Sequence[Change]) -> Data | None:
     touched = {change.touches for change in changes}
     if touched == {"training"}:
         return "training"
-    return "validation" if touched == {"validation"} else None
+    if touched == {"validation"}:
+        return "validation"
+    return None

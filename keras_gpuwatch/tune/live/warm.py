@@ -67,9 +67,9 @@ def _with_remembered_batches(job: Job, setup: FitSetup, which: Data, steps: int)
 
 
 def with_kept_files(setup: FitSetup, which: Data, model: Any, steps: int) -> FitSetup | None:
-    """The same epoch, in which a few batches whose files are kept come round again and again.
+    """Return the same epoch, in which a few batches whose files are kept come round again.
 
-    None if that loader keeps nothing, or has no slice to take.
+    Return None if that loader keeps nothing, or has no slice to take.
     """
     data, readers = setup.data(which), setup.variant.readers
     with readers.in_use() if readers else contextlib.nullcontext():
