@@ -43,7 +43,8 @@ def test_a_verified_patch_is_written(monkeypatch):
     [
         ({"training": "different"}, "not shown to train the same. The reason."),
         ({"training": "unknown"}, "not shown to train the same. The reason."),
-        ({"low": 0.99}, "2.00x (0.99 to 3.00), which shows no gain"),
+        ({"low": 0.99}, "2.00x (0.99 to 3.00). Its timings varied too much"),
+        ({"low": 0.99, "speedup": 1.01}, "1.01x (0.99 to 3.00), which shows no gain"),
         ({"error": CommandFailed("the edited script failed.", "KeyError")}, "failed. KeyError"),
     ],
 )
