@@ -11,12 +11,12 @@ from keras_gpuwatch.tune.command import CommandFailed
 from keras_gpuwatch.tune.patch.patch import Patch
 
 
-def fixed(monkeypatch, training="identical", low=1.5, error=None):
+def fixed(monkeypatch, training="identical", speedup=2.0, low=1.5, error=None):
     """Return the script after `--fix`, and the notes, given what verifying shows."""
     script = Path("train.py").resolve()
     script.write_bytes(b"old\n")
     patch = Patch({str(script): (b"old\n", b"new\n")}, ("Edit.",), ())
-    verification = Verification(training, "The reason.", "", 10, 5, 2.0, low, 3.0)
+    verification = Verification(training, "The reason.", "", 10, 5, speedup, low, 3.0)
 
     def judge():
         if error:
