@@ -30,7 +30,7 @@ _settings_files: set[str] = set()
 
 
 def call_at(frame: FrameType) -> ast.Call | None:
-    """The call that `frame` is making, if its source can be read."""
+    """Return the call that `frame` is making, if its source can be read."""
     import executing
 
     with warnings.catch_warnings(), ignoring(Exception):
@@ -41,7 +41,7 @@ def call_at(frame: FrameType) -> ast.Call | None:
 
 
 def source_of(frame: FrameType, reads_names: bool = True) -> Source:
-    """`frame` is that of `fit` or `try_changes`, or of any of the framework's code around it."""
+    """Describe the user's call, from the frame of `fit` or of any framework code around it."""
     frame, called = _own_call(frame)
     source = Source(place(frame.f_code.co_filename, frame.f_lineno))
     if called is not None:
@@ -74,7 +74,7 @@ def _quoted(node: ast.expr | None) -> str | None:
 
 
 def _own_call(frame: FrameType) -> tuple[FrameType, FrameType | None]:
-    """The user's frame that led here, and the frame that it called, if a library calls `fit`.
+    """Return the user's frame that led here, and the one it called if a library calls `fit`.
 
     A program that is installed itself has no frame of the user's, so its own stands for one.
     """
@@ -90,6 +90,7 @@ def _own_call(frame: FrameType) -> tuple[FrameType, FrameType | None]:
 
 
 def site_of(frame: FrameType) -> Site | None:
+    """Return the site of the call that `frame` is making, with the route that led there."""
     if in_framework(frame.f_code.co_filename) or (call := call_at(frame)) is None:
         return None
     chain = [each for each, _ in traceback.walk_stack(frame) if is_users(each.f_code.co_filename)]
@@ -132,7 +133,7 @@ def note_sites() -> None:
 
 
 def sites_of(fit: FrameType, model: Any, data: dict[str, Any]) -> Sites:
-    """`data` has the training data, and any validation data."""
+    """Gather the calls that made a fit, its model, and its training and validation data."""
     loaders, stages, lengths = {}, {}, {}
     for name, source in data.items():
         if is_a(source, "torch", "DataLoader") and (site := _noted(source)):
@@ -175,6 +176,7 @@ def _users_files() -> tuple[str, ...]:
 
 
 def _noting(owner: type, name: str, on_result: bool = False) -> None:
+    """Have a method note its caller's site on its object, or else on its result."""
     method = getattr(owner, name)
 
     @functools.wraps(method)

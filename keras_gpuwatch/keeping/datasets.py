@@ -10,6 +10,7 @@ _TOP_LEVEL = 255
 
 
 def kept(dataset: Any, folder: str | None, pixels_up_to: float | None) -> Any:
+    """Return the dataset with a cache, which holds 8-bit pixels if `pixels_up_to` is given."""
     import tensorflow as tf
 
     name = ""

@@ -32,6 +32,7 @@ def is_function(value: Any) -> bool:
 
 
 def kept(function: Callable[..., Any], folder: str | None) -> Callable[..., Any]:
+    """Return a function that gives copies of what that one has made for the same file."""
     store = Store(folder)
 
     @functools.wraps(function)
@@ -60,7 +61,7 @@ def identify(function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tu
 
 
 def file_stamp(value: Any) -> tuple[int, ...] | None:
-    """What changes with a file's content. None if the value is no file's path."""
+    """Return what changes with a file's content, or None if the value is no file's path."""
     if not isinstance(value, (str, bytes, os.PathLike)):
         return None
     try:
@@ -85,7 +86,10 @@ def _settings(function: FunctionType, seen: set[int]) -> Iterator[str]:
 
 
 def _setting(name: str, value: Any, names: tuple[str, ...], seen: set[int]) -> Iterator[str]:
-    """Of the user's own modules and classes, the attributes with one of those names count."""
+    """Describe one value that a function reads.
+
+    Of the user's own modules and classes, the attributes with one of those names count.
+    """
     if not (inspect.isroutine(value) or isinstance(value, (ModuleType, type, np.ufunc))):
         yield _described(value, f"`{name}`")
         return
@@ -125,7 +129,7 @@ def _code_and_names(code: CodeType) -> tuple[str, tuple[str, ...]]:
 
 
 def _described(value: Any, what: str) -> str:
-    """A text that changes with the value."""
+    """Return a text that changes with the value, or raise `CannotKeep`."""
     if isinstance(value, _PLAIN):
         return repr(value)
     if isinstance(value, np.ndarray) and value.size <= _MOST_ITEMS:

@@ -20,7 +20,7 @@ _is_making_batch = contextvars.ContextVar("is_making_batch", default=False)
 
 
 def keras_of_iterator(value: Any) -> Any:
-    """The Keras whose iterator over image files this is, or else None."""
+    """Return the Keras whose iterator over image files this is, or else None."""
     for kind in type(value).__mro__:
         package = kind.__module__.partition(".")[0]
         if package in ("keras", "tf_keras") and "filepaths" in vars(kind):
@@ -33,6 +33,7 @@ def is_kept(iterator: Any) -> bool:
 
 
 def kept(iterator: Any, folder: str | None) -> Any:
+    """Have the iterator keep its images from now on, and return it."""
     if is_kept(iterator):
         return iterator
     iterator.__class__, store = _keeping_class(iterator.__class__), Store(folder)
@@ -41,7 +42,7 @@ def kept(iterator: Any, folder: str | None) -> Any:
 
 
 def resized(iterator: Any, path: str) -> bytes:
-    """The image as the iterator loads it, as the bytes of a file."""
+    """Return the image as the iterator loads it, as the bytes of a file."""
     image = keras_of_iterator(iterator).utils.load_img(path, **_settings_of(iterator))
     file = io.BytesIO()
     image.save(file, "PPM" if image.mode in ("L", "RGB") else "TIFF")

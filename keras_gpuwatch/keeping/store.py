@@ -42,7 +42,7 @@ class Store:
         remove_at_exit(folder or tempfile.gettempdir())
 
     def get(self, name: str, stamp: str) -> bytes | None:
-        """None if nothing is kept under that name, or if it was made from something else."""
+        """Return what is kept under that name, unless it was made from something else."""
         Store.lookups += 1
         kept_stamp, value = self._in_memory.get(name, (None, None))
         if kept_stamp != stamp and (folder := self._disk_folder()):
@@ -54,7 +54,7 @@ class Store:
         return value if kept_stamp == stamp else None
 
     def put(self, name: str, stamp: str, value: bytes) -> None:
-        """A disk that is full or read-only only means that the sample is decoded again."""
+        """Keep a value if there is room. A full disk only means that it is decoded again."""
         folder = self._disk_folder()
         with contextlib.suppress(OSError):
             if folder is not None:
@@ -89,14 +89,14 @@ class Store:
 
 
 def run_folder(parent: str) -> str:
-    """This run's own folder. Its workers get the same name, and nobody else can guess it."""
+    """Return this run's own folder. Its workers get the same, and nobody else can guess it."""
     main = multiprocessing.parent_process() or multiprocessing.current_process()
     secret = hashlib.sha256(multiprocessing.current_process().authkey).hexdigest()[:16]
     return os.path.join(parent, f"{_prefix()}{main.pid}-{secret}")
 
 
 def make_run_folder(folder: str) -> None:
-    """Make it, and remove those beside it that killed runs on this host have left."""
+    """Make the run's folder, and remove those that killed runs on this host left beside it."""
     if os.path.isdir(folder):
         return
     os.makedirs(folder, mode=0o700, exist_ok=True)

@@ -85,8 +85,11 @@ class Move(DataChange):
 
 @dataclass(frozen=True)
 class Cache(DataChange):
-    """After the stage at `position`. It would freeze an earlier shuffle, so that one `moves` behind
-    it, or else it has a `shuffle` of its own."""
+    """A cache after the stage at `position`.
+
+    It would freeze an earlier shuffle, so that one `moves` behind it, or else it has a `shuffle` of
+    its own.
+    """
 
     fills = True
 

@@ -16,7 +16,10 @@ class Refused(Exception):
 
 @dataclass(frozen=True)
 class Advice:
-    """Followed to the letter, it leaves training as it was, or its text says what changes."""
+    """One way to make a change, in words and as typed values.
+
+    Followed to the letter, it leaves training as it was, or its text says what changes.
+    """
 
     text: str
     trial: str | None = None  # the id under which `try` measures it
@@ -25,7 +28,7 @@ class Advice:
 
 
 def unless_refused(propose: Callable[..., Any], *arguments: Any) -> Advice | None:
-    """What a finding says. Of several ways to make a change, that is the first."""
+    """Return the first way that a proposal gives, or None if it refuses."""
     try:
         proposed = propose(*arguments)
     except Refused:
@@ -34,14 +37,14 @@ def unless_refused(propose: Callable[..., Any], *arguments: Any) -> Advice | Non
 
 
 def variable_of(stats: InputStats) -> str | None:
-    """The user's name for that data, if it is one that can be assigned to."""
+    """Return the user's name for that data, if it is one that can be assigned to."""
     source = stats.report.source
     name = source.data if stats.data == "training" else source.validation
     return name if name and all(part.isidentifier() for part in name.split(".")) else None
 
 
 def the_call(report: Report) -> str:
-    """Such as "`fit` (train.py:41)". Where a library calls `fit`, it is the call to that."""
+    """Name the call, as in "`fit` (train.py:41)", or else the library that makes it."""
     source = report.source
     name = f"your call to `{source.library}`" if source.library else f"`{report.kind}`"
     return f"{name}{at(source.place)}"
@@ -51,21 +54,26 @@ def before_fit(stats: InputStats, code: str) -> str:
     return f"Before {the_call(stats.report)}, write `{code}`."
 
 
-def append_to_data(stats: InputStats, code: str, first: str = "") -> str:
-    """How to add `code` at a pipeline's end, with the statements in `first` before it."""
+def append_to_data(stats: InputStats, code: str, first: str | None = None) -> str:
+    """Say how to add `code` at a pipeline's end, with the statements in `first` before it."""
     if name := variable_of(stats):
-        return before_fit(stats, f"{first}{name} = {name}{code}")
+        assignment = f"{name} = {name}{code}"
+        return before_fit(stats, f"{first}; {assignment}" if first else assignment)
     what = "validation dataset" if stats.data == "validation" else "dataset"
-    text = f"append `{code}` to the {what} that you pass to {the_call(stats.report)}."
-    return f"Write `{first.rstrip('; ')}`, and {text}" if first else f"A{text[1:]}"
+    where = f"to the {what} that you pass to {the_call(stats.report)}"
+    if first:
+        return f"Write `{first}`, and append `{code}` {where}."
+    return f"Append `{code}` {where}."
 
 
 def room(report: Report, mib: float | None, on_disk: bool = False) -> str:
-    """What keeping that much takes, what is free, and when it pays."""
-    load, look = report.inputs.load, report.look
-    where, free_mib = "in memory", load.free_memory_mib if load else None
+    """Say what keeping that much takes, what is free, and when it pays."""
     if on_disk:
-        where, free_mib = "on disk until the run ends", look.free_disk_mib if look else None
+        where = "on disk until the run ends"
+        free_mib = report.look.free_disk_mib if report.look else None
+    else:
+        where = "in memory"
+        free_mib = report.inputs.load.free_memory_mib if report.inputs.load else None
     text = f"It holds {in_mib(mib) if mib else 'all of that data'} {where}"
     if free_mib:
         text += f", where {in_mib(free_mib)} is free"
@@ -73,5 +81,6 @@ def room(report: Report, mib: float | None, on_disk: bool = False) -> str:
 
 
 def require_arguments_of_fit(report: Report) -> None:
+    """Refuse if a library calls `fit`, and hands it none of the user's arguments."""
     if not report.source.passes_arguments:
         raise Refused(f"`{report.source.library}` calls `fit`, and only it can pass that argument")

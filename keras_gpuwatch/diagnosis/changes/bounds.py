@@ -9,7 +9,7 @@ from keras_gpuwatch.record.report import Report
 
 
 def input_wait(report: Report, validation_share: float) -> float:
-    """Training's wait, and validation, whose data may pass through the same code."""
+    """Count training's wait, and validation, whose data may pass through the same code."""
     stats = input_stats(report)
     if stats is None or stats.takes or report.input_wait_is_lower_bound:
         return 1.0
@@ -21,7 +21,7 @@ def validation(report: Report, validation_share: float) -> float:
 
 
 def steps(report: Report, validation_share: float) -> float:
-    """All but the wait for a loader. Handing over arrays is a part of starting a step."""
+    """Count all but the wait for a loader. Handing over arrays is a part of starting a step."""
     stats = input_stats(report)
     if stats is None or stats.loader.in_memory or stats.loader.overlapped:
         return 1.0

@@ -15,6 +15,7 @@ from keras_gpuwatch.record.changes import Cache
 
 
 def cache(stats: InputStats) -> Advice:
+    """Propose a cache in memory, if it has a harmless place and fits."""
     place = place_for_cache(stats)
     parts = with_twin(stats, place)
     mib = total_mib(parts)
@@ -25,7 +26,7 @@ def cache(stats: InputStats) -> Advice:
 
     changes = tuple(change_for(*part) for part in parts)
     text = where_to_add(stats, place, changes[0])
-    if parts[1:]:
+    if len(parts) > 1:
         text += " That line serves the validation data too."
     text += f" {room(stats.report, mib)}"
     if stats.comes_out(place.stage) is None:
@@ -37,7 +38,7 @@ def cache(stats: InputStats) -> Advice:
 
 
 def with_twin(stats: InputStats, place: Place) -> list[tuple[InputStats, Place]]:
-    """That place, and validation's if an edit of the same line would cache its data too."""
+    """Return that place, and validation's if an edit of the same line caches its data too."""
     held_out = validation_stats(stats.report) if stats.data == "training" else None
     if held_out is None or change_for(stats, place).shuffle:
         return [(stats, place)]
@@ -46,11 +47,13 @@ def with_twin(stats: InputStats, place: Place) -> list[tuple[InputStats, Place]]
 
 
 def total_mib(parts: list[tuple[InputStats, Place]]) -> float | None:
+    """Return the size of those caches together, or None if that of any is unknown."""
     sizes = [size_mib(*part) for part in parts]
     return None if None in sizes else sum(filter(None, sizes))
 
 
 def where_to_add(stats: InputStats, place: Place, change: Cache) -> str:
+    """Say where the cache goes, and what becomes of the shuffle."""
     costly, later = stage_name(place.costly), stats.stages_after(place.stage)
     if place.follows_repeat:
         text = f"Move `repeat` after {costly}, and put `{change.code}` between the two."
@@ -70,7 +73,7 @@ def where_to_add(stats: InputStats, place: Place, change: Cache) -> str:
 
 
 def _held_for_training(stats: InputStats) -> float:
-    """For validation's cache: the MiB of the one for training, which may be in the same plan."""
+    """Return the MiB of training's cache, which a plan may hold beside validation's."""
     training = input_stats(stats.report) if stats.data == "validation" else None
     if training is None:
         return 0.0

@@ -33,6 +33,7 @@ class Place:
 
 
 def place_for_cache(stats: InputStats) -> Place:
+    """Choose the stage for a cache to follow, or refuse if it would do harm or no good."""
     costly = _last_fixed_stage(stats)
     stage = _last_in_reach(stats, costly)
     before, later = stats.stages_up_to(stage), stats.stages_after(stage)
@@ -40,7 +41,7 @@ def place_for_cache(stats: InputStats) -> Place:
     in_pass = later[: later.index(repeat)] if repeat in later else later
     cut = next((other for other in in_pass if other.kind == "Take"), None)
     is_shuffled = any(other.kind == "Shuffle" for other in before)
-    batches = batches_per_pass(stats, repeat)
+    batches = _batches_per_pass(stats, repeat)
     if any(other.kind == "Cache" for other in stats.stages_after(costly)):
         raise Refused("the pipeline has a cache there already")
     if stats.comes_out(cut or stage) == "fresh":
@@ -54,7 +55,7 @@ def place_for_cache(stats: InputStats) -> Place:
 
 
 def twin_place(stats: InputStats, place: Place) -> Place | None:
-    """Validation's place, given its `stats`, if one line makes that stage for it too."""
+    """Return validation's place, given its `stats`, if one line makes that stage for it too."""
     own = place.stage
     if own.place is None or own.helper:
         return None
@@ -65,9 +66,10 @@ def twin_place(stats: InputStats, place: Place) -> Place | None:
 
 
 def change_for(stats: InputStats, place: Place) -> Cache:
-    """The cache in memory, with what keeps each epoch's order fresh."""
+    """Return the cache in memory, with what keeps each epoch's order fresh."""
     stage = place.stage
-    before, change = stats.stages_up_to(stage), Cache(stats.data, stats.position(stage))
+    before = stats.stages_up_to(stage)
+    change = Cache(stats.data, stats.position(stage))
     shuffled = next((i for i, other in enumerate(before) if other.kind == "Shuffle"), None)
     if shuffled is None and _order_is_drawn(stats):
         shuffled = 0
@@ -97,7 +99,7 @@ def _order_is_drawn(stats: InputStats) -> bool:
 
 
 def movable_shuffle(stats: InputStats, place: Place) -> int | None:
-    """The position of the one `shuffle` before the cache, if only maps lie between the two."""
+    """Return the position of the one `shuffle` before the cache, if only maps lie between."""
     kinds = [stage.kind for stage in stats.stages_up_to(place.stage)]
     if kinds.count("Shuffle") != 1:
         return None
@@ -106,7 +108,10 @@ def movable_shuffle(stats: InputStats, place: Place) -> int | None:
 
 
 def size_mib(stats: InputStats, place: Place) -> float | None:
-    """Of the whole data set. Where elements differ in size, the first ones say nothing of it."""
+    """Return the size of a cache of the whole data set, if that is known.
+
+    Where elements differ in size, the first ones say nothing of it.
+    """
     item = item_stage(stats, place)
     if item.element_mib:
         count = max(item.count or 0, 0) or _elements(stats, item, place.batches)
@@ -114,7 +119,7 @@ def size_mib(stats: InputStats, place: Place) -> float | None:
     if (output := output_of(stats, place)) and output.mib is not None:
         return output.mib
     report = stats.report
-    has_seen_all = report.steps >= place.batches if stats.data == "training" else False
+    has_seen_all = stats.data == "training" and report.steps >= place.batches
     is_as_batched = not any(stage.kind in _WORKING for stage in stats.stages_after(place.stage))
     if report.inputs.batch_mib and has_seen_all and is_as_batched:
         return report.inputs.batch_mib * place.batches
@@ -122,7 +127,7 @@ def size_mib(stats: InputStats, place: Place) -> float | None:
 
 
 def item_stage(stats: InputStats, place: Place) -> Stage:
-    """The stage that makes the items which the cache holds, singly or in batches."""
+    """Return the stage that makes the items which the cache holds, singly or in batches."""
     before = stats.stages_up_to(place.stage)
     if place.stage.element_mib:
         return place.stage
@@ -130,6 +135,7 @@ def item_stage(stats: InputStats, place: Place) -> Stage:
 
 
 def output_of(stats: InputStats, place: Place) -> StageOutput | None:
+    """Return what `try` saw of the items that the cache would hold."""
     look, position = stats.report.look, stats.position(item_stage(stats, place))
     outputs = look.at(stats.data).outputs if look else ()
     return next((output for output in outputs if output.position == position), None)
@@ -144,8 +150,9 @@ def _elements(stats: InputStats, stage: Stage, batches: float) -> float:
 
 
 def _last_fixed_stage(stats: InputStats) -> Stage:
-    """The costly stage. If that is random, an earlier one may still decode the same each time.
+    """Choose the stage whose work a cache is to spare.
 
+    That is the costly one. If it is random, an earlier one may still decode the same each time.
     Where no one stage was seen to be slow, it is the last that works before anything is random.
     """
     require_pipeline(stats)
@@ -165,12 +172,20 @@ def _last_fixed_stage(stats: InputStats) -> Stage:
 
 
 def _last_in_reach(stats: InputStats, stage: Stage) -> Stage:
-    """The user can only add to what a helper returns, and helpers end by batching."""
-    last, rest = stage, stats.stages_after(stage)
-    is_fixed = all(one.kind in (*BATCHING, "Prefetch", "Map") and not one.is_random for one in rest)
-    if stats.data == "validation" and is_fixed and not any(one.calls_python for one in rest):
+    """Return the stage, from that one on, to which the user can best add a call.
+
+    They can only add to what a library's helper returns, and helpers end by batching.
+    """
+    rest = stats.stages_after(stage)
+    is_fixed = all(
+        other.kind in (*BATCHING, "Prefetch", "Map") and not other.is_random for other in rest
+    )
+    if stats.data == "validation" and is_fixed and not any(other.calls_python for other in rest):
         return stats.loader.stages[-1]  # there it touches no code that training's data shares
-    for later in stats.stages_after(stage) if stage.helper else ():
+    if not stage.helper:
+        return stage
+    last = stage
+    for later in rest:
         is_inside = later.helper == stage.helper or (later.kind in _ENDS_HELPER and not later.place)
         is_batched = any(other.kind in BATCHING for other in stats.stages_up_to(last))
         if not is_inside or (last.kind == "Prefetch" and is_batched):
@@ -180,7 +195,7 @@ def _last_in_reach(stats: InputStats, stage: Stage) -> Stage:
 
 
 def _repeat_of(stats: InputStats, stage: Stage) -> Stage | None:
-    """The `repeat` that makes a stage's input endless, or else the first one after it."""
+    """Return the `repeat` that makes a stage's input endless, or else the first one after it."""
     later = stats.stages_after(stage)
     ends = stage.count not in (None, ENDLESS)
     for other in stats.loader.stages:
@@ -190,7 +205,7 @@ def _repeat_of(stats: InputStats, stage: Stage) -> Stage | None:
 
 
 def _epoch_batches(stats: InputStats) -> float:
-    """As planned, since no whole epoch may have been seen yet."""
+    """Return the batches of an epoch as planned, since no whole one may have been seen yet."""
     report, count = stats.report, stats.loader.stages[-1].count
     settings = report.environment.settings
     limit = settings.steps_per_epoch if stats.data == "training" else settings.validation_steps
@@ -205,7 +220,7 @@ def _epoch_batches(stats: InputStats) -> float:
     return stats.batches
 
 
-def batches_per_pass(stats: InputStats, repeat: Stage | None) -> float:
+def _batches_per_pass(stats: InputStats, repeat: Stage | None) -> float:
     """How many batches it takes for the data to come round again. If unknown, an epoch's."""
     stages = stats.loader.stages
     count = stages[-1].count if repeat is None else stages[stats.position(repeat) - 1].count
@@ -214,7 +229,9 @@ def batches_per_pass(stats: InputStats, repeat: Stage | None) -> float:
             return _epoch_batches(stats) - 1
         return math.inf if stats.loader.continues else _epoch_batches(stats)
     batches = float(count)
-    for stage in stats.stages_after(repeat) if repeat else ():
+    if repeat is None:
+        return batches
+    for stage in stats.stages_after(repeat):
         if stage.kind in BATCHING and stage.size:
             batches /= stage.size
         elif stage.kind not in _KEEP_COUNT:

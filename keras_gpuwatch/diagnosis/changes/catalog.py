@@ -42,15 +42,24 @@ def _for_training(propose: Callable[[InputStats], Advice | list[Advice]]) -> Pro
 
 
 def stage_advice(stats: InputStats, stage: Stage) -> Advice:
-    """For a slow stage: the first remedy that is safe, and likely to work."""
-    likely = [stages.batch_before_map] if stages.items_are_cheap(stats, stage) else []
-    likely += [stages.parallel_map] if stages.useful_calls(stats, stage) else []
-    proposed = (unless_refused(propose, stats) for propose in (*likely, cache))
-    return next(filter(None, proposed), None) or stages.do_beforehand(stats, stage)
+    """Return the first remedy for a slow stage that is safe, and likely to work."""
+    likely: list[Callable[[InputStats], Advice]] = []
+    if stages.items_are_cheap(stats, stage):
+        likely.append(stages.batch_before_map)
+    if stages.useful_calls(stats, stage):
+        likely.append(stages.parallel_map)
+    for remedy in (*likely, cache):
+        if advice := unless_refused(remedy, stats):
+            return advice
+    return stages.do_beforehand(stats, stage)
 
 
 def validation_input(report: Report) -> list[Advice]:
-    """Keeping the data spares all of the work, and validation has no order to keep fresh."""
+    """Propose faster input for validation.
+
+    Keeping the data comes first. That spares all of the work, and validation has no order to keep
+    fresh.
+    """
     stats = validation_stats(report)
     if stats is None:
         raise Refused("the fit has no validation that waits for its input")
@@ -69,13 +78,15 @@ def _no_autotune(report: Report) -> Advice:
     found = list(filter(None, (unless_refused(stages.no_autotune, stats) for stats in both)))
     if not found:
         raise Refused("the fit has no tf.data pipeline whose autotuner is on")
-    changes = tuple(change for one in found for change in one.changes)
-    text = found[0].text + (" Do the same for the validation data." if found[1:] else "")
+    changes = tuple(change for advice in found for change in advice.changes)
+    text = found[0].text
+    if len(found) > 1:
+        text += " Do the same for the validation data."
     return Advice(text, "no_autotune", changes=changes)
 
 
 def _other_compilation(report: Report) -> list[Advice]:
-    """Of a model that is compiled already, all that is left to measure is turning that off."""
+    """Propose compiling the step, or turning that off where it is compiled already."""
     if without := unless_refused(model.no_jit_compile, report):
         return [without]
     return model.jit_compile(report)
@@ -123,7 +134,7 @@ TRIALS = {
 
 
 def most_saved(trial_id: str, report: Report, validation_share: float) -> float:
-    """The largest share of the fit, without its first compilation, that the trial could save.
+    """Return the largest share of the fit, compiling aside, that the trial could save.
 
     Args:
         validation_share: Validation's share of a full epoch, which a report of a cut one lacks.
@@ -132,7 +143,7 @@ def most_saved(trial_id: str, report: Report, validation_share: float) -> float:
 
 
 def propose(trial_id: str, report: Report) -> list[Advice]:
-    """The ways to make that change, likeliest first, or `Refused`."""
+    """Return the ways to make that change, likeliest first, or raise `Refused`."""
     proposed = TRIALS[trial_id].propose(report)
     ways = [proposed] if isinstance(proposed, Advice) else proposed
     if not ways[0].changes:
@@ -141,24 +152,32 @@ def propose(trial_id: str, report: Report) -> list[Advice]:
 
 
 def worth_trying(report: Report, validation_share: float) -> list[str]:
-    """The trials that bear on this fit, the likeliest first."""
+    """Return the trials that bear on this fit, the likeliest first."""
     ids = [finding.trial for finding in report.findings if finding.trial]
-    stats, keeping = input_stats(report), None
+    stats = input_stats(report)
+    keeping = None
     if stats and ("ready_batches" in ids or stats.share >= thresholds.STARVED or stats.takes):
-        keeping = way_to_keep(stats)
-        ids = [keeping, *ids] if keeping else ids
-        ids += ["cache", "parallel_map"] if stats.loader.kind == "tf.data" else []
-        workers = more_workers(stats)
-        ids += [workers.trial] if workers and workers.trial else []
+        if keeping := way_to_keep(stats):
+            ids.insert(0, keeping)
+        ids += _for_slow_input(stats)
     if validation_share >= thresholds.MENTION_SHARE:
         ids += _for_validation(report)
     if keeping and _keeps_validation_too(keeping, report):
         ids = [trial_id for trial_id in ids if trial_id != "validation_input"]
     if report.environment.settings.loop == "fit":
         ids += _for_the_step(report)
-    if _checkpoint_share(report) >= thresholds.MENTION_SHARE:
-        ids += ["async_checkpoint"] if unless_refused(model.async_checkpoint, report) else []
+    is_checkpoint_slow = _checkpoint_share(report) >= thresholds.MENTION_SHARE
+    if is_checkpoint_slow and unless_refused(model.async_checkpoint, report):
+        ids.append("async_checkpoint")
     return in_running_order(list(dict.fromkeys(ids)))
+
+
+def _for_slow_input(stats: InputStats) -> list[str]:
+    ids = ["cache", "parallel_map"] if stats.loader.kind == "tf.data" else []
+    workers = more_workers(stats)
+    if workers and workers.trial:
+        ids.append(workers.trial)
+    return ids
 
 
 def _checkpoint_share(report: Report) -> float:
@@ -187,11 +206,14 @@ def _for_the_step(report: Report) -> list[str]:
     if report.verdict != "input_bound":
         is_jitted = unless_refused(model.no_jit_compile, report) is not None
         likely += ["no_jit_compile" if is_jitted else "jit_compile", "batch_size"]
-        likely += ["mixed_precision", "on_cpu"] if is_on_gpu(report) else []
+        if is_on_gpu(report):
+            likely += ["mixed_precision", "on_cpu"]
     return [trial_id for trial_id in likely if unless_refused(TRIALS[trial_id].propose, report)]
 
 
 def in_running_order(ids: list[str]) -> list[str]:
-    """Real fixes go first, so that time runs out on the ceilings and not on those."""
+    """Put the fixes first, so that time runs out on the questions and not on those."""
     roles = ("fix", "unsafe", "question")
-    return sorted(ids, key=lambda one: (roles.index(TRIALS[one].role), one == "on_cpu"))
+    return sorted(
+        ids, key=lambda trial_id: (roles.index(TRIALS[trial_id].role), trial_id == "on_cpu")
+    )

@@ -30,6 +30,7 @@ _FLOAT_BYTES = 4
 
 
 def keep_decoded(stats: InputStats) -> Advice:
+    """Propose keeping in memory what a Python loader decodes."""
     found = _decodings(stats)
     mib = sum(decoding.mib for decoding in found.values())
     if not fits_in_memory(stats.report, mib):
@@ -38,6 +39,7 @@ def keep_decoded(stats: InputStats) -> Advice:
 
 
 def prepare_once(stats: InputStats) -> Advice:
+    """Propose keeping on disk what a Python loader or a pipeline decodes."""
     if stats.loader.kind == "tf.data":
         return _for_pipeline(stats)
     found = _decodings(stats)
@@ -46,13 +48,13 @@ def prepare_once(stats: InputStats) -> Advice:
 
 
 def way_to_keep(stats: InputStats) -> str | None:
-    """The trial that keeps this data in the quickest place that has room for it."""
+    """Return the trial that keeps this data in the quickest place that has room for it."""
     ways = {"cache": cache, "keep_decoded": keep_decoded, "prepare_once": prepare_once}
     return next((name for name, way in ways.items() if unless_refused(way, stats)), None)
 
 
 def _decodings(stats: InputStats) -> dict[Data, Decoding]:
-    """That of this data, and with training's, that of validation."""
+    """Return what this data's loader decodes, and what validation's does."""
     report = stats.report
     if stats.loader.kind not in ("PyDataset", "generator", "DataLoader"):
         raise Refused("the data comes from no loader written in Python")
@@ -67,7 +69,8 @@ def _decodings(stats: InputStats) -> dict[Data, Decoding]:
 
 
 def _for_python(stats: InputStats, found: dict[Data, Decoding], folder: str | None) -> Advice:
-    own, argument = found[stats.data], f'folder="{folder}"' if folder else ""
+    own = found[stats.data]
+    argument = f'folder="{folder}"' if folder else ""
     if own.readers:
         code = " and ".join(f"`{reader.code}`{at(reader.place)}" for reader in own.readers)
         decorator = f"@{HELPER}({argument})" if folder else f"@{HELPER}"
@@ -75,7 +78,8 @@ def _for_python(stats: InputStats, found: dict[Data, Decoding], folder: str | No
     else:
         arguments = ", ".join(filter(None, [variable_of(stats) or "iterator", argument]))
         text = before_fit(stats, f"{HELPER}({arguments})")
-        text += " Do the same for the validation data." if len(found) > 1 else ""
+        if len(found) > 1:
+            text += " Do the same for the validation data."
     files = sum(decoding.files for decoding in found.values())
     mib = sum(decoding.mib for decoding in found.values())
     text += f" Each of {files:,} files is then decoded once, and what is random comes after."
@@ -95,17 +99,18 @@ def _for_pipeline(stats: InputStats) -> Advice:
     if (mib := total_mib(parts)) is None:
         raise Refused("its items differ in size, and the size of them all could not be measured")
     output = output_of(stats, place)
-    top = None if _fits_on_disk(report, mib) or output is None else output.pixels_up_to
-    text = ""
-    if top:
-        text = f" As floats it would take {in_mib(mib)}."
+    top, as_floats = None, None
+    if output and output.pixels_up_to and not _fits_on_disk(report, mib):
+        top = output.pixels_up_to
+        as_floats = f"As floats it would take {in_mib(mib)}."
         mib /= _FLOAT_BYTES
     _require_disk(report, mib)
     changes = tuple(replace(_on_disk(*part), pixels_up_to=top) for part in parts)
     words = [
         where_to_add(stats, place, changes[0]),
-        "The validation data is stored in the same way." if parts[1:] else "",
-        room(report, mib, on_disk=True) + text,
+        "The validation data is stored in the same way." if len(parts) > 1 else None,
+        room(report, mib, on_disk=True),
+        as_floats,
         changes[0].alters,
     ]
     settings = {"remedy": "prepare_once", "cache_mib": mib}
@@ -123,7 +128,10 @@ def _validation_that_outgrows_memory(report: Report) -> list[tuple[InputStats, P
 
 
 def _on_disk(stats: InputStats, place: Place) -> Cache:
-    """The file is read in order, so the shuffle behind it gets a buffer as long as the old one."""
+    """Return the cache on disk.
+
+    The file is read in order, so the shuffle behind it gets a buffer as long as the old one.
+    """
     change = replace(change_for(stats, place), folder=_FOLDER)
     shuffles = [stage for stage in stats.stages_up_to(place.stage) if stage.kind == "Shuffle"]
     if not shuffles:

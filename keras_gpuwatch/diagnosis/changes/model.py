@@ -13,29 +13,26 @@ from keras_gpuwatch.record import changes
 from keras_gpuwatch.record.devices import Gpu
 from keras_gpuwatch.record.report import Report
 
-_MOST_STEPS, _LONGEST_EXECUTION_MS = 32, 250
+_MOST_STEPS = 32  # in one execution
+_LONGEST_EXECUTION_MS = 250
 _LARGEST_VALIDATION_MIB = 64  # of a batch
 _FLOAT16, _BFLOAT16 = "mixed_float16", "mixed_bfloat16"
 
 
 def jit_compile(report: Report) -> list[Advice]:
-    settings, traits = report.environment.settings, report.devices.model
+    """Propose compiling the step. An eager one on TensorFlow first becomes a plain graph."""
+    settings = report.environment.settings
     _require_own_compile(report)
     if settings.jit_compile and not settings.eager:
         raise Refused("the model is compiled that way already")
-    obstacle = None
-    if traits and traits.xla_is_refused and not settings.keras2:
-        obstacle = "op determinism or Apple's GPU"
-    elif traits and traits.without_xla:
-        obstacle = f"the layer {listed([note.name for note in traits.without_xla], 1)}"
-    elif traits and traits.recurrent_layers > len(traits.off_cudnn) and is_on_gpu(report):
-        obstacle = "a cuDNN recurrent layer" if settings.backend == "tensorflow" else obstacle
+    obstacle = _obstacle_to_jit(report)
     once = "Python in your layers then runs only once."
     remove = f"Remove `run_eagerly=True` from {_compile(report)}"
     ways = []
     if settings.eager and settings.backend == "tensorflow":
         text = f"{remove}, and any `tf.config.run_functions_eagerly`. {once}"
-        ways.append(Advice(text, "jit_compile", changes=(changes.Compile(False, True),)))
+        as_graph = changes.Compile(jit=False, was_eager=True)
+        ways.append(Advice(text, "jit_compile", changes=(as_graph,)))
     elif obstacle:
         raise Refused(f"Keras cannot compile this model that way, because of {obstacle}")
     if not obstacle:
@@ -43,13 +40,28 @@ def jit_compile(report: Report) -> list[Advice]:
         if settings.eager:
             unset = " Unset any JAX_DISABLE_JIT." if settings.backend == "jax" else ""
             text = f"{remove}, and pass `jit_compile=True`.{unset} {once}"
-        change = changes.Compile(True, bool(settings.eager))
+        change = changes.Compile(jit=True, was_eager=bool(settings.eager))
         ways.append(Advice(text, "jit_compile", changes=(change,)))
     return ways
 
 
+def _obstacle_to_jit(report: Report) -> str | None:
+    """Name what keeps Keras from compiling this model with XLA, if anything does."""
+    settings, traits = report.environment.settings, report.devices.model
+    if traits is None:
+        return None
+    if traits.xla_is_refused and not settings.keras2:
+        return "op determinism or Apple's GPU"
+    if traits.without_xla:
+        return f"the layer {listed([note.name for note in traits.without_xla], 1)}"
+    uses_cudnn = traits.recurrent_layers > len(traits.off_cudnn) and is_on_gpu(report)
+    if uses_cudnn and settings.backend == "tensorflow":
+        return "a cuDNN recurrent layer"
+    return None
+
+
 def no_jit_compile(report: Report) -> Advice:
-    """XLA has slow kernels for some ops, and compiles anew for each shape."""
+    """Propose turning XLA off. It has slow kernels for some ops, and compiles for each shape."""
     settings = report.environment.settings
     _require_own_compile(report)
     if not settings.jit_compile or settings.eager:
@@ -61,7 +73,10 @@ def no_jit_compile(report: Report) -> Advice:
 
 
 def steps_per_execution(report: Report) -> Advice:
-    """Keras 3 never cuts an epoch's last execution, so the count must divide what was asked for."""
+    """Propose several steps for each call into the backend.
+
+    Keras 3 never cuts an epoch's last execution, so the count must divide the steps asked for.
+    """
     settings, traits = report.environment.settings, report.devices.model
     _require_own_compile(report)
     if settings.backend == "torch" or settings.eager:
@@ -92,7 +107,7 @@ def steps_per_execution(report: Report) -> Advice:
 
 
 def best_policy(report: Report, gpu: Gpu | None) -> str:
-    """The 16-bit type that works on that card with this framework and model, or "float32"."""
+    """Return the 16-bit type that suits that card, this framework and model, or "float32"."""
     settings, traits = report.environment.settings, report.devices.model
     if settings.backend == "jax" and traits and traits.recurrent_layers and is_on_gpu(report):
         return "float32"  # cuDNN's LSTM has no 16-bit form there, and fails after tracing
@@ -109,13 +124,11 @@ def best_policy(report: Report, gpu: Gpu | None) -> str:
 
 
 def mixed_precision(report: Report) -> Advice:
-    gpus, traits = (
-        [gpu for gpu in used_gpus(report) if gpu.compute_capability],
-        report.devices.model,
-    )
-    policy = best_policy(
-        report, min(gpus, key=lambda gpu: gpu.compute_capability or 0, default=None)
-    )
+    """Propose the 16-bit type that suits the oldest card in use."""
+    traits = report.devices.model
+    gpus = [gpu for gpu in used_gpus(report) if gpu.compute_capability]
+    oldest = min(gpus, key=lambda gpu: gpu.compute_capability or 0, default=None)
+    policy = best_policy(report, oldest)
     if policy == "float32":
         raise Refused("this card, or this model on it, has no fast 16-bit type")
     if traits and traits.dtype_policy == policy:
@@ -125,17 +138,18 @@ def mixed_precision(report: Report) -> Advice:
         'and give the last layer `dtype="float32"`. The layers before it lose precision.'
     )
     if report.environment.settings.loop == "custom":
-        scaling = (
-            " Your loop needs `keras.mixed_precision.LossScaleOptimizer`, or gradients vanish."
-        )
-        return Advice(text + (scaling if policy == _FLOAT16 else ""))
+        if policy == _FLOAT16:
+            scaler = "keras.mixed_precision.LossScaleOptimizer"
+            text += f" Your loop needs `{scaler}`, or gradients vanish."
+        return Advice(text)
     return Advice(text, "mixed_precision", changes=(changes.Policy(policy),))
 
 
 def batch_size(report: Report) -> list[Advice]:
+    """Propose batches that are four times as large, and twice as large."""
     size, loader = report.environment.settings.batch_size, report.inputs.loader
     batching = [
-        n for n, one in enumerate(loader.stages) if "Batch" in one.kind and one.size == size
+        n for n, stage in enumerate(loader.stages) if "Batch" in stage.kind and stage.size == size
     ]
     if not size or not (batching or loader.kind in ("arrays", "DataLoader")):
         raise Refused("this loader makes its own batches")
@@ -157,7 +171,7 @@ def batch_size(report: Report) -> list[Advice]:
 
 
 def validation_batch_size(report: Report) -> Advice:
-    """Validation keeps nothing for a backward pass, so a few times the batch still fits."""
+    """Propose larger validation batches, which fit since they have no backward pass."""
     settings, loader = report.environment.settings, report.inputs.validation_loader
     if loader is None or loader.kind != "arrays":
         raise Refused("only validation on arrays has a `validation_batch_size`")
@@ -169,11 +183,18 @@ def validation_batch_size(report: Report) -> Advice:
     validation = report.time_detail.validation
     if validation and validation.runs and validation.steps <= validation.runs:
         raise Refused("one batch holds all of the validation data already")
-    fits = _LARGEST_VALIDATION_MIB / (report.inputs.batch_mib or _LARGEST_VALIDATION_MIB)
-    size = settings.batch_size * (16 if fits >= 1000 else 4 if fits >= 4 else 2)
+    size = settings.batch_size * _validation_factor(report.inputs.batch_mib)
     text = f"Pass `validation_batch_size={size}` to {the_call(report)}."
     change = changes.ValidationBatch(size)
     return Advice(text, "validation_batch_size", {"validation_batch_size": size}, (change,))
+
+
+def _validation_factor(batch_mib: float | None) -> int:
+    """Return how many training batches may make one of validation's."""
+    batches_that_fit = _LARGEST_VALIDATION_MIB / batch_mib if batch_mib else 1
+    if batches_that_fit >= 1000:
+        return 16
+    return 4 if batches_that_fit >= 4 else 2
 
 
 def without_callback(report: Report) -> Advice:
@@ -213,6 +234,7 @@ def on_cpu(report: Report) -> Advice:
 
 
 def _compile(report: Report) -> str:
+    """Name the call of `compile` that the user is to edit."""
     name = report.source.model
     if name and name.isidentifier() and name != "model":
         return f"`{name}`'s `compile`"

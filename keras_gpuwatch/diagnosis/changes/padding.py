@@ -13,6 +13,7 @@ _MOST_LENGTHS = 4  # that a compiled step is to meet
 
 
 def shorter_padding(report: Report) -> Advice:
+    """Propose cutting each batch after its longest sequence, or a shorter `sequence_length`."""
     if report.look is None or (tokens := report.look.training.tokens) is None:
         raise Refused(
             "it needs batches of tokens from tf.data that end in padding, and a model that masks "

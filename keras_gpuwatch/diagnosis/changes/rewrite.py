@@ -12,7 +12,7 @@ _MOST_OF_THE_WAIT = 0.5
 
 
 def slow_indexing(stats: InputStats) -> Advice | None:
-    """None unless most of the loader's time is on lines that index pandas and read no file."""
+    """Advise a rewrite if most of the loader's time is on lines that index pandas."""
     report = stats.report
     if report.look and report.look.at(stats.data).decoding:
         return None

@@ -11,23 +11,24 @@ BATCHING = ("Batch", "PaddedBatch")
 ONE_FOR_ONE = ("Map", "Prefetch", "Cache", "AssertCardinality")
 
 _CALLS = {"Generator": "from_generator", "FlatMap": "flat_map", "PaddedBatch": "padded_batch"}
-_OPTIONS = "options = tf.data.Options(); options.{}; "
+_OPTIONS = "options = tf.data.Options(); options.{}"
 
 
 def stage_name(stage: Stage) -> str:
-    """Such as "`map(decode)` (train.py:12)"."""
+    """Name a stage as the user wrote it, as in "`map(decode)` (train.py:12)"."""
     call = _CALLS.get(stage.kind, stage.kind.lower())
     if stage.helper and stage.kind not in ("Map", "Interleave"):
         return f"`{stage.helper}`{at(stage.place)}"
     if stage.helper:
         return f"the `{call}` inside `{stage.helper}`{at(stage.place)}"
-    parts = [stage.function, stage.name and f"name={stage.name!r}"]
-    inside = ", ".join(filter(None, parts))
-    return f"`{call}{f'({inside})' if inside else ''}`{at(stage.place)}"
+    arguments = [stage.function, stage.name and f"name={stage.name!r}"]
+    if inside := ", ".join(filter(None, arguments)):
+        call += f"({inside})"
+    return f"`{call}`{at(stage.place)}"
 
 
 def costly_stage(stats: InputStats) -> Stage | None:
-    """The one that a capture showed. Without a capture, the only one that can cost much."""
+    """Return the stage that a capture showed to be slow, or the only one that can be."""
     slow = stats.report.inputs.slow_stage
     if slow is not None and stats.data == "training":
         return slow.stage
@@ -45,8 +46,9 @@ def stage_to_change(stats: InputStats) -> Stage:
 
 
 def commutes(stats: InputStats, costly: Stage, later: Stage) -> int | None:
-    """If `later` can move before `costly`: how many of its elements make one of `later`'s."""
-    between, factor = stats.loader.stages[stats.position(costly) : stats.position(later)], 1
+    """Return how many of `costly`'s elements make one of `later`'s, if the two can swap."""
+    between = stats.loader.stages[stats.position(costly) : stats.position(later)]
+    factor = 1
     for stage in between:
         if stage.kind in BATCHING and stage.size:
             factor *= stage.size
@@ -56,9 +58,9 @@ def commutes(stats: InputStats, costly: Stage, later: Stage) -> int | None:
 
 
 def batch_before_map(stats: InputStats) -> Advice:
-    """Where an item's work is cheap, calling a function for each one costs most."""
+    """Propose mapping whole batches, since a call for each cheap item costs most."""
     stage = stage_to_change(stats)
-    batch = next((one for one in stats.stages_after(stage) if one.kind == "Batch"), None)
+    batch = next((other for other in stats.stages_after(stage) if other.kind == "Batch"), None)
     if stage.kind != "Map" or stage.helper or not batch or commutes(stats, stage, batch) != 1:
         raise Refused(f"no `batch` can move before {stage_name(stage)}")
     if stage.decodes:
@@ -79,14 +81,17 @@ def batch_before_map(stats: InputStats) -> Advice:
 
 
 def items_are_cheap(stats: InputStats, stage: Stage) -> bool:
-    size = next((one.size for one in stats.stages_after(stage) if one.kind == "Batch"), None) or 1
+    size = (
+        next((other.size for other in stats.stages_after(stage) if other.kind == "Batch"), None)
+        or 1
+    )
     item_ms = stats.batch_ms * max(stats.loader_cores or 1.0, 1.0) / size
     is_cheap = size >= thresholds.MANY_ITEMS and item_ms < thresholds.CHEAP_ITEM_MS
     return is_cheap and not stats.loader_sleeps
 
 
 def useful_calls(stats: InputStats, stage: Stage) -> int | None:
-    """How many parallel calls would keep up. None where more are unlikely to help."""
+    """Return how many parallel calls would keep up, or None if more are unlikely to help."""
     has = stats.cores if stage.parallel_calls == -1 else stage.parallel_calls or 1
     calls = stats.workers_for(stats.batch_ms * has)
     is_full = stats.is_saturated or (has >= stats.cores and not stats.loader_sleeps)
@@ -94,6 +99,7 @@ def useful_calls(stats: InputStats, stage: Stage) -> int | None:
 
 
 def parallel_map(stats: InputStats) -> Advice:
+    """Propose parallel calls for the slow stage, and the threads and `prefetch` they need."""
     stage = stage_to_change(stats)
     if stage.kind not in ("Map", "Interleave"):
         raise Refused(f"{stage_name(stage)} cannot run in parallel")
@@ -143,7 +149,7 @@ def no_autotune(stats: InputStats) -> Advice:
 
 
 def move_earlier(stats: InputStats, later: Stage) -> Advice:
-    """A stage that drops or holds back items goes before the costly one that makes them."""
+    """Propose moving a stage that drops or holds back items before the costly one."""
     stage, call = stage_to_change(stats), later.kind.lower()
     factor = commutes(stats, stage, later)
     if not factor or (factor > 1 and later.kind != "Skip"):
@@ -159,7 +165,7 @@ def move_earlier(stats: InputStats, later: Stage) -> Advice:
 
 
 def move_stage(stats: InputStats) -> Advice:
-    """For the first stage after the costly one that can move."""
+    """Propose moving the first stage after the costly one that can move."""
     later = stats.stages_after(stage_to_change(stats))
     for kinds in (("Skip", "Shard", "Filter"), ("Shuffle",)):
         if found := next((stage for stage in later if stage.kind in kinds), None):
@@ -168,7 +174,7 @@ def move_stage(stats: InputStats) -> Advice:
 
 
 def do_beforehand(stats: InputStats, stage: Stage) -> Advice:
-    """What is left where no stage can be changed or added."""
+    """Say what is left to do where no stage can be changed or added."""
     before, comes_out = stats.stages_up_to(stage), stats.comes_out(stage)
     if comes_out == "fresh" and not stage.decodes:
         text = "Its samples differ from epoch to epoch, so they cannot be kept. Do less work in it."
@@ -191,7 +197,7 @@ def do_beforehand(stats: InputStats, stage: Stage) -> Advice:
         )
     elif comes_out is None:
         text += " Whatever is random must come after the loading, or it is frozen."
-    if any(one.kind == "Shuffle" for one in before):
+    if any(other.kind == "Shuffle" for other in before):
         text += " Then `shuffle` again after that, or every epoch has the same order."
     return Advice(text, None, {"remedy": "precompute"})
 

@@ -39,19 +39,22 @@ _CUT_EPOCHS = (
 
 
 def more_workers(stats: InputStats) -> Advice | None:
-    """For a finding. None where the loader has as many as are likely to help.
+    """Advise workers for a finding, unless the loader has as many as are likely to help.
 
     Where the time goes to a line that needs rewriting, that is the advice in their place.
     """
     if rewrite := slow_indexing(stats):
         return rewrite
     needs_processes = stats.is_gil_bound and not stats.loader.processes
-    helps = stats.cores > 1 if needs_processes else _needed(stats) > (stats.loader.workers or 0)
-    return unless_refused(loader_workers, stats) if helps else None
+    if needs_processes and stats.cores <= 1:
+        return None
+    if not needs_processes and _needed(stats) <= (stats.loader.workers or 0):
+        return None
+    return unless_refused(loader_workers, stats)
 
 
 def loader_workers(stats: InputStats) -> list[Advice]:
-    """The likeliest count first. They are processes if the loader holds the GIL."""
+    """Propose workers, the likeliest count first. They are processes if it holds the GIL."""
     loader, training = stats.loader, input_stats(stats.report)
     if loader.workers is None or loader.kind not in ("PyDataset", "generator", "DataLoader"):
         raise Refused("only a `PyDataset` or a `DataLoader` has workers")
@@ -65,6 +68,7 @@ def loader_workers(stats: InputStats) -> list[Advice]:
 
 
 def _needed(stats: InputStats) -> int:
+    """Return how many workers would keep up with the model."""
     has = stats.loader.workers or 0
     if stats.is_gil_bound and not stats.loader.processes:  # threads may be hiding waits for files
         return min(max(stats.workers_for(stats.batch_ms), has), thresholds.MAX_WORKERS)
@@ -72,6 +76,7 @@ def _needed(stats: InputStats) -> int:
 
 
 def _ways(stats: InputStats) -> list[tuple[int, bool]]:
+    """Return each count that is worth a trial, and whether its workers are processes."""
     loader, count = stats.loader, _needed(stats)
     processes = stats.is_gil_bound or loader.processes or loader.kind == "DataLoader"
     is_unknown = stats.load is None or stats.load.loader_cores is None  # as it is off Linux
@@ -83,54 +88,76 @@ def _ways(stats: InputStats) -> list[tuple[int, bool]]:
 
 
 def _advice(stats: InputStats, count: int, processes: bool) -> Advice:
-    loader, report = stats.loader, stats.report
-    settings, queue = report.environment.settings, _queue_for(stats, count)
-    steps, is_training = settings.steps_per_epoch, stats.data == "training"
-    in_keras3 = loader.kind != "DataLoader" and not settings.keras2 and settings.loop == "fit"
-    reads_ahead = settings.backend != "tensorflow" and report.kind != "predict"
-    change = Workers(
-        stats.data,
-        count,
-        processes,
-        queue if queue > thresholds.QUEUE_BATCHES and loader.kind != "DataLoader" else None,
-        _torch_threads(stats, count),
-        builds_first=in_keras3 and is_training and reads_ahead and not loader.workers,
-        of_fit=settings.keras2 and loader.kind != "DataLoader",
-    )
-    parts, can_be_tried = [], loader.kind != "generator"
-    if loader.kind == "DataLoader":
-        parts.append(f"Create the `DataLoader` for {stats.data} with `num_workers={count}`.")
-        parts += [_SPLIT_STREAM] if loader.is_stream and not loader.workers else []
-        can_be_tried = not loader.is_stream
-    elif settings.loop == "custom":
-        parts, can_be_tried = [_for_own_loop(stats, count, processes)], False
-    else:
-        parts = _for_keras(stats, change)
-        if in_keras3 and is_training and steps and steps < (loader.batches or 0):
-            parts, can_be_tried = [*parts, _CUT_EPOCHS], False
-    if processes and not loader.processes and _may_spawn(stats):
+    queue = _queue_for(stats, count)
+    change = _change(stats, count, processes, queue)
+    parts, can_be_tried = _instructions(stats, change)
+    if processes and not stats.loader.processes and _may_spawn(stats):
         parts.append(_GUARD)
     if threads := change.torch_threads:
         parts.append(f"Call `torch.set_num_threads({threads})` too, to leave the workers cores.")
-    held_mib = queue * (report.inputs.batch_mib or 0.0)
+    held_mib = queue * (stats.report.inputs.batch_mib or 0.0)
     if held_mib > thresholds.QUEUE_MIB:
         parts.append(f"The queued batches take {held_mib / 1024:.1f} GiB of RAM.")
-    chosen = {"workers": count, "max_queue_size": queue, "use_multiprocessing": processes}
-    values = {**chosen, "torch_threads": threads}
+    settings = {
+        "workers": count,
+        "max_queue_size": queue,
+        "use_multiprocessing": processes,
+        "torch_threads": threads,
+    }
     if not can_be_tried:
-        return Advice(" ".join(parts), None, values)
-    return Advice(" ".join(parts), "loader_workers", values, (change,))
+        return Advice(" ".join(parts), None, settings)
+    return Advice(" ".join(parts), "loader_workers", settings, (change,))
+
+
+def _change(stats: InputStats, count: int, processes: bool, queue: int) -> Workers:
+    loader, settings = stats.loader, stats.report.environment.settings
+    is_keras_loader = loader.kind != "DataLoader"
+    reads_ahead = settings.backend != "tensorflow" and stats.report.kind != "predict"
+    return Workers(
+        stats.data,
+        count,
+        processes,
+        queue=queue if is_keras_loader and queue > thresholds.QUEUE_BATCHES else None,
+        torch_threads=_torch_threads(stats, count),
+        builds_first=_trains_with_keras3_workers(stats) and reads_ahead and not loader.workers,
+        of_fit=settings.keras2 and is_keras_loader,
+    )
+
+
+def _trains_with_keras3_workers(stats: InputStats) -> bool:
+    settings = stats.report.environment.settings
+    is_keras3_fit = not settings.keras2 and settings.loop == "fit"
+    return is_keras3_fit and stats.data == "training" and stats.loader.kind != "DataLoader"
+
+
+def _instructions(stats: InputStats, change: Workers) -> tuple[list[str], bool]:
+    """Return the sentences that say how to make the change, and whether `try` can make it."""
+    loader, settings = stats.loader, stats.report.environment.settings
+    if loader.kind == "DataLoader":
+        parts = [f"Create the `DataLoader` for {stats.data} with `num_workers={change.count}`."]
+        if loader.is_stream and not loader.workers:
+            parts.append(_SPLIT_STREAM)
+        return parts, not loader.is_stream
+    if settings.loop == "custom":
+        return [_for_own_loop(stats, change.count, change.processes)], False
+    parts = _for_keras(stats, change)
+    steps = settings.steps_per_epoch
+    if _trains_with_keras3_workers(stats) and steps and steps < (loader.batches or 0):
+        return [*parts, _CUT_EPOCHS], False
+    return parts, loader.kind != "generator"
 
 
 def keras_arguments(change: Workers) -> dict[str, int | bool]:
-    """Those of a `PyDataset`, or in Keras 2 those of `fit`, that differ from the defaults."""
+    """Return the arguments for a `PyDataset`, or Keras 2's `fit`, that are no defaults."""
     given = {"use_multiprocessing": change.processes, "max_queue_size": change.queue}
     return {"workers": change.count, **{name: value for name, value in given.items() if value}}
 
 
 def _for_keras(stats: InputStats, change: Workers) -> list[str]:
-    loader, report, name = stats.loader, stats.report, variable_of(stats)
-    values, keras2 = keras_arguments(change), report.environment.settings.keras2
+    loader, report = stats.loader, stats.report
+    name = variable_of(stats)
+    values = keras_arguments(change)
+    keras2 = report.environment.settings.keras2
     arguments = ", ".join(f"{key}={value}" for key, value in values.items())
     how = f"call `super().__init__({arguments})` in its constructor"
     if keras2:
@@ -147,11 +174,12 @@ def _for_keras(stats: InputStats, change: Workers) -> list[str]:
     else:
         parts = [f"For `{loader.name}`{at(loader.place)}, {how}."]
     if change.builds_first:
-        first = f"`{name}[0]`" if name else "its first batch"
-        call = f"{report.source.model or 'model'}.test_on_batch(*{name}[0])" if name else None
+        call = "`test_on_batch` on its first batch"
+        if name:
+            call = f"`{report.source.model or 'model'}.test_on_batch(*{name}[0])`"
         parts.append(
-            f"Call {f'`{call}`' if call else f'`test_on_batch` on {first}'} before `{report.kind}` "
-            "too, or Keras reads ahead to build the model, and epochs then skip batches."
+            f"Call {call} before `{report.kind}` too, or Keras reads ahead to build the model, "
+            "and epochs then skip batches."
         )
     if not loader.workers:
         parts.append("`__getitem__` must go by its index alone, and be safe for several workers.")
@@ -171,14 +199,17 @@ def _for_own_loop(stats: InputStats, workers: int, processes: bool) -> str:
 
 
 def _queue_for(stats: InputStats, workers: int) -> int:
-    """Two batches per worker, as far as memory allows."""
+    """Return a queue's length: two batches for each worker, as far as memory allows."""
     batch_mib = stats.report.inputs.batch_mib
     fits = int(thresholds.QUEUE_MIB / batch_mib) if batch_mib else 2 * workers
     return max(min(2 * workers, fits), workers, thresholds.QUEUE_BATCHES)
 
 
 def _torch_threads(stats: InputStats, workers: int) -> int | None:
-    """On a CPU torch has a thread per core, and all spin while one of them waits for its core."""
+    """Return how many threads torch should keep, where it shares the CPU with the workers.
+
+    It has one for each core, and all spin while one of them waits for its core.
+    """
     on_torch = stats.report.environment.settings.backend == "torch"
     if not on_torch or not is_on_cpu(stats.report) or stats.loader_sleeps or not stats.load:
         return None
@@ -186,7 +217,7 @@ def _torch_threads(stats: InputStats, workers: int) -> int | None:
 
 
 def _may_spawn(stats: InputStats) -> bool:
-    """Keras spawns on torch beside CUDA or `torch.distributed`, and Python does off Linux."""
+    """Whether workers are spawned: on torch beside CUDA or other ranks, and off Linux."""
     settings = stats.report.environment.settings
     beside_cuda = not is_on_cpu(stats.report) or settings.workers > 1
     on_torch = settings.backend == "torch" and stats.loader.kind != "DataLoader"

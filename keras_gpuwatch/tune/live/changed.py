@@ -20,7 +20,7 @@ C = TypeVar("C", bound=Change)
 
 
 def changed(setup: FitSetup, changes: Sequence[Change], scratch: str) -> FitSetup:
-    """A setup with those changes, and with data of its own: no cache or shuffle is shared."""
+    """Return a setup with those changes, whose data shares no cache or shuffle with others."""
     for which in setup.parts:
         own = [change for change in changes if _is_for(change, which)]
         setup = _with_own_data(setup, which, own, scratch)
@@ -103,6 +103,8 @@ def _with_less_padding(dataset: Any, change: Change) -> Any:
 
 
 def _with_arguments(setup: FitSetup, change: Change) -> FitSetup:
+    """Return the setup with what a change does to the model, or to the arguments of `fit`."""
+
     def varied(**values: Any) -> FitSetup:
         return replace(setup, variant=setup.variant._replace(**values))
 

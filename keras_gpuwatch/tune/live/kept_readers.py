@@ -18,7 +18,7 @@ from keras_gpuwatch.tune.patch.source_file import SourceFile
 
 
 class KeptReaders:
-    """What it keeps lasts from one use to the next."""
+    """The edited code of some readers. What it keeps lasts from one use to the next."""
 
     def __init__(self, readers: Iterable[Reader], folder: str | None) -> None:
         self._globals: list[tuple[Any, str, Any]] = []  # a module, a name and its new value
@@ -57,7 +57,7 @@ class KeptReaders:
 
 
 def defined(lines: list[str], filename: str, module_globals: dict[str, Any]) -> Any:
-    """The function that those lines define. It sees the module's globals, and is not among them."""
+    """Return the function that those lines define. It sees those globals, and is not in them."""
     made: dict[str, Any] = {}
     exec(compile("\n".join(lines), filename, "exec"), module_globals, made)
     return next(iter(made.values()))
@@ -66,7 +66,7 @@ def defined(lines: list[str], filename: str, module_globals: dict[str, Any]) -> 
 def function_around(
     file: SourceFile, node: ast.AST, module_globals: dict[str, Any]
 ) -> FunctionType | None:
-    """The function or method that `node` is in, if its name leads to it from the module."""
+    """Return the function or method that `node` is in, if the module's names lead to it."""
     found: Any = None
     names: Any = module_globals
     for name in _scope_of(file, node):

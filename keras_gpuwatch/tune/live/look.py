@@ -73,7 +73,7 @@ def _at_data(job: Job, report: Report, which: Data, known: tuple[Reader, ...]) -
 
 
 def _or_none(look: Callable[[], T]) -> T | None:
-    """The user's data may fail in any way, and a fix that cannot apply is refused."""
+    """Return what a look gives, or None, since the user's data may fail in any way."""
     try:
         return look()
     except Exception as error:  # noqa: BLE001
@@ -82,6 +82,7 @@ def _or_none(look: Callable[[], T]) -> T | None:
 
 
 def _decoding(job: Job, which: Data, known: tuple[Reader, ...]) -> Decoding | None:
+    """Return what a Python loader decodes in a pass, if any of that could be kept."""
     data = job.users.data(which)
     if images.keras_of_iterator(data):
         return None if images.is_kept(data) else _of_image_iterator(data)
@@ -110,11 +111,12 @@ def _of_image_iterator(iterator: Any) -> Decoding:
 
 
 def _spread(count: int) -> list[int]:
+    """Return some indices that lie far apart among that many."""
     return list(dict.fromkeys(round(share * (count - 1)) for share in _SPREAD)) if count else []
 
 
 def _outputs(stats: InputStats, dataset: Any) -> tuple[StageOutput, ...]:
-    """Only where the shapes do not give a cache's size, or say that it outgrows the memory."""
+    """Measure a cache's items, if their shapes give no size or one that outgrows the memory."""
     from keras_gpuwatch.tune.live import look_at_pipeline
 
     item = item_stage(stats, place_for_cache(stats))
@@ -124,6 +126,7 @@ def _outputs(stats: InputStats, dataset: Any) -> tuple[StageOutput, ...]:
 
 
 def _shuffle_can_move(stats: InputStats, sites: Sites) -> bool:
+    """Whether a patch could put the user's `shuffle` behind a cache."""
     place = place_for_cache(stats)
     if (shuffle := movable_shuffle(stats, place)) is None:
         return False

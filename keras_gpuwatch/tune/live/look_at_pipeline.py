@@ -14,7 +14,8 @@ from keras_gpuwatch.record.look import StageOutput, Tokens
 from keras_gpuwatch.tune.live import rebuild
 
 _ITEMS = 32  # of the source, that stand for all
-_SIZING_S, _SCANNING_S = 5.0, 10.0
+_SIZING_S = 5.0  # the most, for a cache's size
+_SCANNING_S = 10.0  # the most, for the longest text
 _BATCHES = 16  # whose padding stands for all
 _ROUNDING = 1.0001
 
@@ -35,7 +36,7 @@ class _Reading:
 
 
 def output_of(dataset: Any, position: int) -> StageOutput:
-    """Data is often sorted, so its size is told from items that are spread over all of it."""
+    """Measure a stage's output, from items that are spread out since data is often sorted."""
     node = stage_nodes(dataset)[position]
     longest = max(int(source.cardinality()) for source in nodes(node) if not inputs_of(source))
     step = max(longest // _ITEMS, 1)
@@ -59,7 +60,7 @@ def _bytes_of(tensor: Any) -> int:
 
 
 def tokens_of(model: Any, dataset: Any, scratch: str) -> Tokens | None:
-    """None unless the model can take its tokens with less padding."""
+    """Measure the padding of a pipeline's tokens, if the model can take them with less."""
     if not isinstance(dataset.element_spec, tuple):
         return None
     inputs = dataset.element_spec[0]
@@ -89,5 +90,5 @@ def _of_preprocessor(dataset: Any) -> Tokens:
 
 
 def _used_columns(batch: Any) -> int:
-    """Up to the last that is not all zeros."""
+    """Count the columns up to the last that is not all zeros."""
     return int(np.nonzero(np.asarray(batch))[-1].max(initial=0)) + 1

@@ -61,7 +61,7 @@ class _Candidate(NamedTuple):
 def decoding_of(
     makers: Iterable[Callable[[], object]], items: int, known: tuple[Reader, ...]
 ) -> Decoding | None:
-    """What the loader decodes in a pass.
+    """Return what the loader decodes in a pass, if any of that can be kept.
 
     Args:
         makers: Each has the loader make one item. The first ones lie far apart in the data.
@@ -122,6 +122,7 @@ class _Watcher:
 
 
 def _reading_call(frame: FrameType) -> _Call | None:
+    """Return the call that a frame is making, if one of its arguments is a file's path."""
     node = call_at(frame)
     if node is None or name_of(node) in _MAKE_PATHS:
         return None
@@ -138,6 +139,7 @@ def _reading_call(frame: FrameType) -> _Call | None:
 
 
 def _candidates(call: _Call) -> Iterator[_Candidate]:
+    """Yield each region around that call whose result may be kept."""
     filename = call.filename
     with ignoring(Exception):
         file = SourceFile(read_cell(filename))
@@ -159,7 +161,7 @@ def _candidates(call: _Call) -> Iterator[_Candidate]:
 
 
 def _measure(region: Region, call: _Call) -> tuple[float, float, int] | None:
-    """The seconds and the CPU time that keeping the result spares, and its size.
+    """Return the seconds and the CPU time that keeping the result spares, and its size.
 
     None if it may not be kept.
     """
@@ -177,19 +179,20 @@ def _measure(region: Region, call: _Call) -> tuple[float, float, int] | None:
 
 
 def _bound(region: Region, call: _Call, scope: dict[str, Any]) -> "functools.partial[Any]":
+    """Return the region as a function, with the arguments that it had in that scope."""
     function = defined(region.function("read"), call.filename, call.globals)
     return functools.partial(function, *(eval(text, call.globals, scope) for text in region.inputs))
 
 
 def _timed(run: Callable[[], Any]) -> tuple[float, bytes]:
-    """Pillow decodes an image only once it is used, as it is for pickling."""
+    """Time a run with its pickling, since Pillow decodes an image only once it is used."""
     began = time.perf_counter()
     pickled = pickle.dumps(run())
     return time.perf_counter() - began, pickled
 
 
 def _best(found: list[_Candidate], known: tuple[Reader, ...]) -> _Candidate:
-    """Of those that do the bulk of the work, the smallest result, and then the plainest edit."""
+    """Choose, of those that do the bulk of the work, the smallest result and plainest edit."""
     if shared := [each for each in found if each.reader in known]:
         return shared[0]
     longest = max(found, key=lambda each: each.seconds)

@@ -33,11 +33,13 @@ _WORK_ON_EACH = ("Map", "Batch", "PaddedBatch", "Zip")
 
 
 def with_changes(dataset: Any, changes: Sequence[Change], scratch: str) -> Any:
+    """Return a copy of the pipeline with those changes."""
     stages = stage_nodes(dataset)
+    caches_last = sorted(changes, key=lambda change: isinstance(change, kinds.Cache))
 
     def edit(node: Any, copy: Any) -> Any:
         position = next((n for n, stage in enumerate(stages) if stage is node), -1)
-        for change in sorted(changes, key=lambda one: isinstance(one, kinds.Cache)):
+        for change in caches_last:
             if isinstance(change, kinds.Move) and change.before == position:
                 counts = {} if change.count is None else {"count": change.count}
                 moved = _on(stages[change.position], inputs_of(copy)[0], **counts)
@@ -50,34 +52,42 @@ def with_changes(dataset: Any, changes: Sequence[Change], scratch: str) -> Any:
                     copy = _on(stages[change.moves], copy)
         return copy
 
-    dataset = rebuilt(dataset, edit, scratch)
-    for change in changes:
-        if isinstance(change, kinds.Prefetch):
-            dataset = dataset.prefetch(tf.data.AUTOTUNE)
-        elif isinstance(change, kinds.NoAutotune):
-            dataset = _untuned(dataset)
-        elif isinstance(change, kinds.ParallelMap) and change.threads:
-            options = tf.data.Options()
-            options.threading.private_threadpool_size = change.threads
-            dataset = dataset.with_options(options)
+    return functools.reduce(_changed_at_end, changes, rebuilt(dataset, edit, scratch))
+
+
+def _changed_at_end(dataset: Any, change: Change) -> Any:
+    if isinstance(change, kinds.Prefetch):
+        return dataset.prefetch(tf.data.AUTOTUNE)
+    if isinstance(change, kinds.NoAutotune):
+        return _untuned(dataset)
+    if isinstance(change, kinds.ParallelMap) and change.threads:
+        options = tf.data.Options()
+        options.threading.private_threadpool_size = change.threads
+        return dataset.with_options(options)
     return dataset
 
 
 def with_short_sources(dataset: Any, samples: int, batch_size: int) -> Any:
-    """A source whose elements are never batched gives whole batches itself."""
+    """Return a copy of the pipeline whose sources give only about that many samples.
+
+    A source whose elements are never batched gives whole batches itself.
+    """
     stages = [describe_stage(node) for node in stage_nodes(dataset)]
-    regrouping = next((one.kind for one in stages if "batch" in one.kind.lower()), "Unbatch")
+    regrouping = next((stage.kind for stage in stages if "batch" in stage.kind.lower()), "Unbatch")
     count = math.ceil(samples / batch_size) if regrouping == "Unbatch" else samples
-    each = 1
+    items_in_element = 1
     for stage in stages:  # what a later `skip` or `shard` drops must be there too
-        each *= stage.fixed_size or 1 if "Batch" in stage.kind else 1
-        count += stage.fixed_size * each if stage.kind == "Skip" else 0
-        count *= stage.fixed_size or 1 if stage.kind == "Shard" else 1
+        if "Batch" in stage.kind:
+            items_in_element *= stage.fixed_size or 1
+        elif stage.kind == "Skip":
+            count += stage.fixed_size * items_in_element
+        elif stage.kind == "Shard":
+            count *= stage.fixed_size or 1
     return rebuilt(dataset, lambda node, copy: copy.take(count) if _is_source(node) else copy)
 
 
 def thinned(node: Any, step: int) -> Any:
-    """The pipeline up to that stage, in its sources' order and on every `step`-th of their items.
+    """Copy the pipeline up to that stage, on every `step`-th item in its sources' order.
 
     What would cut the data short or keep it is left out.
     """
@@ -93,7 +103,7 @@ def thinned(node: Any, step: int) -> Any:
 
 
 def on_one_element(dataset: Any) -> tuple[Any, list[Any]]:
-    """The last stages that work on elements, fed with endless copies of the first that they get.
+    """Copy the last stages that work on elements, and feed them their first one for ever.
 
     Also returns that element, for each branch.
     """
@@ -103,7 +113,7 @@ def on_one_element(dataset: Any) -> tuple[Any, list[Any]]:
         if kind_of(node) in _HAND_ON:
             return copy(inputs_of(node)[0])
         if kind_of(node) in _WORK_ON_EACH:
-            return _remade(node, {id(one): copy(one) for one in inputs_of(node)})
+            return _remade(node, {id(source): copy(source) for source in inputs_of(node)})
         elements.append(next(iter(node)))
         return tf.data.Dataset.from_tensors(elements[-1]).repeat()
 
@@ -111,7 +121,7 @@ def on_one_element(dataset: Any) -> tuple[Any, list[Any]]:
 
 
 def is_endless(dataset: Any) -> bool:
-    """A `repeat` of data whose length is unknown has an unknown length too."""
+    """Whether it never ends, which the cardinality hides where its input's is unknown."""
     repeats = (private(node, "_count") for node in nodes(dataset) if kind_of(node) == "Repeat")
     return int(dataset.cardinality()) == tf.data.INFINITE_CARDINALITY or any(
         int(count) < 0 for count in repeats
@@ -119,6 +129,8 @@ def is_endless(dataset: Any) -> bool:
 
 
 def replayed(batches: list[Any], steps: int) -> Any:
+    """Return a pipeline of that many steps, which repeats those batches from memory."""
+
     def as_tuples(value: Any) -> Any:
         return tuple(map(as_tuples, value)) if isinstance(value, (list, tuple)) else value
 
@@ -154,7 +166,7 @@ def _changed_stage(copy: Any, change: Change, scratch: str) -> Any:
 
 
 def _in_parallel(node: Any, calls: int) -> Any:
-    """The same `map` or `interleave`, in the same order."""
+    """Return the same `map` or `interleave` with parallel calls, in the same order."""
     source, function = inputs_of(node)[0], function_of(node)
     if kind_of(node) == "Map":
         return source.map(function, num_parallel_calls=calls, name=private(node, "_name") or None)
@@ -169,7 +181,10 @@ def _is_source(node: Any) -> bool:
 
 
 def rebuilt(dataset: Any, edit: Edit, scratch: str | None = None) -> Any:
-    """A file cache that is not complete gets a new name: in `scratch`, or else beside the old."""
+    """Return a copy of the pipeline, with each stage passed through `edit`.
+
+    A file cache that is not complete gets a new name: in `scratch`, or else beside the old.
+    """
 
     @functools.cache  # branches that share a stage share its copy, and so its state
     def copy(node: Any) -> Any:
@@ -193,7 +208,7 @@ def rebuilt(dataset: Any, edit: Edit, scratch: str | None = None) -> Any:
 
 
 def _on(node: Any, source: Any, **changes: Any) -> Any:
-    """That stage again, on another input."""
+    """Make that stage again, on another input."""
     return _remade(node, {id(inputs_of(node)[0]): source}, **changes)
 
 

@@ -15,7 +15,7 @@ _FUNCTIONS = ("train_function", "test_function")
 
 
 class Variant(NamedTuple):
-    """None and False leave the model as it is."""
+    """Another way to run a model. None and False leave it as it is."""
 
     compiled: bool = False  # not eagerly, and with XLA or `torch.compile` if `jit_compile`
     jit_compile: bool = False
@@ -41,7 +41,7 @@ def stop_validating(model: Any, stops: bool) -> None:
 
 
 class Variants:
-    """Each has train and test functions of its own, so the model's are neither traced nor run."""
+    """Gives each variant its own train and test functions, and leaves the model's alone."""
 
     def __init__(self, model: Any) -> None:
         self._model, self._keras2 = model, is_keras2(model)
@@ -91,13 +91,10 @@ class Variants:
             )
             if variant.readers:
                 undo.enter_context(variant.readers.in_use())
-            values = {"_run_eagerly": True, "_jit_compile": False}
-            for name, value in {
-                **values,
-                "train_step": step(True),
-                "test_step": step(False),
-            }.items():
-                overrides.set(model, name, value)
+            overrides.set(model, "_run_eagerly", True)
+            overrides.set(model, "_jit_compile", False)
+            overrides.set(model, "train_step", step(is_training=True))
+            overrides.set(model, "test_step", step(is_training=False))
             with self._own_functions({}):
                 yield
 
@@ -149,11 +146,13 @@ class Variants:
         changed = [
             layer
             for layer in every_layer(model)
-            if layer.dtype_policy.name == "float32" and not any(layer is one for one in kept)
+            if layer.dtype_policy.name == "float32" and not any(layer is other for other in kept)
         ]
         for layer in changed:
             overrides.set(layer, "_dtype_policy", policy)
-        if not any(one.weights and one.compute_dtype == policy.compute_dtype for one in changed):
+        if not any(
+            layer.compute_dtype == policy.compute_dtype for layer in changed if layer.weights
+        ):
             raise CannotApply("no layer with weights, apart from the last, is in float32")
         # To JAX these are new functions, so it traces them anew and keeps that from the model's.
         for step in ("train_step", "test_step"):

@@ -9,6 +9,7 @@ from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile
 
 
 def write_cache(fit: Fit, change: Cache) -> None:
+    """Write a cache once, though several fits or both kinds of data may ask for it."""
     own = fit.stage(change.data, change.position)
     twins = [
         other
@@ -26,7 +27,7 @@ def write_cache(fit: Fit, change: Cache) -> None:
             raise ByHand(f"the script takes `len({file.quote(data)})`, which `unbatch` loses")
     if change.moves is not None:
         _with_moved_shuffle(fit, change)
-    elif twins[1:] and own:
+    elif len(twins) > 1 and own:
         _require_suits_all(fit, change, own)
         file, call = fit.script.find(own)
         file.append_to(call, _code(file, call, change))
@@ -35,7 +36,7 @@ def write_cache(fit: Fit, change: Cache) -> None:
 
 
 def _at_best_place(fit: Fit, change: Cache) -> None:
-    """A place that only this data passes comes first.
+    """Write the cache, if possible at a place that only this data passes.
 
     Just before the next call, the cache touches no other branch of the pipeline.
     """
@@ -46,7 +47,8 @@ def _at_best_place(fit: Fit, change: Cache) -> None:
     sites = list(filter(None, (following, own)))
     site = next((site for site in sites if _serves_only(fit, change, site)), None)
     if site is None and is_last:
-        return _at_end(fit, change)
+        _at_end(fit, change)
+        return
     if site is None:
         if not sites:
             raise ByHand("the stage is inside a library's helper")
@@ -54,8 +56,9 @@ def _at_best_place(fit: Fit, change: Cache) -> None:
         _require_suits_all(fit, change, site)
     file, call = fit.script.find(site)
     if site is following:
-        return file.insert_before(call, _code(file, call, change))
-    return file.append_to(call, _code(file, call, change))
+        file.insert_before(call, _code(file, call, change))
+    else:
+        file.append_to(call, _code(file, call, change))
 
 
 def _serves_only(fit: Fit, change: Cache, site: Site) -> bool:
@@ -72,7 +75,10 @@ def _serves_only(fit: Fit, change: Cache, site: Site) -> bool:
 
 
 def _require_suits_all(fit: Fit, change: Cache, site: Site) -> None:
-    """A cache alone changes no caller's batches, but verifying cannot see it outgrow its room."""
+    """Raise `ByHand` unless a cache there is right for each caller.
+
+    A cache alone changes no caller's batches, but verifying cannot see it outgrow its room.
+    """
     if change.shuffle:
         raise ByHand(f"line {site.line} serves another caller, whose data must not be shuffled")
     own = fit.sites.lengths.get("training") or 0
@@ -82,7 +88,7 @@ def _require_suits_all(fit: Fit, change: Cache, site: Site) -> None:
 
 
 def _at_end(fit: Fit, change: Cache) -> None:
-    """Data that is used again, by a later call or a loop's next turn, gets one cache for all."""
+    """Write the cache at the pipeline's end, so that all later uses of the data share it."""
     file, data = fit.data(change.data)
     code = _code(file, data, change)
     assignment = _assignment_to_share(file, data) if isinstance(data, ast.Name) else None
@@ -95,7 +101,7 @@ def _at_end(fit: Fit, change: Cache) -> None:
 
 
 def _assignment_to_share(file: SourceFile, data: ast.Name) -> ast.Assign | None:
-    """The variable's last assignment, if it is read more than once and only as a dataset."""
+    """Return the variable's last assignment, if it is read again, and only as a dataset."""
     mentions = file.names(data.id, data)
     stores = [name for name in mentions if isinstance(name.ctx, ast.Store)]
     if not stores or file.start(stores[-1]) > file.start(data):
@@ -108,11 +114,11 @@ def _assignment_to_share(file: SourceFile, data: ast.Name) -> ast.Assign | None:
         return None  # the new dataset would lack attributes such as `class_names`
     inside = around[: around.index(file.parent_of(assignment))]
     is_repeated = any(isinstance(node, (ast.For, ast.While)) for node in inside)
-    return assignment if reads[1:] or is_repeated else None
+    return assignment if len(reads) > 1 or is_repeated else None
 
 
 def _with_moved_shuffle(fit: Fit, change: Cache) -> None:
-    """The cache is for every caller, and the shuffle for those that had it."""
+    """Write the cache for every caller, and the shuffle behind it for those that had it."""
     assert change.moves is not None
     site = fit.stage(change.data, change.position)
     file, stage = fit.script.find(site)
@@ -134,7 +140,7 @@ def _with_moved_shuffle(fit: Fit, change: Cache) -> None:
 
 
 def _require_only_passed_on(file: SourceFile, first: ast.stmt, last: ast.stmt) -> None:
-    """The shuffled dataset must go nowhere but on to the stage."""
+    """Raise `ByHand` if the shuffled dataset goes anywhere but on to the stage."""
     name = _assigned_name(first)
     reads = [
         each
@@ -151,13 +157,14 @@ def _require_only_passed_on(file: SourceFile, first: ast.stmt, last: ast.stmt) -
 def _move_guarded(
     file: SourceFile, guard: ast.If, shuffle: ast.Call, stage: ast.Call, code: str
 ) -> None:
+    """Move a shuffle that stands under an `if` behind the cache, under the same test."""
     first, last = file.statement_of(shuffle), file.statement_of(stage)
     name = _assigned_name(first)
     if ast.unparse(first) != f"{name} = {ast.unparse(shuffle)}" or (
         ast.unparse(shuffle.func) != f"{name}.shuffle"
     ):
         raise ByHand("the shuffle shares its statement with other stages")
-    file.remove_statement(first if guard.body[1:] else guard)
+    file.remove_statement(first if len(guard.body) > 1 else guard)
     line = f"{name} = {file.quote(shuffle)}"
     guarded = [f"if {file.quote(guard.test)}:", file.indent_unit() + line]
     if _assigned_name(last) != name or getattr(last, "value", None) is not stage:
@@ -184,6 +191,6 @@ def _code(file: SourceFile, near: ast.AST, change: Cache) -> str:
 
 
 def helper_name(file: SourceFile, near: ast.AST) -> str:
-    """What the file can call our helper. An import is added if it has none."""
+    """Return what the file can call our helper. An import is added if it has none."""
     package, _, name = HELPER.partition(".")
     return f"{file.module_name(package, near)}.{name}"

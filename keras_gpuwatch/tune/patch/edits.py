@@ -18,6 +18,14 @@ from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile, name_of
 
 
 def write_change(fit: Fit, change: Change) -> None:
+    """Add the edits for one change to the script's files, or raise `ByHand`."""
+    if isinstance(change, kinds.DataChange):
+        _write_for_data(fit, change)
+    else:
+        _write_for_fit(fit, change)
+
+
+def _write_for_data(fit: Fit, change: kinds.DataChange) -> None:
     match change:
         case kinds.Workers():
             _workers(fit, change)
@@ -36,6 +44,12 @@ def write_change(fit: Fit, change: Change) -> None:
             _with_option(fit, data, "options", "autotune.enabled = False", ".prefetch(2)")
         case kinds.TrimPadding():
             _trim_padding(fit, change)
+        case _:
+            raise ByHand("it is no edit")
+
+
+def _write_for_fit(fit: Fit, change: Change) -> None:
+    match change:
         case kinds.SequenceLength():
             _sequence_length(fit, change)
         case kinds.ValidationBatch(size):
@@ -91,7 +105,7 @@ def _workers_of_py_dataset(fit: Fit, change: kinds.Workers) -> None:
 
 
 def _is_first_time(fit: Fit, file: SourceFile, data: ast.expr, code: str) -> bool:
-    """False if an earlier fit in the same block has had that code run on the very same data."""
+    """Note that code, and return False if an earlier fit in the block has it for this data."""
     mentions = file.names(file.quote(data), data)
     if sum(isinstance(name.ctx, ast.Store) for name in mentions) != 1:
         return True
@@ -107,7 +121,8 @@ def _keep_decoded(fit: Fit, change: kinds.KeepDecoded) -> None:
         file = fit.script.source(reader.file)
         region = region_of(file, reader)
         decorator = helper_name(file, region.called or region.nodes[0])
-        decorator += f"({folder})" if folder else ""
+        if folder:
+            decorator += f"({folder})"
         if region.called:
             file.decorate(region.called, decorator)
             continue
@@ -128,7 +143,8 @@ def _keep_decoded(fit: Fit, change: kinds.KeepDecoded) -> None:
 def _parallel_map(fit: Fit, change: kinds.ParallelMap) -> None:
     file, call = fit.script.find(fit.stage(change.data, change.position))
     stages = fit.loader(change.data).stages
-    given = file.argument(call, "num_parallel_calls", 1 if name_of(call) == "map" else 3)
+    position = 1 if name_of(call) == "map" else 3  # among the arguments, as in `interleave`
+    given = file.argument(call, "num_parallel_calls", position)
     code = None
     if change.calls < 0 and (given is None or isinstance(given, ast.Constant)):
         code = f"{file.module_name('tensorflow', call)}.data.AUTOTUNE"
@@ -137,7 +153,7 @@ def _parallel_map(fit: Fit, change: kinds.ParallelMap) -> None:
         (file, call),
         "num_parallel_calls",
         change.calls,
-        position=1 if name_of(call) == "map" else 3,
+        position=position,
         was=stages[change.position].parallel_calls if stages else None,
         code=code,
     )
@@ -148,6 +164,7 @@ def _parallel_map(fit: Fit, change: kinds.ParallelMap) -> None:
 
 
 def _with_option(fit: Fit, data: Data, name: str, setting: str, first: str = "") -> None:
+    """Append `first`, and then a `tf.data.Options` with that setting, to the fit's data."""
     file, node = fit.data(data)
     name, tf = file.unused_name(name), file.module_name("tensorflow", node)
     file.add_before(node, [f"{name} = {tf}.data.Options()", f"{name}.{setting}"])
@@ -194,7 +211,7 @@ def _trim_padding(fit: Fit, change: kinds.TrimPadding) -> None:
 
 
 def _sequence_length(fit: Fit, change: kinds.SequenceLength) -> None:
-    """Where the preprocessor is made, or else on the model's own, before the fit."""
+    """Set the length where the preprocessor is made, or else on the model's own."""
     file, call = fit.call()
     made = [
         other
@@ -241,7 +258,7 @@ def _background_checkpoints(fit: Fit) -> None:
 
 
 def _policy(fit: Fit, name: str) -> None:
-    """The model's last layer is taken to be the last of its class before `compile`."""
+    """Set the policy, and keep in float32 the last layer of its class before `compile`."""
     file, compiled = fit.script.find(fit.sites.compile)
     made = [
         call
@@ -257,7 +274,10 @@ def _policy(fit: Fit, name: str) -> None:
 
 
 def _batch_size(fit: Fit, change: kinds.BatchSize) -> None:
-    """A setting may also give the steps of an epoch, so beside those it is left as it is."""
+    """Set the batch size, and divide `steps_per_epoch` by as much.
+
+    A setting may also give the steps of an epoch, so beside those it is left as it is.
+    """
     site, position = fit.sites.fit, 2
     if change.position is not None:
         site, position = fit.stage("training", change.position), 0

@@ -15,6 +15,7 @@ from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile, numbered, 
 # Inside any other expression, a part may run often, or not at all.
 _RUN_ONCE = (ast.Call, ast.Attribute, ast.Subscript, ast.BinOp, ast.UnaryOp, ast.keyword)
 _LEAVING = (ast.Return, ast.Yield, ast.YieldFrom, ast.Break, ast.Continue, ast.Await, ast.NamedExpr)
+_EQUALS = re.compile(r"\s*=\s*")
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Region:
     @property
     def beginning(self) -> str:
         text = ast.unparse(self.nodes[0]).splitlines()[0]
-        return f"{text} ..." if self.nodes[1:] or isinstance(self.nodes[0], ast.With) else text
+        goes_on = len(self.nodes) > 1 or isinstance(self.nodes[0], ast.With)
+        return f"{text} ..." if goes_on else text
 
     @cached_property
     def inputs(self) -> dict[str, str]:
@@ -79,31 +81,34 @@ class Region:
         return read_elsewhere[0] if len(read_elsewhere) == 1 else None
 
     def function(self, name: str) -> list[str]:
-        """The lines of a function that does the region's work."""
+        """Return the lines of a function that does the region's work."""
+        file = self.file
+        body = [file.indent_unit() + line if line.strip() else "" for line in self._body()]
+        return [f"def {name}({', '.join(self.inputs.values())}):", *body]
+
+    def _body(self) -> list[str]:
+        """Return the region's lines, with parameters for its inputs, and ending in a `return`."""
         file, first, last = self.file, self.nodes[0], self.nodes[-1]
-        start, end = file.start(first), file.end(last)
+        start = file.start(first)
         splices = [
             (file.start(node) - start, file.end(node) - start, self.inputs[ast.unparse(node)])
             for node in self._input_nodes
         ]
-        returns = isinstance(last, ast.Assign) and ast.unparse(last.targets[0]) == self.output
-        if isinstance(last, ast.Assign) and returns:
-            equals = re.compile(r"\s*=\s*").match(file.text, file.end(last.targets[0]))
-            splices += (
-                [(file.start(last) - start, equals.end() - start, "return ")] if equals else []
-            )
-        text = spliced(file.text[start:end], splices)
-        statement = first if isinstance(first, ast.stmt) else file.statement_of(first)
+        ends_in_output = False
+        if isinstance(last, ast.Assign) and ast.unparse(last.targets[0]) == self.output:
+            ends_in_output = True
+            if equals := _EQUALS.match(file.text, file.end(last.targets[0])):
+                splices.append((file.start(last) - start, equals.end() - start, "return "))
+        text = spliced(file.text[start : file.end(last)], splices)
         if isinstance(first, ast.expr):
             text = f"return {text}" if _is_whole(text) else f"return ({text})"
-        lines = [line.removeprefix(file.indent_of(statement)) for line in text.splitlines()]
-        if isinstance(first, ast.stmt) and not returns:
-            lines.append(f"return {self.output}")
-        body = [file.indent_unit() + line if line.strip() else "" for line in lines]
-        return [f"def {name}({', '.join(self.inputs.values())}):", *body]
+        elif not ends_in_output:
+            text += f"\nreturn {self.output}"
+        statement = first if isinstance(first, ast.stmt) else file.statement_of(first)
+        return [line.removeprefix(file.indent_of(statement)) for line in text.splitlines()]
 
     def name(self) -> str:
-        """For that function."""
+        """Return a name for that function, which the file does not use yet."""
         first = self.nodes[0]
         if isinstance(first, ast.stmt):
             return self.file.unused_name(f"read_{self.output}", self.span)
@@ -145,7 +150,7 @@ class Region:
             yield from self._inputs_in(child, outer)
 
     def _is_input(self, node: ast.expr, outer: set[str]) -> bool:
-        """The path, a variable from around the region, or a field of one, such as `self.size`."""
+        """Whether it is the path, a variable from around the region, or a field of one."""
         if not isinstance(getattr(node, "ctx", ast.Load()), ast.Load):
             return False
         if ast.unparse(node) == self.path:
@@ -160,7 +165,7 @@ class Region:
 
 
 def regions_around(file: SourceFile, call: ast.Call, path: str) -> Iterator[Region]:
-    """The regions that begin with that call, from the smallest to the largest."""
+    """Yield the regions that begin with that call, from the smallest to the largest."""
     node: ast.AST = call
     while True:
         if isinstance(node, (ast.Call, ast.Subscript, ast.BinOp, ast.UnaryOp)):
@@ -171,17 +176,19 @@ def regions_around(file: SourceFile, call: ast.Call, path: str) -> Iterator[Regi
     if not isinstance(file.parent_of(node), (ast.Assign, ast.withitem)):
         return
     first = file.statement_of(node)
-    block, statements = file.block_of(first), list[ast.stmt]()
+    block = file.block_of(first)
+    statements: list[ast.stmt] = []
     for statement in block[block.index(first) :]:
         if not _only_assigns(statement):
             return
         statements.append(statement)
         region = Region(file, tuple(statements), path)
-        if region.output and (statements[1:] or isinstance(first, ast.With)):
+        if region.output and (len(statements) > 1 or isinstance(first, ast.With)):
             yield region
 
 
 def region_of(file: SourceFile, reader: Reader) -> Region:
+    """Find a reader's region in the source again, or raise `ByHand`."""
     for call in file.calls():
         if reader.span[0] <= call.lineno <= reader.span[2]:
             for region in regions_around(file, call, reader.path):
@@ -207,7 +214,7 @@ def _stored_names(nodes: Iterator[ast.AST]) -> list[str]:
 
 
 def _is_entry(node: ast.expr) -> bool:
-    """Such as `settings["size"]`."""
+    """Whether it is a dict's entry, such as `settings["size"]`."""
     return isinstance(node, ast.Subscript) and isinstance(getattr(node.slice, "value", 0), str)
 
 

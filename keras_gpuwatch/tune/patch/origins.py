@@ -49,7 +49,7 @@ def set_argument(
     """
     file, node = call
     given = file.argument(node, name, position)
-    if given is None or _literal(given) or "AUTOTUNE" in file.quote(given):
+    if given is None or _is_literal(given) or "AUTOTUNE" in file.quote(given):
         file.set_argument(node, name, code or repr(value), position)
     else:
         set_origin(fit, file, given, value, was)
@@ -58,6 +58,7 @@ def set_argument(
 def set_origin(
     fit: Fit, file: SourceFile, given: ast.expr, value: Value, was: Value | None
 ) -> None:
+    """Write that value at every place from which the expression takes its own."""
     for origin in _origins(fit, file, given, was, _MOST_HOPS):
         text = repr(value)
         old = origin.file.text[origin.start : origin.end]
@@ -70,7 +71,7 @@ def set_origin(
 def _origins(
     fit: Fit, file: SourceFile, node: ast.expr, was: Value | None, hops: int
 ) -> list[_Origin]:
-    """Every literal that the expression takes its value from."""
+    """Return every literal that the expression takes its value from."""
     if literal := _literal_origin(file, node):
         return [literal]
     if isinstance(node, ast.Call) and name_of(node) in _CONVERSIONS and len(node.args) == 1:
@@ -84,7 +85,7 @@ def _origins(
 
 
 def _bound_to(fit: Fit, file: SourceFile, name: ast.Name) -> list[tuple[SourceFile, ast.expr]]:
-    """What a variable was assigned, or what the callers pass for a parameter."""
+    """Return what a variable was assigned, or what the callers pass for a parameter."""
     function = file.function_of(name)
     stores = [each for each in file.names(name.id, name) if isinstance(each.ctx, ast.Store)]
     if function is not None and not stores:
@@ -96,7 +97,7 @@ def _bound_to(fit: Fit, file: SourceFile, name: ast.Name) -> list[tuple[SourceFi
     if not stores:
         return []
     assignment = file.parent_of(stores[0])
-    if stores[1:] or not isinstance(assignment, (ast.Assign, ast.AnnAssign)):
+    if len(stores) > 1 or not isinstance(assignment, (ast.Assign, ast.AnnAssign)):
         raise ByHand(f"`{name.id}` has no one assignment of its own")
     return [(file, assignment.value)] if assignment.value else []
 
@@ -104,9 +105,12 @@ def _bound_to(fit: Fit, file: SourceFile, name: ast.Name) -> list[tuple[SourceFi
 def _passed(
     fit: Fit, file: SourceFile, function: ast.FunctionDef, name: str
 ) -> list[tuple[SourceFile, ast.expr]]:
+    """Return what each call of a function gives for that parameter, or else its default."""
     parent = file.parent_of(function)
     called = getattr(parent, "name", "") if function.name == "__init__" else function.name
-    names = [each.arg for each in function.args.args][isinstance(parent, ast.ClassDef) :]
+    names = [parameter.arg for parameter in function.args.args]
+    if isinstance(parent, ast.ClassDef):
+        names = names[1:]  # no caller passes `self`
     position = names.index(name) if name in names else None
     default = _defaults(function).get(name)
     passed = []
@@ -129,7 +133,7 @@ def _defaults(function: ast.FunctionDef) -> dict[str, ast.expr | None]:
 
 
 def _key_of(node: ast.expr) -> str | None:
-    """The "workers" of `workers`, `cfg.workers`, `cfg["workers"]` or `cfg.get("workers")`."""
+    """Return the "workers" of `workers`, `cfg.workers`, `cfg["workers"]` or `cfg.get(...)`."""
     if isinstance(node, ast.Name):
         return node.id
     if isinstance(node, ast.Attribute):
@@ -141,7 +145,7 @@ def _key_of(node: ast.expr) -> str | None:
 
 
 def _named(fit: Fit, key: str, was: Value | None, quoted: str) -> _Origin:
-    """The one setting of that name, in all that the script has read."""
+    """Find the one setting of that name in all that the script has read, or raise `ByHand`."""
     option = re.escape(key).replace("_", "[-_]")
     for word in fit.sites.command:
         if re.fullmatch(rf"--(no-)?{option}(=.*)?|\+*([\w.]+\.)?{option}=.*", word):
@@ -176,7 +180,7 @@ def _in_modules(fit: Fit, key: str) -> Iterator[_Origin]:
 
 
 def _value_for(file: SourceFile, node: ast.AST, key: str) -> ast.expr | None:
-    """What that node sets the key to: as a constant, a field, a dict's entry or an option."""
+    """Return what a node sets the key to, as a constant, a field, an entry or an option."""
     if isinstance(node, (ast.Assign, ast.AnnAssign)):
         target = node.targets[0] if isinstance(node, ast.Assign) else node.target
         is_local = isinstance(target, ast.Name) and file.function_of(node) is not None
@@ -192,12 +196,12 @@ def _value_for(file: SourceFile, node: ast.AST, key: str) -> ast.expr | None:
     return None
 
 
-def _literal(node: ast.expr) -> bool:
+def _is_literal(node: ast.expr) -> bool:
     return isinstance(node.operand if isinstance(node, ast.UnaryOp) else node, ast.Constant)
 
 
 def _literal_origin(file: SourceFile, node: ast.expr) -> _Origin | None:
-    if not _literal(node):
+    if not _is_literal(node):
         return None
     return _Origin(file, file.start(node), file.end(node), getattr(node, "value", None))
 

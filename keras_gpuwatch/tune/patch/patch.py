@@ -3,6 +3,7 @@
 import contextlib
 import difflib
 import functools
+import io
 import itertools
 import linecache
 import os
@@ -40,22 +41,14 @@ class Patch:
 
     @property
     def diff(self) -> bytes:
-        """With paths from the working folder, for `git apply`. A notebook's is by cell."""
-        lines = []
-        for path, versions in self.files.items():
+        """The edits for `git apply` in the working folder. A notebook's go by cell."""
+        parts = []
+        for path, (old, new) in self.files.items():
             if is_notebook(path):
-                lines.append(diff_by_cell(shown(path), *versions).encode("utf-8", "replace"))
-                continue
-            name = os.fsencode(shown(path).replace(os.sep, "/"))
-            name += b"\t" if b" " in name else b""
-            old, new = (_lines(version) for version in versions)
-            for line in difflib.diff_bytes(
-                difflib.unified_diff, old, new, b"a/" + name, b"b/" + name
-            ):
-                lines.append(
-                    line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n"
-                )
-        return b"".join(lines)
+                parts.append(diff_by_cell(shown(path), old, new).encode("utf-8", "replace"))
+            else:
+                parts.append(_unified_diff(shown(path), old, new))
+        return b"".join(parts)
 
     @property
     def text(self) -> str | None:
@@ -78,7 +71,8 @@ def make_patch(fits: Sequence[FitEdits], others: Sequence[Sites], read: Read) ->
         others: The sites of the script's other calls of `fit`, `evaluate` and `predict`.
         read: Returns a source by its name, be that a file or a notebook's cell.
     """
-    calls, read = [*(fit.sites for fit in fits), *others], functools.cache(read)
+    calls = [*(fit.sites for fit in fits), *others]
+    read = functools.cache(read)
     kept: list[tuple[FitEdits, tuple[Change, ...]]] = []
     files: dict[str, tuple[bytes, bytes]] = {}
     made, by_hand = [], []
@@ -97,7 +91,7 @@ def make_patch(fits: Sequence[FitEdits], others: Sequence[Sites], read: Read) ->
 def _edited(
     edits: list[tuple[FitEdits, tuple[Change, ...]]], script: Script
 ) -> dict[str, tuple[bytes, bytes]]:
-    """Each file that the edits change, as it is and as it would be."""
+    """Return each file that the edits change, as it is and as it would be."""
     for fit, changes in edits:
         for change in changes:
             write_change(Fit(script, fit.sites, fit.report, changes), change)
@@ -111,7 +105,7 @@ def _edited(
 
 
 def reader(since_ns: int) -> Read:
-    """For the user's own files, as long as nobody has changed them since that time, if given."""
+    """Return what reads the user's own files, unless they were changed since that time."""
 
     def read(path: str) -> bytes:
         if not {"site-packages", "dist-packages"}.isdisjoint(Path(path).parts):
@@ -128,7 +122,7 @@ def reader(since_ns: int) -> Read:
 
 
 def read_cell(path: str) -> bytes:
-    """For a notebook, whose cells are in no file."""
+    """Read a source as Python has it, which works for a notebook's cells too."""
     return "".join(linecache.getlines(path)).encode()
 
 
@@ -166,14 +160,27 @@ def _back_up(path: str) -> str:
 
 
 def shown(path: str) -> str:
+    """Return a source's name for the user: its path from the working folder, or "cell"."""
+    if not os.path.exists(path):
+        return "cell"
     with contextlib.suppress(ValueError):  # it is on another drive
-        return (
-            os.path.relpath(path, os.path.realpath(os.getcwd())) if os.path.exists(path) else "cell"
-        )
+        return os.path.relpath(path, os.path.realpath(os.getcwd()))
     return path
 
 
 def _lines(data: bytes) -> list[bytes]:
-    """As git cuts them."""
-    *whole, last = data.split(b"\n")
-    return [*(line + b"\n" for line in whole), *([last] if last else [])]
+    """Cut a file into lines as git does, at line feeds alone."""
+    return io.BytesIO(data).readlines()
+
+
+def _unified_diff(name: str, old: bytes, new: bytes) -> bytes:
+    path = os.fsencode(name.replace(os.sep, "/"))
+    if b" " in path:
+        path += b"\t"
+    lines = []
+    headers = b"a/" + path, b"b/" + path
+    for line in difflib.diff_bytes(difflib.unified_diff, _lines(old), _lines(new), *headers):
+        lines.append(line)
+        if not line.endswith(b"\n"):
+            lines.append(b"\n\\ No newline at end of file\n")
+    return b"".join(lines)

@@ -16,8 +16,10 @@ from keras_gpuwatch.tune.patch.source_file import ByHand, SourceFile, TextFile, 
 
 
 class Script:
-    """Args:
-    calls: The sites of every Keras call that the script reached.
+    """Opens each of the user's files once, and holds the edits to them.
+
+    Args:
+        calls: The sites of every Keras call that the script reached.
     """
 
     def __init__(self, calls: Sequence[Sites], read: Callable[[str], bytes]) -> None:
@@ -45,7 +47,7 @@ class Script:
         return file, file.call_at(site)
 
     def users_of(self, site: Site) -> Iterator[tuple[Sites, str, Site]]:
-        """Each call's data that has a stage from there, with the site as that data met it."""
+        """Yield each call's data that has a stage from there, with the site as it met it."""
         for sites in self.calls:
             for data, stages in sites.stages.items():
                 yield from ((sites, data, own) for own in stages if own and own == site)
@@ -67,11 +69,11 @@ class Fit:
     changes: tuple[Change, ...]
 
     def call(self) -> tuple[SourceFile, ast.Call]:
-        """The call of `fit`, or of the library that calls it."""
+        """Find the call of `fit`, or of the library that calls it."""
         return self.script.find(self.sites.fit)
 
     def modules(self, *words: str) -> list[SourceFile]:
-        """The user's modules, and the fit's own source, that have any of those words."""
+        """Return the user's modules, and the fit's own source, that have any of those words."""
         paths = [path for path in self.sites.files if path.endswith(".py")]
         if self.sites.fit:
             paths.append(self.sites.fit.file)
@@ -90,7 +92,7 @@ class Fit:
         return stages[position] if position < len(stages) else None
 
     def data(self, data: Data) -> tuple[SourceFile, ast.expr]:
-        """The argument that gives the fit that data."""
+        """Find the argument that gives the fit that data."""
         file, call = self.call()
         source = self.report.source
         is_passed_on = source.library is not None and source.passes_arguments

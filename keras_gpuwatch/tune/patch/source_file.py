@@ -17,7 +17,7 @@ class ByHand(Exception):
 
 
 class TextFile:
-    """Edits are collected, and all refer to the file as it was read."""
+    """A file with the edits that were collected for it. All refer to it as it was read."""
 
     def __init__(self, data: bytes, encoding: str = "utf-8") -> None:
         self.data, self._encoding = data, encoding
@@ -68,6 +68,7 @@ class SourceFile(TextFile):
         return [*self.splices, *more]
 
     def call_at(self, site: Site) -> ast.Call:
+        """Find the one call that ends at that site, or raise `ByHand`."""
         calls = [each for each in self.calls() if name_of(each) == site.name]
         if site.column is not None:
             found = [
@@ -104,12 +105,12 @@ class SourceFile(TextFile):
         return self._parents[node]
 
     def block_of(self, statement: ast.stmt) -> list[ast.stmt]:
-        """The statements that it stands among."""
+        """Return the statements that it stands among."""
         fields = (value for _, value in ast.iter_fields(self._parents[statement]))
         return next(value for value in fields if isinstance(value, list) and statement in value)
 
     def names(self, name: str, near: ast.AST) -> list[ast.Name]:
-        """Each mention of a name in the scope that `near` is in, in their order."""
+        """Return each mention of a name in the scope that `near` is in, in their order."""
         function = self.function_of(near)
         found = [
             node
@@ -125,6 +126,7 @@ class SourceFile(TextFile):
         return indent
 
     def indent_unit(self) -> str:
+        """Return what the file indents one level with."""
         bodies = (getattr(statement, "body", None) for statement in self.tree.body)
         indents = (self._indent(self.start(body[0])) for body in bodies if body)
         return next(filter(None, indents), "    ")
@@ -133,7 +135,7 @@ class SourceFile(TextFile):
         return self.text[self.start(node) : self.end(node)]
 
     def unused_name(self, name: str, purpose: object = None) -> str:
-        """A name like that one, which the file lacks. One purpose always gets the same."""
+        """Return a name like that one, which the file lacks. One purpose always gets the same."""
         if (name, purpose) not in self._new_names:
             taken = {
                 getattr(node, field, None)
@@ -145,17 +147,19 @@ class SourceFile(TextFile):
         return self._new_names[name, purpose]
 
     def module_name(self, module: str, near: ast.AST) -> str:
-        """What the file calls that module. An import is added if it has none."""
+        """Return what the file calls that module. An import is added if it has none."""
         for node in ast.walk(self.tree):
-            in_scope = self.function_of(node) in (None, self.function_of(near))
-            for alias in (
-                node.names if isinstance(node, (ast.Import, ast.ImportFrom)) and in_scope else ()
-            ):
-                if alias.name.removeprefix("tf_") == module:
+            if not isinstance(node, (ast.Import, ast.ImportFrom)):
+                continue
+            is_in_scope = self.function_of(node) in (None, self.function_of(near))
+            for alias in node.names:
+                if is_in_scope and alias.name.removeprefix("tf_") == module:
                     return alias.asname or alias.name
-        name = "tf" if module == "tensorflow" else module
-        self.add_after_imports(f"import {module}{' as tf' if name == 'tf' else ''}", near)
-        return name
+        if module == "tensorflow":
+            self.add_after_imports("import tensorflow as tf", near)
+            return "tf"
+        self.add_after_imports(f"import {module}", near)
+        return module
 
     def add_after_imports(self, line: str, near: ast.AST) -> None:
         top = self.top_statement_of(near)
@@ -165,28 +169,25 @@ class SourceFile(TextFile):
             position = self._starts[imports[-1].end_lineno or 0]
         else:
             position = self._above(self.tree.body[1 if ast.get_docstring(self.tree) else 0])
-        self.splices.append((position, position, line + self._newline))
+        self._insert(position, line + self._newline)
 
     def add_before(self, node: ast.AST, lines: list[str]) -> None:
-        """Before the statement that `node` is, or is in, and before the comments above that."""
+        """Add lines before the statement that `node` is, or is in, and its comments."""
         statement = node if isinstance(node, ast.stmt) else self.statement_of(node)
-        position = self._above(statement)
-        self.splices.append((position, position, self._as_block(lines, statement)))
+        self._insert(self._above(statement), self._as_block(lines, statement))
 
     def add_after(self, statement: ast.stmt, lines: list[str]) -> None:
-        position, block = self._starts[statement.end_lineno or 0], self._as_block(lines, statement)
-        self.splices.append((position, position, block))
+        self._insert(self._starts[statement.end_lineno or 0], self._as_block(lines, statement))
 
     def add_function(self, lines: list[str], near: ast.AST) -> None:
-        """At the top level, before the statement that `near` is in."""
+        """Add a function at the top level, before the statement that `near` is in."""
         top = self.top_statement_of(near)
         above = self.text[: self._above(top)]
         blank_lines = above[len(above.rstrip()) :].count("\n") - 1 if above.strip() else 2
         self.add_before(top, [*[""] * max(2 - blank_lines, 0), *lines, "", ""])
 
     def decorate(self, function: ast.FunctionDef, decorator: str) -> None:
-        position = self._starts[function.lineno - 1]
-        self.splices.append((position, position, self._as_block([f"@{decorator}"], function)))
+        self._insert(self._starts[function.lineno - 1], self._as_block([f"@{decorator}"], function))
 
     def remove_statement(self, statement: ast.stmt) -> None:
         start, end = self.start(statement), self.end(statement)
@@ -199,33 +200,33 @@ class SourceFile(TextFile):
         return "".join(f"{indent if line else ''}{line}{self._newline}" for line in lines)
 
     def replace(self, node: ast.expr, text: str) -> None:
-        """If an earlier edit has replaced the same node, that one holds."""
+        """Put a text in a node's place, unless an earlier edit has replaced that node."""
         span = self.start(node), self.end(node)
         if all(splice[:2] != span for splice in self.splices):
             self.splices.append((*span, text))
 
     def append_to(self, node: ast.expr, code: str) -> None:
-        """Add method calls to an expression."""
+        """Add method calls to an expression, in the style of its chain."""
         if not isinstance(node, (ast.Name, ast.Attribute, ast.Call, ast.Subscript)):
             raise ByHand("its data is an expression that would need brackets")
         end = self.end(node)
-        is_method = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
-        indent = self._chain_indent(node) if is_method and not self._rest_of_line(end) else None  # type: ignore[arg-type]
-        self.splices.append(
-            (end, end, code if indent is None else f"{self._newline}{indent}{code}")
-        )
+        if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute):
+            indent = self._chain_indent(node)
+            if indent is not None and not self._rest_of_line(end):
+                code = f"{self._newline}{indent}{code}"
+        self._insert(end, code)
 
     def insert_before(self, call: ast.Call, code: str) -> None:
         """Add method calls just before that one, in the style of its chain."""
-        dot, indent = self._dot(call), self._chain_indent(call)
-        self.splices.append(
-            (dot, dot, code if indent is None else f"{code}{self._newline}{indent}")
-        )
+        if (indent := self._chain_indent(call)) is not None:
+            code += self._newline + indent
+        self._insert(self._dot(call), code)
 
     def remove_method(self, call: ast.Call) -> str:
         """Take a method's call out of its chain, and return its code."""
         start, end, statement = self._dot(call), self.end(call), self.statement_of(call)
-        code, name = self.text[start:end], getattr(getattr(call.func, "value", None), "id", None)
+        code = self.text[start:end]
+        name = getattr(getattr(call.func, "value", None), "id", None)
         is_all = isinstance(statement, ast.Assign) and statement.value is call
         if is_all and ast.unparse(statement).startswith(f"{name} = {name}.{name_of(call)}("):
             start, end = self.start(statement), self.end(statement)  # or `data = data` is left
@@ -233,6 +234,7 @@ class SourceFile(TextFile):
         return code
 
     def argument(self, call: ast.Call, name: str, position: int | None = None) -> ast.expr | None:
+        """Return a call's argument. Raise `ByHand` if a `*` or `**` might hold it."""
         if given := next((each.value for each in call.keywords if each.arg == name), None):
             return given
         if any(each.arg is None for each in call.keywords) or any(
@@ -251,6 +253,7 @@ class SourceFile(TextFile):
             self.replace(given, value)
 
     def remove_keyword(self, call: ast.Call, name: str, in_its_place: str = "") -> None:
+        """Take a keyword out of a call, with its comma unless another takes its place."""
         keyword = next(each for each in call.keywords if each.arg == name)
         start, end = self.start(keyword), self.end(keyword)
         if in_its_place:
@@ -261,49 +264,50 @@ class SourceFile(TextFile):
             before = self.text[:start].rstrip(" ")
             self._remove(len(before) - 1 if before.endswith(",") else start, end)
 
+    def _insert(self, position: int, text: str) -> None:
+        self.splices.append((position, position, text))
+
     def _remove(self, start: int, end: int) -> None:
         indent, rest = self._indent(start), self._rest_of_line(end)
         if indent is not None and rest.startswith("#"):
             raise ByHand("a comment would lose the code that it is about")
         if indent is not None and not rest:  # the whole line goes
-            start, end = (
-                start - len(indent),
-                next((each for each in self._starts if each > end), end),
-            )
+            start -= len(indent)
+            end = next((line_start for line_start in self._starts if line_start > end), end)
         self.splices.append((start, end, ""))
 
     def _adding(self, call: ast.Call, keywords: list[str]) -> list[tuple[int, int, str]]:
-        opening, closing = self.end(call.func), self.end(call) - 1
-        inside = self.text[opening : closing + 1]
-        tokens = [
-            each
-            for each in tokenize.generate_tokens(io.StringIO(inside, newline="").readline)
-            if each.type not in _LAYOUT
-        ]
-        last, lines = tokens[-2], io.StringIO(inside, newline="").readlines()
-        end = opening + sum(map(len, lines[: last.end[0] - 1])) + last.end[1]
+        """Return the splices that add those keywords to a call, in the style of its arguments."""
+        end, has_comma = self._end_of_arguments(call)
         given: list[ast.expr | ast.keyword] = [*call.args, *call.keywords]
-        arguments = sorted(given, key=self.start)
-        indent = self._indent(self.start(arguments[-1])) if arguments else None
-        has_comma, text = last.string == ",", ", ".join(keywords)
+        in_line = ", ".join(keywords)
+        if not given:
+            return [(end, end, in_line)]
+        indent = self._indent(max(map(self.start, given)))
         if indent is None:
-            return [
-                (end, end, text if not arguments else f" {text}," if has_comma else f", {text}")
-            ]
-        own_lines = "".join(f"{self._newline}{indent}{each}," for each in keywords)
-        if self._indent(closing) is None:
-            return [(end, end, "," * (not has_comma) + own_lines[:-1])]
+            return [(end, end, f" {in_line}," if has_comma else f", {in_line}")]
+        own_lines = ",".join(f"{self._newline}{indent}{keyword}" for keyword in keywords)
+        comma = "" if has_comma else ","
+        if self._indent(self.end(call) - 1) is None:  # the bracket closes on the last line
+            return [(end, end, comma + own_lines)]
+        if has_comma:
+            own_lines += ","
         line_end = end + len(self.text[end:].splitlines()[0])  # past any comment
-        return [
-            (end, end, "," * (not has_comma)),
-            (line_end, line_end, own_lines if has_comma else own_lines[:-1]),
-        ]
+        return [(end, end, comma), (line_end, line_end, own_lines)]
+
+    def _end_of_arguments(self, call: ast.Call) -> tuple[int, bool]:
+        """Return the end of the last token inside a call's brackets, and whether it is a comma."""
+        opening = self.end(call.func)
+        lines = io.StringIO(self.text[opening : self.end(call)], newline="").readlines()
+        tokens = tokenize.generate_tokens(iter(lines).__next__)
+        last = [token for token in tokens if token.type not in _LAYOUT][-2]
+        row, column = last.end
+        return opening + sum(map(len, lines[: row - 1])) + column, last.string == ","
 
     def _above(self, statement: ast.stmt) -> int:
-        """Where the comments above it begin. The first two lines may be about the whole file."""
-        line = (
-            min(each.lineno for each in (statement, *getattr(statement, "decorator_list", ()))) - 1
-        )
+        """Return where its comments begin. The first two lines may be about the whole file."""
+        decorators = getattr(statement, "decorator_list", ())
+        line = min(node.lineno for node in (statement, *decorators)) - 1
         while line > 2 and self._lines[line - 1].lstrip().startswith("#"):
             line -= 1
         return self._starts[line]
@@ -312,12 +316,12 @@ class SourceFile(TextFile):
         return self.text.rindex(".", 0, self.end(call.func))
 
     def _chain_indent(self, call: ast.Call) -> str | None:
-        """Where each call of a chain has a line of its own, inside brackets."""
+        """Return the indent of a method's call that has a line of its own, inside brackets."""
         dot = self._dot(call)
         return None if self.text[:dot].rstrip().endswith("\\") else self._indent(dot)
 
     def _indent(self, position: int) -> str | None:
-        """What comes before it on its line, if that is only white space."""
+        """Return what comes before a position on its line, if that is only white space."""
         before = self.text[max(each for each in self._starts if each <= position) : position]
         return None if before.strip() else before
 
@@ -335,10 +339,11 @@ class SourceFile(TextFile):
 
 
 def numbered(name: str, taken: Container[object]) -> str:
-    """The name, with a number after it if it is taken."""
+    """Return the name, with a number after it if it is taken."""
     names = itertools.chain([name], (f"{name}_{number}" for number in itertools.count(2)))
     return next(each for each in names if each not in taken)
 
 
 def name_of(call: ast.Call) -> str | None:
+    """Return the name of the function or method that is called."""
     return getattr(call.func, "attr", None) or getattr(call.func, "id", None)
