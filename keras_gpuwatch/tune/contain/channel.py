@@ -12,7 +12,10 @@ _thread = threading.local()
 
 
 def ask(address: str, question: Any) -> Any:
-    """Return the answer. Each thread of each process has its own connections, so none locks."""
+    """Send a question, and return its answer.
+
+    Each thread of each process has its own connections, so none locks.
+    """
     if getattr(_thread, "pid", None) != os.getpid():
         _thread.pid, _thread.connections = os.getpid(), {}
     # It is taken out while in use: an interrupted question leaves its answer in the connection.
@@ -30,6 +33,7 @@ def hang_up(address: str) -> None:
 
 
 def wait_for_server_to_end(address: str) -> None:
+    """Block on a connection that asks nothing, until the server's process is gone."""
     with contextlib.suppress(OSError, EOFError), Client(address) as connection:
         connection.recv()
 
@@ -52,13 +56,15 @@ class Server:
 
     def __init__(self, folder: str, answer: Callable[[Any], Any]) -> None:
         address = None if os.name == "nt" else os.path.join(folder, os.urandom(4).hex())
-        self._answer, self._closed = answer, False
+        self._answer = answer
+        self._closed = False
         self._listener = Listener(address, backlog=64)
         self.address = str(self._listener.address)
         self._thread = threading.Thread(target=self._accept, daemon=True)
         self._thread.start()
 
     def close(self) -> None:
+        """Accept no more connections. One last one of our own wakes the accepting thread."""
         self._closed = True
         with contextlib.suppress(OSError):  # the folder may be gone
             Client(self.address).close()

@@ -36,8 +36,15 @@ class Effect(NamedTuple):
     is_repeated: bool = False  # whether a callback or the body of a training loop is doing it
     pid: int = 0
 
+    @property
+    def at_place(self) -> str:
+        """The user's line in brackets, to follow a word in a sentence. Empty if it is not known."""
+        return f" ({self.place})" if self.place else ""
 
-class Answer(enum.Enum):
+
+class Decision(enum.Enum):
+    """What is to become of an effect."""
+
     ALLOW = "let it happen"
     REFUSE = "make it fail with a permission error"
     PRETEND = "let it seem to happen where that is possible, and otherwise refuse it"

@@ -57,7 +57,11 @@ class Exempt:
         return is_in(path, self._temporary) or self.is_download(path)
 
     def _folders(self, defaults: Mapping[str, str], environment: Mapping[str, str]) -> list[str]:
-        """One that holds the project, the home or the temporary folder is more than a cache."""
+        """Return those caches' folders, both the default ones and those that variables name.
+
+        One that holds the project, the home or the temporary folder is more than a cache, and is
+        left out.
+        """
         named = [*defaults.values(), *filter(None, map(environment.get, defaults))]
         folders = [os.path.realpath(os.path.expanduser(name)) for name in named]
         others = self._project, os.path.realpath(os.path.expanduser("~")), self._temporary

@@ -11,7 +11,7 @@ import psutil
 
 from keras_gpuwatch.store.set_aside import CHANGED, FOLDER
 from keras_gpuwatch.tune.contain import processes
-from keras_gpuwatch.tune.contain.effects import Answer, CannotUndo, Effect
+from keras_gpuwatch.tune.contain.effects import CannotUndo, Decision, Effect
 from keras_gpuwatch.tune.contain.exempt import SHARED_MEMORY, Exempt, is_installed
 from keras_gpuwatch.tune.contain.journal import Journal, is_wanted_by
 from keras_gpuwatch.tune.contain.neighbours import Neighbours
@@ -23,7 +23,7 @@ _LOOKING_SHARE = 0.1  # of the time, at most. On Windows a look at open files is
 
 
 class Files:
-    """Safe for any thread.
+    """Lets a script change files only in ways that can be undone. Safe for any thread.
 
     Args:
         folder: The hidden folder in the project.
@@ -40,37 +40,39 @@ class Files:
         self.has_changes = False
         self.kept: list[str] = []
         self.journal = Journal(folder, self._check_no_other_try_has)
-        self._exempt, self._neighbours, self._note = exempt, neighbours, note
+        self._exempt = exempt
+        self._neighbours = neighbours
+        self._note = note
         self._segments: set[str] = set()  # of shared memory, which the script made
         self._changed = Path(folder, CHANGED)
-        self._is_open, self._next_look = False, 0.0
+        self._is_open = False
+        self._next_look = 0.0
         self._lock = threading.Lock()
 
     def open(self) -> None:
         """Admit changes, until `put_back`."""
         self._is_open = True
 
-    def decide(self, effect: Effect) -> Answer:
+    def decide(self, effect: Effect) -> Decision:
         """Prepare for the change, or say why it must not happen."""
         path = resolved(effect.target, follows_link=effect.action == "write")
         if self._exempt.is_free(effect.target) and effect.target.startswith(("/dev/", "/proc/")):
             path = effect.target  # such as /dev/stdout, which leads elsewhere for us
-        at = f" ({effect.place})" if effect.place else ""
         try:
             with self._lock:
                 if not self._is_open:
-                    return Answer.REFUSE
+                    return Decision.REFUSE
                 return self._change(effect, path)
         except CannotUndo as why:
             reason = str(why)
         except OSError as error:
             reason = f"it could not be set aside ({error.strerror})"
-        stopped = f"Stopped a change to {shown(path)}{at}, since {reason}."
+        stopped = f"Stopped a change to {shown(path)}{effect.at_place}, since {reason}."
         if _opens_for_update(effect) and os.path.isfile(path):  # often only in order to read it
             self._note(f"{stopped} If the script only reads it, open it in a read-only mode.")
-            return Answer.READ_ONLY
+            return Decision.READ_ONLY
         self._note(stopped)
-        return Answer.REFUSE
+        return Decision.REFUSE
 
     def is_scripts_own(self, path: str) -> bool:
         """Return whether the script made it, as it does a socket for its workers."""
@@ -115,21 +117,24 @@ class Files:
         ]
         return restored
 
-    def _change(self, effect: Effect, path: str) -> Answer:
-        """A call that is bound to fail, or that changes no file, is let through as it is."""
-        action, exists = effect.action, os.path.lexists(path)
+    def _change(self, effect: Effect, path: str) -> Decision:
+        """Note the change in the journal if it needs that, or raise `CannotUndo`."""
+        exists = os.path.lexists(path)
         destination = _second_path(effect, path)
-        if any(self._is_ours(name) for name in (path, destination)):
-            return Answer.PRETEND if action in ("remove", "touch") else Answer.REFUSE
-        if action == "write" and exists and not _opens_for_writing(path, effect.flags):
-            return Answer.ALLOW
-        makes = action in ("create", "claim") or (action == "write" and effect.flags & os.O_CREAT)
-        if (action == "create" and exists) or not (exists or makes):
-            return Answer.ALLOW
+        if self._is_ours(path) or self._is_ours(destination):
+            return Decision.PRETEND if effect.action in ("remove", "touch") else Decision.REFUSE
+        if _changes_nothing(effect, path, exists):
+            return Decision.ALLOW
         if self._needs_no_journal(effect, path, destination):
-            return Answer.ALLOW
+            return Decision.ALLOW
         self._admit(path)
         self._admit(destination)
+        self._prepare(effect, path, destination, exists)
+        return Decision.ALLOW
+
+    def _prepare(self, effect: Effect, path: str, destination: str, exists: bool) -> None:
+        """Have the journal keep all that it needs to undo the change."""
+        action = effect.action
         journal = self.journal
         if action == "claim":
             journal.claim(path, writes_in_place=bool(effect.flags))
@@ -148,16 +153,19 @@ class Files:
             journal.before_writing(path, truncates=bool(effect.flags & os.O_TRUNC))
         else:
             journal.before_replacing(path)
-        return Answer.ALLOW
+
+    def _our_folders(self) -> list[str]:
+        return [self.journal.folder, *self.journal.vault.folders]
 
     def _is_ours(self, path: str) -> bool:
-        """A script that empties the folder that it runs in comes upon our own."""
-        return any(
-            is_in(path, folder) for folder in (self.journal.folder, *self.journal.vault.folders)
-        )
+        """Return whether it is in a folder of ours, as a script meets when it empties its own."""
+        return any(is_in(path, folder) for folder in self._our_folders())
 
     def _needs_no_journal(self, effect: Effect, path: str, destination: str) -> bool:
-        """Shared memory is made and removed for each batch, so it is only remembered."""
+        """Return whether the change is to shared memory, or in a place that is exempt.
+
+        Shared memory is made and removed for each batch, so it is only remembered here.
+        """
         if self._is_segment(path) and self._is_segment(destination) and effect.action != "claim":
             is_folder = effect.action == "create" or os.path.isdir(path)
             if not is_folder:
@@ -171,6 +179,7 @@ class Files:
         return not (os.path.isfile(path) and os.stat(path).st_nlink > 1)
 
     def _is_segment(self, path: str) -> bool:
+        """Return whether it names shared memory that the script has made, or is about to."""
         if os.path.dirname(path) != SHARED_MEMORY or path in self.journal.entries:
             return False
         return path in self._segments or not os.path.lexists(path)
@@ -189,14 +198,15 @@ class Files:
             self.has_changes = True
 
     def _before_touching(self, path: str) -> None:
-        """The C library may reach a file by its descriptor's name in /proc, which is no file."""
+        """Have the journal note a change of metadata, unless the place is exempt.
+
+        The C library may reach a file by its descriptor's name in /proc, which is no file.
+        """
         if not self._exempt.is_free(path):
             self.journal.before_touching(path)
 
     def _before_renaming(self, source: str, destination: str) -> None:
-        if any(
-            is_in(folder, source) for folder in (self.journal.folder, *self.journal.vault.folders)
-        ):
+        if any(is_in(folder, source) for folder in self._our_folders()):
             raise CannotUndo("your files are kept safe in that folder")
         self.journal.before_renaming(source, destination)
 
@@ -206,7 +216,10 @@ class Files:
                 raise CannotUndo(f"the `try` or `verify` in {project} has changed it for now")
 
     def _check_nobody_updates(self, path: str) -> None:
-        """A copy of a database that another program has open would share its locks and its log."""
+        """Refuse a file that another program has open for update.
+
+        A copy of a database that another program has open would share its locks and its log.
+        """
         if psutil.LINUX and path not in self.journal.entries:
             ours = self._neighbours.ours()
             others = (process for process in psutil.process_iter() if process not in ours)
@@ -227,11 +240,26 @@ def _second_path(effect: Effect, path: str) -> str:
     return path
 
 
+def _changes_nothing(effect: Effect, path: str, exists: bool) -> bool:
+    """Return whether the call is bound to fail, or opens a file without write access."""
+    if effect.action == "claim":
+        return False
+    if effect.action == "create":
+        return exists
+    if effect.action != "write":
+        return not exists
+    if exists:
+        return not _opens_for_writing(path, effect.flags)
+    return not effect.flags & os.O_CREAT
+
+
 def _opens_for_update(effect: Effect) -> bool:
+    """Return whether it opens a file for both reading and writing, and keeps its content."""
     return effect.action == "write" and effect.flags & (os.O_RDWR | os.O_TRUNC) == os.O_RDWR
 
 
 def _opens_for_writing(path: str, flags: int) -> bool:
+    """Return whether opening this existing path with those flags would give write access."""
     must_be_new = flags & os.O_CREAT and flags & os.O_EXCL
     writes = flags & (os.O_WRONLY | os.O_RDWR | os.O_TRUNC)
     return bool(writes and not must_be_new and os.path.isfile(path) and os.access(path, os.W_OK))

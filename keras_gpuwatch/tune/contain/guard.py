@@ -110,6 +110,7 @@ class Guard:
     def _started(
         self, words: Sequence[str], variables: dict[str, str], shows_output: bool, address: str
     ) -> Iterator["Script"]:
+        """Have the keeper start the command, and finish it when the block ends."""
         log = Path(self.scratch, "log")
         log.write_bytes(b"")
         script = Script(self._keeper, log)
@@ -141,9 +142,9 @@ class Guard:
         if script.was_guarded:
             self._proven.append(probe)
             return
-        said = "".join(
-            f" It said: {line:.200}" for line in script.output().strip().splitlines()[-1:]
-        )
+        said = ""
+        if lines := script.output().strip().splitlines():
+            said = f" It said: {lines[-1]:.200}"
         remedy = "Install keras-gpuwatch in that Python, and run `keras-gpuwatch` from there."
         if launcher:
             remedy = (
@@ -157,9 +158,11 @@ class Guard:
         )
 
     def _wait_for(self, probe: "Script") -> None:
-        started, earlier = time.monotonic(), len(self.stopped)
+        """Wait until the probe has ended or shown that it is guarded, or its time is up."""
+        started = time.monotonic()
+        stopped_before = len(self.stopped)
         while probe.poll() is None and not self._keeper.call("is_guarded"):
-            limit_s = _AFTER_A_REFUSAL_S if len(self.stopped) > earlier else _PROOF_S
+            limit_s = _AFTER_A_REFUSAL_S if len(self.stopped) > stopped_before else _PROOF_S
             if time.monotonic() > started + limit_s:
                 return
             time.sleep(0.02)
@@ -174,7 +177,8 @@ class Script:
     """
 
     def __init__(self, keeper: KeeperLink, log: Path) -> None:
-        self.pid, self.was_guarded = 0, False
+        self.pid = 0
+        self.was_guarded = False
         self._keeper, self._log = keeper, log
         self._status: int | None = None
         self._last_output: str | None = None

@@ -8,7 +8,7 @@ import threading
 from typing import Any
 
 from keras_gpuwatch.tune.contain import channel
-from keras_gpuwatch.tune.contain.effects import VARIABLE, Answer, Effect, Terms
+from keras_gpuwatch.tune.contain.effects import VARIABLE, Decision, Effect, Terms
 from keras_gpuwatch.tune.contain.hooks import Hooks, unannounced
 
 _INTERRUPTIBLE = "mkdir rmdir remove unlink rename replace link symlink chmod utime".split()  # noqa: SIM905
@@ -34,7 +34,6 @@ class Inside:
 
     Attributes:
         scratch: As `Guard.scratch`.
-        audit_handlers: By audit event, what takes the event and its arguments. Add to it.
     """
 
     def __init__(self, keeper: str) -> None:
@@ -43,7 +42,6 @@ class Inside:
         self.scratch, self.allow_network = self._terms.scratch, self._terms.allow_network
         hooks = Hooks(watch_files=not self._terms.has_filter)
         hooks.ask = self._decide
-        self.audit_handlers = hooks.handlers
         self._prove()
         if not self._terms.command:  # it was started only for the proof
             os._exit(0)
@@ -67,14 +65,15 @@ class Inside:
         sys.stdout = sys.stderr = log
 
     def _call(self, name: str, *arguments: Any) -> Any:
+        """Return what that method of the `Keeper` returns."""
         with unannounced():
             answer = channel.ask(self._keeper, (name, arguments))
         if isinstance(answer, Exception):
             raise answer
         return answer
 
-    def _decide(self, effect: Effect) -> Answer:
-        return Answer(self._call("decide", effect))
+    def _decide(self, effect: Effect) -> Decision:
+        return Decision(self._call("decide", effect))
 
     def _prove(self) -> None:
         """Try a write in the way that the script would. The keeper must have seen it."""
@@ -85,7 +84,7 @@ class Inside:
             raise RuntimeError("its writes are not seen.")
 
     def _end_with_the_keeper(self) -> None:
-        """If the keeper is killed, nothing of the script may go on without it."""
+        """Wait for the keeper to go, and then end the script, which must not go on without it."""
         try:
             with unannounced():
                 channel.wait_for_server_to_end(self._keeper)
@@ -98,7 +97,10 @@ class Inside:
 
 
 def _retry_interrupted_calls() -> None:
-    """A signal interrupts a call that the filter holds, which Python does not expect of these."""
+    """Have the functions of `os` that change files try again after a signal.
+
+    A signal interrupts a call that the filter holds, which Python does not expect of these.
+    """
 
     def retrying(call: Any, /, *arguments: Any, **options: Any) -> Any:
         while True:

@@ -47,7 +47,7 @@ class Entry:
 
 @dataclass
 class _Change:
-    """One that was announced, and that the script may not have finished."""
+    """A change that was announced, and that the script may not have finished."""
 
     seen: Stamp
     looks: int = 0
@@ -55,6 +55,7 @@ class _Change:
 
 
 def stamp_of(path: str) -> Stamp:
+    """Return what shows whether the path's content has changed."""
     try:
         status = os.lstat(path)
     except (FileNotFoundError, NotADirectoryError):
@@ -65,7 +66,9 @@ def stamp_of(path: str) -> Stamp:
 
 
 class Journal:
-    """Not safe for several threads. Paths are absolute, with no link among their folders.
+    """The log of one script's changes, and the vault with the originals.
+
+    It is not safe for several threads. Paths are absolute, with no link among their folders.
 
     Args:
         folder: Holds the log. A log that is there already is read.
@@ -76,7 +79,8 @@ class Journal:
     """
 
     def __init__(self, folder: str, check_is_free: Callable[[str], None]) -> None:
-        self.folder, self._check_is_free = folder, check_is_free
+        self.folder = folder
+        self._check_is_free = check_is_free
         self.vault = Vault(os.path.join(folder, "originals"), self._before_making_vault)
         self.entries: dict[str, Entry] = {}
         self.superseded: list[Entry] = []
@@ -90,7 +94,7 @@ class Journal:
         self._read_log()
 
     def before_replacing(self, path: str, needs_content: bool = False) -> None:
-        """The name is about to be made, removed, or given to another file."""
+        """Prepare for the name to be made, removed, or given to another file."""
         self._note_folder(os.path.dirname(path))
         entry = self._entry(path, needs_content)
         if entry.was and entry.was.is_folder and not _could_make(entry.was):
@@ -98,7 +102,7 @@ class Journal:
         self._announce(entry)
 
     def before_writing(self, path: str, truncates: bool) -> None:
-        """The file is about to be changed in place."""
+        """Prepare for the file to be changed in place."""
         entry = self._entry(path, needs_content=not truncates)
         self._announce(entry)
         if os.path.isfile(path) and os.stat(path).st_nlink > 1:
@@ -106,17 +110,18 @@ class Journal:
             self._announce(entry)
 
     def before_touching(self, path: str) -> None:
-        """Its metadata is about to change, or it is about to get another name."""
+        """Prepare for the file's metadata to change, or for it to get another name."""
         self._announce(self._entry(path, needs_content=True))
         self._shared.add(os.lstat(path).st_ino)
 
     def before_renaming(self, source: str, destination: str) -> None:
+        """Prepare both names, and for a folder those of all that is in it."""
         for path in tree(source):
             self.before_replacing(path, needs_content=True)
             self.before_replacing(destination + path[len(source) :])
 
     def claim(self, pattern: str, writes_in_place: bool) -> None:
-        """Native code may change the files that match, and whatever else comes to match is its."""
+        """Prepare for native code to change the files that match, and to make more of them."""
         self._note_folder(os.path.dirname(pattern))
         for path in _matching(pattern):
             if writes_in_place:
@@ -152,7 +157,9 @@ class Journal:
         if not now:
             return True
         if entry.is_settled and not self._is_claimed(entry.path):
-            return bool(entry.left) and now[: len(entry.left or ())] == entry.left
+            if not entry.left:
+                return False
+            return now[: len(entry.left)] == entry.left  # which may be the inode alone
         if self._died_ns is None:
             return True
         status = os.lstat(entry.path)  # its time of change moves whenever it gains or loses a name
@@ -190,7 +197,7 @@ class Journal:
         return kept
 
     def note_death(self, last_alive_ns: int) -> None:
-        """The log's keeper is gone, so what was written after it is not its script's."""
+        """Note when the log's keeper was last alive. What was written later is not its script's."""
         if self._died_ns is None and self.entries:
             self._died_ns = last_alive_ns
             self._write({"died_ns": last_alive_ns})
@@ -204,9 +211,14 @@ class Journal:
     def clear(self) -> None:
         """Start anew, once all is back."""
         self._log.truncate(0)
-        self.entries, self.superseded, self._claims, self._changes = {}, [], [], {}
-        self._by_inode, self._shared = {}, set()
-        self._died_ns, self._is_flushed = None, False
+        self.entries = {}
+        self.superseded = []
+        self._claims = []
+        self._changes = {}
+        self._by_inode = {}
+        self._shared = set()
+        self._died_ns = None
+        self._is_flushed = False
 
     def close(self) -> None:
         self._log.close()
@@ -231,14 +243,17 @@ class Journal:
         return fresh
 
     def _note_folder(self, folder: str) -> None:
-        """A folder's time moves with each name that is made or removed in it."""
+        """Note a folder's metadata, since its time moves with each name that comes or goes."""
         if folder not in self.entries and os.path.isdir(folder) and not self._is_claimed(folder):
             entry = Entry(folder, metadata.read(folder), is_settled=True, left=[])
             self._write(vars(entry))
             self._add(entry)
 
     def _first_metadata(self, path: str) -> Metadata:
-        """The script may have changed a file's metadata already, through another of its names."""
+        """Return the file's metadata as it was first seen.
+
+        The script may have changed a file's metadata already, through another of its names.
+        """
         status, now = os.lstat(path), metadata.read(path)
         inode = status.st_dev, status.st_ino
         if now.is_folder or status.st_nlink == 1 or inode not in self._by_inode:
@@ -251,18 +266,21 @@ class Journal:
         self._write({"vault": folder})
 
     def _add(self, entry: Entry) -> None:
+        """Give the entry its name. An earlier one that has an original is then superseded."""
         earlier = self.entries.get(entry.path)
         if earlier is not None and earlier.saved and earlier.saved != entry.saved:
             self.superseded.append(earlier)
         self.entries[entry.path] = entry
 
     def _announce(self, entry: Entry) -> None:
+        """Note that the script is about to change what has this name."""
         if entry.is_settled:
             entry.is_settled = False
             self._write(vars(entry))
         self._changes[entry.path] = _Change(stamp_of(entry.path))
 
     def _settle(self, entry: Entry, now: Stamp) -> None:
+        """Note that the script is done with this name, and how it has left it."""
         if now and (now[0] in self._shared or os.lstat(entry.path).st_nlink > 1):
             now = now[:1]  # it may yet change under another name
         entry.is_settled, entry.left = True, now
@@ -276,13 +294,17 @@ class Journal:
         )
 
     def _write(self, values: dict[str, Any]) -> None:
-        """A line begins with its line end, so that one that was cut short spoils no other."""
+        """Add a line to the log.
+
+        A line begins with its line end, so that one that was cut short spoils no other.
+        """
         line = b"\n" + json.dumps(values).encode("ascii")
         self._is_flushed = False
         if self._log.write(line) != len(line):
             raise CannotUndo("the disk is full")
 
     def _read_log(self) -> None:
+        """Take up the state that an earlier keeper has logged."""
         self._log.seek(0)
         for line in self._log.read().splitlines():
             try:
@@ -312,8 +334,10 @@ def is_wanted_by(folder: str, path: str) -> bool:
 
 
 def _could_make(folder: Metadata) -> bool:
+    """Return whether we could make the folder again with its owner."""
     return os.name == "nt" or os.geteuid() in (0, folder.owner)
 
 
 def _matching(pattern: str) -> list[str]:
+    """Return the paths that match, and all below them."""
     return [path for match in glob.glob(pattern) for path in tree(match)]

@@ -20,7 +20,7 @@ import psutil
 from keras_gpuwatch.console import printable, tell
 from keras_gpuwatch.store.set_aside import FOLDER
 from keras_gpuwatch.tune.contain import channel, network, processes
-from keras_gpuwatch.tune.contain.effects import Answer, CannotContain, Effect, Terms
+from keras_gpuwatch.tune.contain.effects import CannotContain, Decision, Effect, Terms
 from keras_gpuwatch.tune.contain.exempt import Exempt
 from keras_gpuwatch.tune.contain.files import Files
 from keras_gpuwatch.tune.contain.launch import Launch, Running
@@ -53,11 +53,19 @@ class Outcome(NamedTuple):
     failure: str | None
 
 
+class Notes(NamedTuple):
+    """What the user should hear of all launches so far."""
+
+    stopped: list[str]  # a sentence for each effect that was refused
+    kept: list[str]  # the downloads that were left in place
+
+
 class Keeper:
-    """Takes the working folder when it is made. Safe for any thread."""
+    """Guards one working folder, which it takes when it is made. Safe for any thread."""
 
     def __init__(self, setup: Setup) -> None:
-        self._setup, project = setup, os.path.realpath(os.getcwd())
+        project = os.path.realpath(os.getcwd())
+        self._setup = setup
         self._command = psutil.Process(setup.command)
         self._neighbours = Neighbours(project, self._command)
         self._occupancy = Occupancy(project)
@@ -71,7 +79,8 @@ class Keeper:
         self._remarks: list[str] = []
         self._failure: str | None = None
         self._is_open = False
-        self._lock, self._closed = threading.RLock(), threading.Event()
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
         self.address = self._server.address
 
     # What the command calls.
@@ -97,13 +106,15 @@ class Keeper:
             return self._running.start()
 
     def poll(self) -> int | None:
+        """Return the script's exit status, or None while it runs."""
         return self._script().poll()
 
     def is_guarded(self) -> bool:
-        """Return whether a Python of the script has shown that."""
+        """Return whether a Python of the script has shown that it is guarded."""
         return bool(self._script().guarded)
 
     def reached_keras(self, pid: int) -> None:
+        """Keep what was downloaded so far, and hold whatever launched that process."""
         self._files.keep_downloads()
         processes.hold_launchers(self._script().pid, pid)
 
@@ -113,17 +124,16 @@ class Keeper:
             self._undo()
             running, self._running = self._running, None
             outcome = Outcome(
-                running.poll() if running else None,
-                bool(running and running.guarded),
-                self._remarks,
-                self._failure,
+                status=running.poll() if running else None,
+                was_guarded=bool(running and running.guarded),
+                remarks=self._remarks,
+                failure=self._failure,
             )
             self._remarks, self._failure = [], None
             return outcome
 
-    def notes(self) -> tuple[list[str], list[str]]:
-        """Return a sentence for each effect that was stopped, and the downloads that were kept."""
-        return list(self._stopped), topmost(self._files.kept)
+    def notes(self) -> Notes:
+        return Notes(list(self._stopped), topmost(self._files.kept))
 
     def close(self) -> None:
         self._closed.set()
@@ -131,16 +141,17 @@ class Keeper:
     # What the script's Pythons call.
 
     def terms(self) -> Terms:
+        """Return what a Python of the script needs to know as it starts."""
         with self._lock:  # the launch may not have returned yet
-            running, setup = self._script(), self._setup
+            running = self._script()
         return Terms(
-            setup.scratch,
-            running.launch.log,
-            running.launch.command,
-            running.pid,
-            setup.has_filter,
-            setup.allow_network,
-            self._proofs(),
+            scratch=self._setup.scratch,
+            log=running.launch.log,
+            command=running.launch.command,
+            root=running.pid,
+            has_filter=self._setup.has_filter,
+            allow_network=self._setup.allow_network,
+            proof=self._proofs(),
         )
 
     def confirm(self, pid: int, proof: str) -> bool:
@@ -155,16 +166,17 @@ class Keeper:
         )
         return False
 
-    def decide(self, effect: Effect) -> Answer:
+    def decide(self, effect: Effect) -> Decision:
+        """Return what is to become of an effect, once all is ready to undo it."""
         if not self._is_open:
-            return Answer.REFUSE
+            return Decision.REFUSE
         if effect.action == "program":
             return self._program(effect)
         if effect.action == "network" or (effect.action == "write" and _is_pipe(effect.target)):
             return self._connection(effect)
         if os.path.dirname(effect.target) == self._proofs():
             self._script().proofs.add(effect.target)
-            return Answer.REFUSE
+            return Decision.REFUSE
         return self._files.decide(effect)
 
     # The keeper's own life.
@@ -197,6 +209,7 @@ class Keeper:
         self._files.settle()
 
     def _answer(self, call: tuple[str, tuple[Any, ...]]) -> Any:
+        """Call the method that was asked for. Return its result, or the refusal to raise."""
         name, arguments = call
         try:
             return getattr(self, name)(*arguments)
@@ -212,9 +225,11 @@ class Keeper:
         return running
 
     def _proofs(self) -> str:
+        """Return the folder in which each Python tries to make a name, to show that it is seen."""
         return os.path.join(self._occupancy.folder, "proofs")
 
     def _undo(self) -> None:
+        """End the script, and put back whatever it has changed."""
         if self._running is not None:
             self._running.end()
         if self._is_open:
@@ -222,6 +237,7 @@ class Keeper:
             self._put_back()
 
     def _put_back(self) -> Restored:
+        """Put the files back, and word what the user must hear of that."""
         restored = self._files.put_back(self._setup.keep_in)
         for path, kept in restored.superseded.items():
             self._remarks.append(
@@ -240,44 +256,45 @@ class Keeper:
             )
         return restored
 
-    def _program(self, effect: Effect) -> Answer:
+    def _program(self, effect: Effect) -> Decision:
+        """Decide whether the script may start a program."""
         if self._setup.has_filter and not effect.is_repeated:
-            return Answer.ALLOW
+            return Decision.ALLOW
         why = "" if self._setup.has_filter else " Its changes could not be undone here."
         return self._stop(f"the program `{effect.target:.80}`", effect, why)
 
-    def _connection(self, effect: Effect) -> Answer:
+    def _connection(self, effect: Effect) -> Decision:
+        """Decide whether the script may connect to an address, a socket's file or a pipe."""
         address, running = effect.target, self._running
         is_local = os.path.isabs(address)  # a socket or a pipe of a service on this machine
         if is_local and self._is_harmless(address):
-            return Answer.ALLOW
+            return Decision.ALLOW
         if not is_local and running and network.is_served_by(address, running.processes()):
-            return Answer.ALLOW
-        what = (
-            "a connection to a name server"
-            if address.endswith(":53")
-            else f"a connection to {address}"
-        )
+            return Decision.ALLOW
+        what = f"a connection to {address}"
+        if address.endswith(":53"):
+            what = "a connection to a name server"
         if effect.is_repeated:
             return self._stop(what, effect)
         if is_local and running and not running.is_guarded_python(effect.pid):
             # As `docker` and `srun` do, it may be asking a service to start the script.
             return self._stop(what, effect, " Put a launcher in front of `keras-gpuwatch`.")
         if self._setup.allow_network:
-            return Answer.ALLOW
+            return Decision.ALLOW
         if address.endswith(":0"):  # the C library only asks which address of ours it would use
-            return Answer.REFUSE
+            return Decision.REFUSE
         return self._stop(what, effect, " If that only reads data, add `--allow-network`.")
 
     def _is_harmless(self, path: str) -> bool:
+        """Return whether a socket or a pipe is ours, the script's, the system's or missing."""
         if os.path.dirname(path) == self._setup.sockets or not os.path.exists(path):
             return True
         return network.is_system_socket(path, os.environ) or self._files.is_scripts_own(path)
 
-    def _stop(self, what: str, effect: Effect, hint: str = "") -> Answer:
-        at = f" ({effect.place})" if effect.place else ""
-        self._note(f"Stopped {what}{at}.{hint}")
-        return Answer.REFUSE
+    def _stop(self, what: str, effect: Effect, hint: str = "") -> Decision:
+        """Refuse the effect, with a note for the user."""
+        self._note(f"Stopped {what}{effect.at_place}.{hint}")
+        return Decision.REFUSE
 
     def _note(self, sentence: str) -> None:
         if sentence not in self._stopped and len(self._stopped) < _MOST_STOPPED:
@@ -310,6 +327,7 @@ def _is_pipe(path: str) -> bool:
 
 
 def _what_was_done(restored: Restored) -> str:
+    """Return sentences on what was put back and removed."""
     parts = []
     if restored.put_back:
         parts.append(f"Put back {listed(restored.put_back)}.")

@@ -17,7 +17,7 @@ from keras_gpuwatch.store import files
 from keras_gpuwatch.store.set_aside import FOLDER
 from keras_gpuwatch.tune.contain import channel, processes
 from keras_gpuwatch.tune.contain.effects import VARIABLE, CannotContain
-from keras_gpuwatch.tune.contain.keeper import Outcome, Setup
+from keras_gpuwatch.tune.contain.keeper import Notes, Outcome, Setup
 from keras_gpuwatch.tune.contain.neighbours import KEEPER_MARK
 from keras_gpuwatch.tune.contain.occupancy import OWNER
 from keras_gpuwatch.tune.contain.paths import listed
@@ -31,7 +31,7 @@ _MOST_NOTES = 5
 
 
 class KeeperLink:
-    """Use `keeping` to get one.
+    """The command's link to its keeper. Use `keeping` to get one.
 
     Attributes:
         scratch: A folder whose files are not undone. It is removed at the end.
@@ -44,13 +44,11 @@ class KeeperLink:
         self.sockets = os.path.realpath(channel.folder_for_sockets())
         self.address = ""
         self._process: subprocess.Popen[bytes] | None = None
-        self._notes: tuple[list[str], list[str]] = [], []
+        self._notes = Notes([], [])
 
     def start(self) -> None:
         """Start the keeper, which first puts back what a killed one has left here."""
-        log_dir = options.resolve(options.Options()).log_dir or ""
-        log_dir = "logs" if files.is_remote(log_dir) else files.resolve(log_dir)
-        keep_in = os.path.abspath(os.path.join(log_dir, "gpuwatch", "set-aside"))
+        keep_in = _folder_for_superseded()
         setup = Setup(
             os.getpid(), self.scratch, self.sockets, keep_in, self.has_filter, self.allow_network
         )
@@ -92,12 +90,12 @@ class KeeperLink:
         """For each effect that was refused, a sentence that says what and where."""
         with contextlib.suppress(CannotContain):  # once it has ended, its last notes stand
             self._notes = self.call("notes")
-        return self._notes[0]
+        return self._notes.stopped
 
     def notes(self) -> list[str]:
         """Return what the user should hear of what was stopped or kept."""
         notes = self.stopped[:_MOST_NOTES]
-        if kept := self._notes[1]:
+        if kept := self._notes.kept:
             notes.append(f"What the script downloaded was kept: {listed(kept)}.")
         return notes
 
@@ -134,13 +132,22 @@ def keeping(has_filter: bool, allow_network: bool) -> Iterator[KeeperLink]:
                 pass
 
 
+def _folder_for_superseded() -> str:
+    """Return the local folder for originals whose name another program has taken."""
+    log_dir = options.resolve(options.Options()).log_dir or ""
+    log_dir = "logs" if files.is_remote(log_dir) else files.resolve(log_dir)
+    return os.path.abspath(os.path.join(log_dir, "gpuwatch", "set-aside"))
+
+
 def _unless_refusal(answer: Any) -> Any:
+    """Return the answer, or raise it if it is a refusal."""
     if isinstance(answer, CannotContain):
         raise answer
     return answer
 
 
 def _report(outcome: Outcome) -> None:
+    """Print the outcome's remarks, and raise its failure."""
     for remark in outcome.remarks:
         tell(f"keras-gpuwatch: {printable(remark)}")
     if outcome.failure:

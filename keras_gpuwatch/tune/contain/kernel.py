@@ -21,17 +21,27 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
-from keras_gpuwatch.tune.contain.effects import WRITES, Action, Answer, Effect
+from keras_gpuwatch.tune.contain.effects import WRITES, Action, Decision, Effect
 
-Decide = Callable[[Effect], Answer]
+Decide = Callable[[Effect], Decision]
 
 
 class _Call(NamedTuple):
+    """A system call that the filter holds."""
+
     numbers: tuple[int | None, int | None]  # on x86-64 and on 64-bit Arm
     action: Action
     # What each argument is: a Descriptor, a Path below the descriptor before it, open Flags, or a
     # socket's Address.
     arguments: str
+
+
+class _Machine(NamedTuple):
+    """How one kind of processor numbers its system calls."""
+
+    column: int  # in each pair of numbers below
+    architecture: int  # as the kernel names it to a filter
+    seccomp: int  # the number of the call that installs a filter
 
 
 _CALLS = (
@@ -86,15 +96,36 @@ _CHANGE_THE_VIEW = (
     (308, 268),  # setns
     (429, 429),  # move_mount
 )
-_MACHINES = {"x86_64": (0, 0xC000003E, 317), "aarch64": (1, 0xC00000B7, 277)}
+_MACHINES = {
+    "x86_64": _Machine(column=0, architecture=0xC000003E, seccomp=317),
+    "aarch64": _Machine(column=1, architecture=0xC00000B7, seccomp=277),
+}
 
-_LOAD, _IF_EQUAL, _IF_ANY_BIT, _RETURN = 0x20, 0x15, 0x45, 0x06
-_PASS, _ASK, _FAIL = 0x7FFF0000, 0x7FC00000, 0x00050000
-_ADOPT_ORPHANS, _NO_NEW_PRIVILEGES, _SET_FILTER = 36, 38, 1
-_EXCHANGE, _RENAME_WITH_FLAGS = 2, (316, 276)
-_NO_SLOWDOWN, _NEW_LISTENER, _UNINTERRUPTED = 4, 8, 32
-_RECEIVE, _SEND, _ADD_DESCRIPTOR = 0xC0502100, 0xC0182101, 0x40182103
-_CONTINUE, _CURRENT_FOLDER, _LONGEST_PATH = 1, -100, 4096
+# Linux's constants, each with its name in the kernel's headers.
+_LOAD = 0x20  # BPF_LD | BPF_W | BPF_ABS
+_IF_EQUAL = 0x15  # BPF_JMP | BPF_JEQ
+_IF_ANY_BIT = 0x45  # BPF_JMP | BPF_JSET
+_RETURN = 0x06  # BPF_RET
+_PASS = 0x7FFF0000  # SECCOMP_RET_ALLOW
+_ASK = 0x7FC00000  # SECCOMP_RET_USER_NOTIF
+_FAIL = 0x00050000  # SECCOMP_RET_ERRNO
+_ADOPT_ORPHANS = 36  # PR_SET_CHILD_SUBREAPER
+_NO_NEW_PRIVILEGES = 38  # PR_SET_NO_NEW_PRIVS
+_SET_FILTER = 1  # SECCOMP_SET_MODE_FILTER
+_NO_SLOWDOWN = 4  # SECCOMP_FILTER_FLAG_SPEC_ALLOW
+_NEW_LISTENER = 8  # SECCOMP_FILTER_FLAG_NEW_LISTENER
+_UNINTERRUPTED = 32  # SECCOMP_FILTER_FLAG_WAIT_KILLABLE_RECV
+_RECEIVE = 0xC0502100  # SECCOMP_IOCTL_NOTIF_RECV
+_SEND = 0xC0182101  # SECCOMP_IOCTL_NOTIF_SEND
+_ADD_DESCRIPTOR = 0x40182103  # SECCOMP_IOCTL_NOTIF_ADDFD
+_CONTINUE = 1  # SECCOMP_USER_NOTIF_FLAG_CONTINUE
+_EXCHANGE = 2  # RENAME_EXCHANGE
+_CURRENT_FOLDER = -100  # AT_FDCWD
+_LONGEST_PATH = 4096  # PATH_MAX
+# Where `struct seccomp_data` has its fields, in bytes. Each argument takes 8.
+_NUMBER_AT, _ARCHITECTURE_AT, _ARGUMENTS_AT = 0, 4, 16
+
+_RENAME_WITH_FLAGS = (316, 276)  # renameat2
 _OLDEST_LINUX = [5, 9]
 _GPU_DRIVER, _GPU_DEVICE = "/proc/driver/nvidia", "/dev/nvidia-uvm"
 _TRIAL_WRITE = "/dev/null/keras-gpuwatch"  # it cannot succeed
@@ -104,9 +135,11 @@ class Supervisor:
     """Answers the held system calls on a thread, until `stop`."""
 
     def __init__(self, listener: int, decide: Decide) -> None:
-        column = _MACHINES[platform.machine()][0]
+        column = _MACHINES[platform.machine()].column
         self._calls = {call.numbers[column]: call for call in _CALLS}
-        self._listener, self._decide, self._stopped = listener, decide, False
+        self._listener = listener
+        self._decide = decide
+        self._stopped = False
         self._thread = threading.Thread(target=self._serve, daemon=True)
         self._thread.start()
 
@@ -126,28 +159,31 @@ class Supervisor:
                     self._answer()
 
     def _answer(self) -> None:
+        """Receive one held call, have its effects decided, and let it go on or fail."""
         notice = self._control(_RECEIVE, bytes(80))[1]
         key, pid, _, number, _, _, *values = struct.unpack("QIIiIQ6Q", notice)
-        result, answer = 0, Answer.ALLOW
+        result = 0
+        answer = Decision.ALLOW
         try:
             for effect in _effects_of(self._calls[number], pid, values):
-                if answer is Answer.ALLOW:
+                if answer is Decision.ALLOW:
                     answer = self._decide(effect._replace(pid=pid))
-            if answer is Answer.READ_ONLY:
+            if answer is Decision.READ_ONLY:
                 result = self._hand_over_read_only(key, effect)
         except Exception:  # noqa: BLE001  What we cannot read or set aside does not happen.
-            answer = Answer.REFUSE
-        error = -errno.EACCES if answer is Answer.REFUSE else 0
-        flags = _CONTINUE if answer is Answer.ALLOW else 0
+            answer = Decision.REFUSE
+        error = -errno.EACCES if answer is Decision.REFUSE else 0
+        flags = _CONTINUE if answer is Decision.ALLOW else 0
         self._control(_SEND, struct.pack("QqiI", key, result, error, flags))
 
     def _hand_over_read_only(self, key: int, effect: Effect) -> int:
-        """Return the number that the file has in the caller."""
+        """Open the file for reading in the caller's place, and return its descriptor there."""
         with open(effect.target, "rb") as file:
             added = struct.pack("QIIII", key, 0, file.fileno(), 0, effect.flags & os.O_CLOEXEC)
             return self._control(_ADD_DESCRIPTOR, added)[0]
 
     def _control(self, request: int, data: bytes) -> tuple[int, bytearray]:
+        """Send the kernel a request. Return its result, and the data as it has filled it in."""
         import fcntl
 
         buffer = bytearray(data)
@@ -186,9 +222,9 @@ def is_available() -> bool:
     """
     seen = []
 
-    def note(effect: Effect) -> Answer:
+    def note(effect: Effect) -> Decision:
         seen.append(effect.target)
-        return Answer.ALLOW
+        return Decision.ALLOW
 
     def write() -> None:
         code = f"import posix; posix.mkdir({_TRIAL_WRITE!r})"
@@ -212,7 +248,7 @@ def load_gpu_driver() -> None:
 
 
 def _install_filter() -> int | None:
-    """Return the descriptor on which calls are announced."""
+    """Install the filter on this thread. Return the descriptor on which calls are announced."""
     release = [int(part) for part in re.findall(r"\d+", platform.release())[:2]]
     if sys.platform != "linux" or platform.machine() not in _MACHINES or release < _OLDEST_LINUX:
         return None
@@ -220,7 +256,8 @@ def _install_filter() -> int | None:
     steps = _filter_steps(column, architecture)
     code = ctypes.create_string_buffer(b"".join(struct.pack("HBBI", *step) for step in steps))
     program = struct.pack("HP", len(steps), ctypes.addressof(code))
-    libc, flags = ctypes.CDLL(None), _NEW_LISTENER | _NO_SLOWDOWN
+    libc = ctypes.CDLL(None)
+    flags = _NEW_LISTENER | _NO_SLOWDOWN
     libc.prctl(_NO_NEW_PRIVILEGES, *map(ctypes.c_ulong, (1, 0, 0, 0)))
     for chosen in (flags | _UNINTERRUPTED, flags):  # the first is from Linux 5.19 on
         listener = libc.syscall(*map(ctypes.c_long, (seccomp, _SET_FILTER, chosen)), program)
@@ -230,26 +267,39 @@ def _install_filter() -> int | None:
 
 
 def _filter_steps(column: int, architecture: int) -> list[tuple[int, int, int, int]]:
-    """Classic BPF. A step is its code, how many steps to skip if true and if false, and a value."""
+    """Return the filter's program, in classic BPF.
+
+    A step is its code, how many steps to skip if true and if false, and a value.
+    """
     ask, let_pass = (_RETURN, 0, 0, _ASK), (_RETURN, 0, 0, _PASS)
-    steps = [(_LOAD, 0, 0, 4), (_IF_EQUAL, 1, 0, architecture), let_pass, (_LOAD, 0, 0, 0)]
+    steps = [
+        (_LOAD, 0, 0, _ARCHITECTURE_AT),
+        (_IF_EQUAL, 1, 0, architecture),
+        let_pass,
+        (_LOAD, 0, 0, _NUMBER_AT),
+    ]
     for unreadable in _UNREADABLE:
         steps += [(_IF_EQUAL, 0, 1, unreadable), (_RETURN, 0, 0, _FAIL | errno.ENOSYS)]
     for numbers in _CHANGE_THE_VIEW:
         steps += [(_IF_EQUAL, 0, 1, numbers[column]), (_RETURN, 0, 0, _FAIL | errno.EPERM)]
     for call in _CALLS:
-        body, last = [ask], 16 + 8 * (len(call.arguments) - 1)
+        body = [ask]
         if call.arguments[-1] in "FA":  # only with a flag that writes, or with an address
             bits = WRITES if call.arguments[-1] == "F" else 0xFFFFFFFF
-            body = [(_LOAD, 0, 0, last), (_IF_ANY_BIT, 0, 1, bits), ask, let_pass]
+            last_at = _ARGUMENTS_AT + 8 * (len(call.arguments) - 1)
+            body = [(_LOAD, 0, 0, last_at), (_IF_ANY_BIT, 0, 1, bits), ask, let_pass]
         if (number := call.numbers[column]) is not None:
             steps += [(_IF_EQUAL, 0, len(body), number), *body]
     return [*steps, let_pass]
 
 
 def _effects_of(call: _Call, pid: int, values: list[int]) -> list[Effect]:
-    paths, folder = [], _CURRENT_FOLDER
-    flags = os.O_WRONLY | (os.O_CREAT | os.O_TRUNC if call.arguments == "P" else 0)
+    """Return what a held call would do, from its arguments and the caller's memory."""
+    paths = []
+    folder = _CURRENT_FOLDER
+    flags = os.O_WRONLY
+    if call.arguments == "P":  # of the calls that write, that is `creat`
+        flags |= os.O_CREAT | os.O_TRUNC
     with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
         for position, (meaning, value) in enumerate(zip(call.arguments, values, strict=False)):
             if meaning == "D":
@@ -271,6 +321,7 @@ def _effects_of(call: _Call, pid: int, values: list[int]) -> list[Effect]:
 
 
 def _absolute(name: bytes, pid: int, folder: int) -> str:
+    """Return the path that a name means to that process, below the descriptor `folder`."""
     if name.startswith(b"/"):
         return os.fsdecode(name.replace(b"/proc/self/", b"/proc/%d/" % pid))
     link = "cwd" if folder == _CURRENT_FOLDER else f"fd/{folder}"
@@ -281,6 +332,7 @@ def _absolute(name: bytes, pid: int, folder: int) -> str:
 
 
 def _socket_effects(action: Action, address: bytes, pid: int) -> list[Effect]:
+    """Return the effect of binding or connecting to a raw socket address, if it has one."""
     family = int.from_bytes(address[:2], sys.byteorder)
     if family == socket.AF_UNIX and (name := address[2:].partition(b"\0")[0]):
         return [Effect(action, _absolute(name, pid, _CURRENT_FOLDER))]

@@ -33,10 +33,13 @@ class Running:
     def __init__(
         self, launch: Launch, address: str, has_filter: bool, decide: kernel.Decide
     ) -> None:
-        self.launch, self.pid = launch, 0
+        self.launch = launch
+        self.pid = 0
         self.proofs: set[str] = set()
         self.guarded: set[str] = set()
-        self._address, self._has_filter, self._decide = address, has_filter, decide
+        self._address = address
+        self._has_filter = has_filter
+        self._decide = decide
         self._process: subprocess.Popen[bytes] | None = None
         self._supervisor: kernel.Supervisor | None = None
         self._has_ended = False
@@ -74,9 +77,11 @@ class Running:
         return self._process.poll() if self._process else None
 
     def processes(self) -> list[psutil.Process]:
+        """Return the keeper's descendants, which are all the script's."""
         return processes.family(os.getpid())[1:]
 
     def note_guarded(self, pid: int) -> None:
+        """Note that this process has shown that it is guarded."""
         self.guarded.add(_program_of(pid))
 
     def is_guarded_python(self, pid: int) -> bool:

@@ -13,7 +13,10 @@ _LONGEST_TICK_S = 0.02
 
 
 class Metadata(NamedTuple):
-    """`content` tells whether another program has added something, and so owns the time."""
+    """What a file or a folder has besides its content.
+
+    `content` tells whether another program has added something, and so owns the time.
+    """
 
     mode: int  # with the bits for the type
     owner: int
@@ -43,7 +46,10 @@ def read(path: str) -> Metadata:
 
 
 def give_back(path: str, was: Metadata) -> None:
-    """Change only what differs. What we may not change, the script could not change either."""
+    """Give the path its earlier metadata, where that differs.
+
+    What we may not change, the script could not change either.
+    """
     now = read(path)
     is_link = stat.S_ISLNK(now.mode)
     if (now.owner, now.group) != (was.owner, was.group):
@@ -94,8 +100,9 @@ def restore_order(folder: str, changed_ns: Mapping[str, int]) -> None:
         path = os.path.join(folder, name)
         if not name.startswith(".") and not os.path.islink(path) and _kind(path) in kinds:
             times[path] = changed_ns.get(path) or os.lstat(path).st_ctime_ns
-    earliest, previous_ns = min(changed_ns.values()), 0
+    earliest = min(changed_ns.values())
     later = sorted((path for path in times if times[path] >= earliest), key=times.__getitem__)
+    previous_ns = 0
     for position, path in enumerate(later):
         is_exact = position >= len(later) - _ORDERED_EXACTLY
         deadline = time.monotonic() + _LONGEST_TICK_S
@@ -116,6 +123,7 @@ def _kind(path: str) -> str:
 
 
 def _content(path: str, status: os.stat_result) -> str:
+    """Return a file's size, or a digest of a folder's names."""
     if not stat.S_ISDIR(status.st_mode):
         return str(status.st_size)
     try:
@@ -126,6 +134,7 @@ def _content(path: str, status: os.stat_result) -> str:
 
 
 def _attributes(path: str) -> dict[str, str]:
+    """Return the extended attributes, with their values in hexadecimal."""
     with contextlib.suppress(OSError, AttributeError):  # only Linux has them, on some disks
         names = os.listxattr(path, follow_symlinks=False)
         return {name: os.getxattr(path, name, follow_symlinks=False).hex() for name in names}

@@ -24,7 +24,7 @@ _INSTALLED = re.compile(r"[/\\](site-packages|dist-packages|bin|Scripts|\.[^/\\.
 
 
 class Neighbours:
-    """Safe for any thread.
+    """Knows what else runs on this machine. Safe for any thread.
 
     Args:
         command: The process that started the keeper. Its ancestors and descendants are no runs.
@@ -42,7 +42,8 @@ class Neighbours:
         self._runs: dict[int, psutil.Process] = {}
         self._kernels: dict[int, _Kernel] = {}
         self._keepers: dict[int, str] = {}
-        self._looked_at, self._lock = 0.0, threading.Lock()
+        self._looked_at = 0.0
+        self._lock = threading.Lock()
 
     def real_run(self) -> str | None:
         """Return words that name a process which runs this project's code, if there is one."""
@@ -69,6 +70,7 @@ class Neighbours:
             return list(self._ours.values())
 
     def _look(self) -> None:
+        """Forget the processes that have ended, and examine the new ones."""
         if time.monotonic() < self._looked_at + _FRESH_S:
             return
         pids = set(psutil.pids())
@@ -87,6 +89,7 @@ class Neighbours:
         self._looked_at = time.monotonic()
 
     def _examine(self, process: psutil.Process) -> None:
+        """Note the process if it is ours, a keeper, a notebook's kernel here, or a real run."""
         pid, words = process.pid, process.cmdline()
         self._runs.pop(pid, None)
         if self._looked_at and process.ppid() in self._ours:
@@ -94,7 +97,8 @@ class Neighbours:
         elif words[-1:] == [KEEPER_MARK]:
             self._keepers[pid] = words[-2]
         elif words and is_python(words[0]) and pid not in self._ancestors:
-            folder, main = os.path.realpath(process.cwd()), split_options(words[1:])[1]
+            folder = os.path.realpath(process.cwd())
+            _, main = split_options(words[1:])
             if folder == self._project and "ipykernel" in " ".join(main[:2]):
                 if pid not in self._kernels and not self._is_related(process):
                     self._kernels[pid] = _Kernel(process)
@@ -102,7 +106,10 @@ class Neighbours:
                 self._runs[pid] = process
 
     def _runs_project(self, folder: str, main: Sequence[str]) -> bool:
-        """Tools such as an editor's or TensorBoard's run here too, but not the user's own code."""
+        """Return whether a Python in `folder`, with these arguments, runs the project's code.
+
+        Tools such as an editor's or TensorBoard's run here too, but not the user's own code.
+        """
         if not main or main[0] == "-c":
             return False
         if main[0] == "-m":
@@ -124,8 +131,10 @@ class _Kernel:
     """A notebook's kernel. One that only waits for its next cell reads no file."""
 
     def __init__(self, process: psutil.Process) -> None:
-        self.process, self._is_busy = process, False
-        self._since, self._cpu_s = time.monotonic(), processes.cpu_seconds([process])
+        self.process = process
+        self._is_busy = False
+        self._since = time.monotonic()
+        self._cpu_s = processes.cpu_seconds([process])
 
     def is_busy(self) -> bool:
         passed_s = time.monotonic() - self._since

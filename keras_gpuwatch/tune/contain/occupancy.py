@@ -35,7 +35,8 @@ class Occupancy:
     def __init__(self, project: str) -> None:
         self.folder = os.path.join(project, FOLDER)
         self.last_alive_ns: int | None = None
-        self._project, self._before = project, metadata.read(project)
+        self._project = project
+        self._before = metadata.read(project)
         self._owner = os.path.join(self.folder, OWNER)
         self._released = threading.Event()
         try:
@@ -60,6 +61,7 @@ class Occupancy:
                 metadata.give_back(self._project, self._before)
 
     def _take(self) -> None:
+        """Become the folder's owner, unless it holds originals that we could not put back."""
         earlier = self._wait_for_earlier_owner()
         if earlier is not None:
             if "project" not in earlier and self._has_journal():
@@ -105,7 +107,10 @@ class Occupancy:
         return None
 
     def _read_owner(self) -> dict[str, Any] | None:
-        """Opening a file makes a network disk ask its server, which `stat` alone does not."""
+        """Return the owner with its last heartbeat, or None if there is none.
+
+        Opening a file makes a network disk ask its server, which `stat` alone does not.
+        """
         try:
             with open(self._owner, encoding="ascii") as file:
                 owner = {"beat_ns": os.fstat(file.fileno()).st_mtime_ns}
@@ -116,6 +121,7 @@ class Occupancy:
             return None
 
     def _has_journal(self) -> bool:
+        """Return whether there are changes still to undo."""
         path = os.path.join(self.folder, JOURNAL)
         return os.path.exists(path) and os.path.getsize(path) > 0
 

@@ -11,7 +11,7 @@ _ENDING_S = 30.0  # a process that holds much of a GPU's memory is slow to go
 
 
 def family(root: int) -> list[psutil.Process]:
-    """`root` and its descendants, parents first."""
+    """Return `root` and its descendants, parents first."""
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(root)
         return [process, *process.children(recursive=True)]
@@ -28,7 +28,7 @@ def ancestors(process: psutil.Process) -> list[psutil.Process]:
 
 
 def marked(variable: str, value: str) -> list[psutil.Process]:
-    """The processes that inherited that variable, including those whose parent has gone."""
+    """Return the processes that inherited that variable, even those whose parent has gone."""
     found = []
     for process in psutil.process_iter():
         with contextlib.suppress(psutil.Error, OSError):
@@ -47,7 +47,7 @@ def hold_launchers(root: int, pid: int) -> None:
 
 
 def end(processes: Iterable[psutil.Process]) -> None:
-    """All are suspended first, so that none sees another end and acts on that."""
+    """Kill them. All are suspended first, so that none sees another end and acts on that."""
     others = [process for process in dict.fromkeys(processes) if process.pid != os.getpid()]
     for action in (psutil.Process.suspend, psutil.Process.kill):
         for process in others:
@@ -65,7 +65,10 @@ def end_all(find: Callable[[], Iterable[psutil.Process]]) -> None:
 
 
 def _may_write(process: psutil.Process) -> bool:
-    """A process counts as ended once its first thread has, and another may be in mid-write."""
+    """Return whether any thread of the process still runs.
+
+    A process counts as ended once its first thread has, and another may be in mid-write.
+    """
     with contextlib.suppress(psutil.Error):
         return is_running(process) or (process.is_running() and process.num_threads() > 1)
     return False
@@ -78,6 +81,7 @@ def is_running(process: psutil.Process) -> bool:
 
 
 def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    """Return the CPU time that they and their ended children have used."""
     total = 0.0
     for process in processes:
         with contextlib.suppress(psutil.Error):
@@ -88,10 +92,14 @@ def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
 def open_files(
     processes: Iterable[psutil.Process], modes: tuple[str, ...] | None = None
 ) -> set[str]:
-    """Only Linux tells a file's mode. Elsewhere, no file is taken to have one of `modes`."""
+    """Return the paths that they have open, in any mode or in one of `modes`.
+
+    Only Linux tells a file's mode. Elsewhere, no file is taken to have one of `modes`.
+    """
     paths: set[str] = set()
     for process in processes:
         with contextlib.suppress(psutil.Error, OSError):
-            files = process.open_files()
-            paths.update(f.path for f in files if not modes or getattr(f, "mode", "") in modes)
+            for file in process.open_files():
+                if not modes or getattr(file, "mode", "") in modes:
+                    paths.add(file.path)
     return paths

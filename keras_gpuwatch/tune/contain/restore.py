@@ -9,7 +9,7 @@ import contextlib
 import os
 import shutil
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from keras_gpuwatch.tune.contain import metadata, vault
@@ -43,33 +43,39 @@ def restore(journal: Journal, keep_in: str) -> Restored:
 
 
 class _Restoring:
+    """One pass of putting back, which notes each failure and goes on."""
+
     def __init__(self, journal: Journal, keep_in: str) -> None:
-        self._journal, self._keep_in, self._result = journal, keep_in, Restored()
+        self._journal = journal
+        self._keep_in = keep_in
+        self._result = Restored()
 
     def run(self) -> Restored:
         journal = self._journal
         journal.enter_claimed()
         entries = sorted(journal.entries.values(), key=lambda entry: entry.path)
         # In this order a folder comes before its files.
-        for step, ordered in (
-            (self._unlock, entries),
-            (self._clear, entries[::-1]),
-            (self._put_back, entries),
-        ):
-            for entry in ordered:
-                with self._noting_failure(entry.path):
-                    step(entry)
+        self._for_each(entries, self._unlock)
+        self._for_each(reversed(entries), self._clear)
+        self._for_each(entries, self._put_back)
         if not self._result.failed:
             self._empty_vault([*journal.superseded, *entries])
-        for entry in reversed(entries):
-            with self._noting_failure(entry.path):
-                if entry.was and entry.was.is_folder and _is_folder(entry.path):
-                    metadata.give_back(entry.path, entry.was)
+        self._for_each(reversed(entries), self._give_back_folder)
         if os.name == "posix":  # on Windows that time is the file's creation
             self._restore_order(entries)
         if not self._result.failed:
             journal.clear()
         return self._result
+
+    def _for_each(self, entries: Iterable[Entry], step: Callable[[Entry], None]) -> None:
+        for entry in entries:
+            with self._noting_failure(entry.path):
+                step(entry)
+
+    def _give_back_folder(self, entry: Entry) -> None:
+        """Give a folder its earlier owner, mode and time."""
+        if entry.was and entry.was.is_folder and _is_folder(entry.path):
+            metadata.give_back(entry.path, entry.was)
 
     def _unlock(self, entry: Entry) -> None:
         if _is_folder(entry.path):
@@ -93,6 +99,7 @@ class _Restoring:
             self._result.removed.append(path)
 
     def _put_back(self, entry: Entry) -> None:
+        """Give the name back to its original, unless another program has written it since."""
         path, journal = entry.path, self._journal
         if entry.was is None or not _is_reachable(path):
             return
@@ -116,7 +123,10 @@ class _Restoring:
             self._result.put_back.append(path)
 
     def _empty_vault(self, entries: list[Entry]) -> None:
-        """What is still there could not go back, or lost its line of the log in a power cut."""
+        """Move the remaining originals to where the user can find them.
+
+        What is still there could not go back, or lost its line of the log in a power cut.
+        """
         paths = {entry.saved: entry.path for entry in entries}
         folders = self._journal.vault.folders
         for folder in filter(os.path.isdir, list(folders)):
@@ -133,7 +143,10 @@ class _Restoring:
         folders[:] = filter(os.path.isdir, folders)
 
     def _restore_order(self, entries: list[Entry]) -> None:
-        """Folders that everybody shares hold no series of the user's, and are left alone."""
+        """Have each folder's files in their earlier order by time of change.
+
+        Folders that everybody shares hold no series of the user's, and are left alone.
+        """
         by_folder: dict[str, dict[str, int]] = collections.defaultdict(dict)
         for entry in entries:
             if entry.was and not is_in(self._journal.folder, entry.path):
@@ -161,4 +174,5 @@ def _is_reachable(path: str) -> bool:
 
 
 def _is_folder(path: str) -> bool:
+    """Return whether it is a real folder, and reached through no link."""
     return os.path.isdir(path) and not os.path.islink(path) and _is_reachable(path)

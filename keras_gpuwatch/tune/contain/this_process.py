@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from keras_gpuwatch.store.set_aside import trying_here
 from keras_gpuwatch.tune.contain import channel
-from keras_gpuwatch.tune.contain.effects import Answer, Effect
+from keras_gpuwatch.tune.contain.effects import Decision, Effect
 from keras_gpuwatch.tune.contain.hooks import Hooks
 from keras_gpuwatch.tune.contain.keeper_link import KeeperLink, keeping
 from keras_gpuwatch.tune.contain.writers import claim_folder
@@ -32,10 +32,10 @@ def contained_here(allow_network: bool, snapshots: Sequence[str]) -> Iterator[Ke
     others = set(threading.enumerate()) - {threading.current_thread()}
     others = {thread for thread in others if not thread.name.startswith("Dummy")}  # a native pool
 
-    def ask(effect: Effect) -> Answer:
+    def ask(effect: Effect) -> Decision:
         if os.getpid() == pid and threading.current_thread() in others:
-            return Answer.ALLOW
-        return Answer(channel.ask(keeper.address, ("decide", (effect,))))
+            return Decision.ALLOW
+        return Decision(channel.ask(keeper.address, ("decide", (effect,))))
 
     with keeping(has_filter=False, allow_network=allow_network) as keeper, trying_here():
         keeper.call("admit")

@@ -57,6 +57,7 @@ class Vault:
             os.replace(copy, path)
 
     def _copy(self, path: str, needs_content: bool) -> str:
+        """Make a copy, or an empty file with the same mode, on that mount. Return its path."""
         folder = self._folder_for(path)
         copy = os.path.join(folder, COPY)
         with contextlib.suppress(FileNotFoundError):
@@ -118,7 +119,10 @@ def _link(path: str, kept: str) -> bool:
 
 
 def _on_one_mount(folder: str, other: str) -> bool:
-    """Two mounts of one disk share a device, but Linux refuses a rename before it looks for it."""
+    """Return whether a file could be renamed from one folder to the other.
+
+    Two mounts of one disk share a device, but Linux refuses a rename before it looks for it.
+    """
     if os.stat(folder).st_dev != os.stat(other).st_dev:
         return False
     nothing = os.urandom(8).hex()

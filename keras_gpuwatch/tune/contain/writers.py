@@ -22,6 +22,7 @@ def _write(announce: Announce, path: str, *_: Any) -> None:
 
 
 def _open(announce: Announce, path: str, mode: Any = "r", *_: Any) -> None:
+    """Announce the opening of a file, unless it is only for reading."""
     if (mode := os.fsdecode(mode)) != "r":
         announce("write", path, flags=_REPLACES if "w" in mode else _UPDATES)
 
@@ -47,11 +48,13 @@ def _make_folders(announce: Announce, path: str, *_: Any) -> None:
 def _prefix(
     announce: Announce, path: str, *_: Any, pattern: str = "[._]*", flags: int = _UPDATES
 ) -> None:
+    """Announce that files will be made whose names are `path` and then `pattern`."""
     _make_folders(announce, os.path.dirname(path) or ".")
     announce("claim", glob.escape(os.path.abspath(path)) + pattern, flags=flags)
 
 
 def _events(announce: Announce, path: str, *_: Any) -> None:
+    """Announce this process's event files in that folder."""
     _prefix(announce, os.path.join(path, "events.out.tfevents"), pattern=f".*.{os.getpid()}.*")
 
 
@@ -90,8 +93,14 @@ def announce_native_writes(announce: Announce) -> None:
     """Wrap each of those calls once its library is imported."""
 
     def wrapper(keyword: str, effect: Any, call: Any, _: Any, args: Any, kwargs: Any) -> Any:
-        path, *rest = (kwargs[keyword], *args) if keyword in kwargs else args or ("",)
-        path = path.numpy() if hasattr(path, "numpy") else path
+        if keyword in kwargs:
+            path, rest = kwargs[keyword], args
+        elif args:
+            path, rest = args[0], args[1:]
+        else:
+            return call(*args, **kwargs)
+        if hasattr(path, "numpy"):  # a tensor
+            path = path.numpy()
         if isinstance(path, (str, bytes, os.PathLike)) and path and "://" not in str(path):
             effect(announce, os.fsdecode(path), *rest)
         return call(*args, **kwargs)

@@ -13,6 +13,7 @@ import copyreg
 import functools
 import io
 import math
+import operator
 import os
 import queue
 import socket
@@ -44,14 +45,14 @@ _OF_PYTHON = frozenset(
     {kind for kind in (*vars(builtins).values(), *vars(types).values()) if isinstance(kind, type)}
     | {type({}.keys()), type({}.values()), type({}.items()), type(functools.cache(int))}
 )
-_SEQUENCES = list, collections.deque, bytearray, array.array
+_CONTAINERS = collections.OrderedDict, dict, set, list, collections.deque, bytearray, array.array
 _MEMORY_SHARE = 0.2  # of what is free, for copies of arrays
 _BYTES_A_VALUE = 4  # of a variable, as a rule
 _ABSENT = object()
 
 
 class ObjectState:
-    """Takes its copies when it is made.
+    """The state of all that some objects lead to. It takes its copies when it is made.
 
     Args:
         roots: Where to start. A stream that the user's code can reach from them is an obstacle.
@@ -63,6 +64,7 @@ class ObjectState:
         files: The files that are open for reading.
         snapshots: The folders in which pipelines keep snapshots.
         obstacles: For each thing that cannot be put back, a few words that name it.
+        has_lock: Whether the user's code can reach a lock.
     """
 
     def __init__(self, roots: Iterable[Any], skip: Iterable[Any] = ()) -> None:
@@ -76,7 +78,7 @@ class ObjectState:
         self._undo_last: list[Callable[[], object]] = []
         self._too_large: list[Any] = []
         self._room = _MEMORY_SHARE * psutil.virtual_memory().available
-        self._seen = {id(one): one for one in skip}
+        self._seen = {id(value): value for value in skip}
         pending = [(root, True) for root in (*roots, *_global_state())]
         while pending:
             value, is_reached_by_user = pending.pop()
@@ -84,16 +86,20 @@ class ObjectState:
                 self._seen[id(value)] = value
                 by_user = (is_reached_by_user and not is_a(value, "keras", "")) or _is_users(value)
                 pending += ((inner, by_user) for inner in self._take(value, by_user))
-        self._undo_last += [functools.partial(one.set, one.get()) for one in self.generators]
+        for generator in self.generators:
+            self._undo_last.append(functools.partial(generator.set, generator.get()))
 
     def restore(self) -> None:
-        """Variables go last, since on JAX an attribute may hold an array that was donated."""
+        """Put everything back.
+
+        Variables go last, since on JAX an attribute may hold an array that was donated.
+        """
         for undo in (*self._undo, *self._undo_last):
             undo()
 
     @contextlib.contextmanager
     def large_arrays_locked(self) -> Iterator[None]:
-        """Those that there was no room to copy raise an error if anything writes to them."""
+        """Have a write raise an error in the arrays that there was no room to copy."""
         for values in self._too_large:
             values.flags.writeable = False
         try:
@@ -105,6 +111,27 @@ class ObjectState:
     def _take(self, value: Any, by_user: bool) -> Iterable[Any]:
         """Note how to put `value` back, and return what it holds."""
         kind = type(value)
+        if self._take_whole(value):
+            return ()
+        if kind is types.FunctionType:
+            return self._take_function(value)
+        if issubclass(kind, (type, types.ModuleType)):
+            return self._take_names(value, list(vars(value))) if _is_users(value) else ()
+        if _is_stream(value):
+            if by_user:
+                self.obstacles.append(f"a {kind.__name__}, which can be read only once")
+            return ()
+        if by_user and _is_opaque(value):
+            self.obstacles.append(f"a `{package_of(kind)}.{kind.__name__}`, which it cannot copy")
+            return ()
+        if is_keras(value, "Layer"):
+            self.layers.append(value)
+        self.has_lock |= by_user and "lock" in kind.__name__.lower()
+        return [*self._take_items(value), *self._take_attributes(value)]
+
+    def _take_whole(self, value: Any) -> bool:
+        """Take a value that is put back as one piece. Return whether it is of such a kind."""
+        kind = type(value)
         if (generator := random_generator(value)) is not None:
             self.generators.append(generator)
         elif issubclass(kind, np.ndarray):
@@ -115,56 +142,36 @@ class ObjectState:
             self._take_variable(value)
         elif issubclass(kind, io.IOBase):
             self._take_file(value)
-        elif kind is types.FunctionType:
-            return self._take_function(value)
-        elif issubclass(kind, (type, types.ModuleType)):
-            return self._take_names(value, list(vars(value))) if _is_users(value) else ()
-        elif issubclass(kind, (queue.Queue, queue.SimpleQueue, socket.socket)) or (
-            hasattr(kind, "__next__") and not _is_users(value) and not _is_read_by_index(value)
-        ):
-            if by_user:
-                self.obstacles.append(f"a {kind.__name__}, which can be read only once")
         elif is_a(value, "pandas", "NDFrame"):
             self._take_table(value)
         elif is_a(value, "h5py", "HLObject"):
             if value and value.file.mode != "r":  # one that is closed is false
                 self.obstacles.append(f"the file {value.file.filename}, which is open for writing")
-        elif by_user and _is_opaque(value):
-            self.obstacles.append(f"a `{package_of(kind)}.{kind.__name__}`, which it cannot copy")
         else:
-            if is_keras(value, "Layer"):
-                self.layers.append(value)
-            self.has_lock |= by_user and "lock" in kind.__name__.lower()
-            return [*self._take_items(value), *self._take_attributes(value)]
-        return ()
+            return False
+        return True
 
     def _take_items(self, value: Any) -> Iterable[Any]:
-        """Through the base class's methods, past any tracking that a subclass adds."""
+        """Note a container's items, and return them.
+
+        This goes through the base class's methods, past any tracking that a subclass adds.
+        """
         kind = type(value)
         if issubclass(kind, (tuple, frozenset)):
             return list(value)
-        bases = collections.OrderedDict, dict, set, *_SEQUENCES
-        base: Any = next((one for one in bases if issubclass(kind, one)), None)
+        base: Any = next((base for base in _CONTAINERS if issubclass(kind, base)), None)
         if base is None:
             return ()
-        is_mapping = issubclass(base, dict)
-        saved = list(base.items(value) if is_mapping else base.__iter__(value))
-        refill = base.update if is_mapping or base is set else base.extend
-
-        def undo() -> None:
-            now = list(base.items(value) if is_mapping else base.__iter__(value))
-            flat = (_flat(items) if is_mapping else items for items in (now, saved))
-            if len(now) != len(saved) or any(a is not b for a, b in zip(*flat, strict=True)):
-                if base is array.array:  # it has no `clear`
-                    del value[:]
-                else:
-                    base.clear(value)
-                refill(value, saved)
-
-        self._undo.append(undo)
-        return [item for _, item in saved] if is_mapping else saved
+        if issubclass(base, dict):
+            pairs = list(base.items(value))
+            self._undo.append(functools.partial(_refill_mapping, base, value, pairs))
+            return [item for _, item in pairs]
+        items = list(base.__iter__(value))
+        self._undo.append(functools.partial(_refill_collection, base, value, items))
+        return items
 
     def _take_attributes(self, value: Any) -> Iterable[Any]:
+        """Return what an object holds besides its items. Its `__dict__` is taken in its turn."""
         kind = type(value)
         if kind is types.MethodType:
             return value.__self__, value.__func__
@@ -173,7 +180,7 @@ class ObjectState:
         if kind in (staticmethod, classmethod, property) or kind.__name__ == "_lru_cache_wrapper":
             return [getattr(value, "__wrapped__", None), getattr(value, "fget", None)]
         if is_a(value, "torch", "DataLoader"):  # trials use a copy, with workers of its own
-            return [one for name, one in vars(value).items() if name != "_iterator"]
+            return [held for name, held in vars(value).items() if name != "_iterator"]
         if is_a(value, "tensorflow", "") and not is_keras(value, "Layer") and not _is_users(value):
             from keras_gpuwatch.backends.tensorflow.pipeline import held_by
 
@@ -189,7 +196,10 @@ class ObjectState:
         return [*held, getattr(value, "__dict__", None), kind]
 
     def _take_names(self, owner: Any, names: Iterable[str]) -> list[Any]:
-        """For classes, modules and slots, which have no plain dictionary to put back."""
+        """Note what these names hold, and return that.
+
+        This is for classes, modules and slots, which have no plain dictionary to put back.
+        """
         is_namespace = isinstance(owner, (type, types.ModuleType))
 
         def read(name: str) -> Any:
@@ -199,13 +209,18 @@ class ObjectState:
 
         def undo() -> None:
             for name, was in saved.items():
-                if read(name) is not was:
-                    delattr(owner, name) if was is _ABSENT else setattr(owner, name, was)
+                if read(name) is was:
+                    continue
+                if was is _ABSENT:
+                    delattr(owner, name)
+                else:
+                    setattr(owner, name, was)
 
         self._undo.append(undo)
         return list(saved.values())
 
     def _take_function(self, function: Any) -> Iterable[Any]:
+        """Note a function's closure and the globals that it names, and return what it holds."""
         held = [function.__defaults__, function.__kwdefaults__, vars(function)]
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # it is empty
@@ -219,6 +234,7 @@ class ObjectState:
         return held
 
     def _take_array(self, values: Any) -> None:
+        """Copy an array, or have it locked if it is too large or lies in a file."""
         if not values.flags.writeable:
             return
         if not isinstance(values, np.memmap) and self._has_room(values.nbytes):
@@ -227,16 +243,21 @@ class ObjectState:
             self._too_large.append(values)
 
     def _take_tensor(self, tensor: Any) -> None:
-        """Take one of torch's. Unlike an array, it cannot be locked."""
+        """Copy a tensor of torch's. Unlike an array, it cannot be locked."""
         if tensor.is_leaf:
             self._undo.append(functools.partial(setattr, tensor, "grad", tensor.grad))
         if tensor.is_meta or tensor.is_sparse:
             return
-        if self._has_room(tensor.nbytes):
-            saved = tensor.detach().to("cpu", copy=True)
-            self._undo.append(lambda: tensor.cpu().equal(saved) or tensor.data.copy_(saved))
-        else:
+        if not self._has_room(tensor.nbytes):
             self.obstacles.append("a tensor, which is too large to copy")
+            return
+        saved = tensor.detach().to("cpu", copy=True)
+
+        def undo() -> None:
+            if not tensor.cpu().equal(saved):
+                tensor.data.copy_(saved)
+
+        self._undo.append(undo)
 
     def _take_variable(self, variable: Any) -> None:
         if private(variable, "_value", "_handle") is None:  # it is not built yet
@@ -247,7 +268,7 @@ class ObjectState:
             self.obstacles.append("weights that are too large to copy")
 
     def _take_table(self, table: Any) -> None:
-        """Take a pandas `DataFrame` or `Series`."""
+        """Copy a pandas `DataFrame` or `Series`."""
         if not self._has_room(int(np.sum(table.memory_usage()))):
             self.obstacles.append(f"a {type(table).__name__}, which is too large to copy")
             return
@@ -262,18 +283,22 @@ class ObjectState:
         self._undo.append(undo)
 
     def _has_room(self, size: int) -> bool:
-        has_room = size <= self._room
-        self._room -= size if has_room else 0
-        return has_room
+        """Take that many bytes from the room for copies. Return whether they were left."""
+        if size > self._room:
+            return False
+        self._room -= size
+        return True
 
     def _take_file(self, file: Any) -> None:
+        """Note a file's position, and a buffer's content too."""
         if file.closed or file in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
             return
         name = getattr(file, "name", "")
+        is_buffer = isinstance(file, (io.BytesIO, io.StringIO))
         try:
-            if isinstance(file, (io.BytesIO, io.StringIO)):
-                self._undo.append(functools.partial(_refill, file, file.getvalue()))
-            if file.writable() and not isinstance(file, (io.BytesIO, io.StringIO)):
+            if is_buffer:
+                self._undo.append(functools.partial(_refill_buffer, file, file.getvalue()))
+            if file.writable() and not is_buffer:
                 self.obstacles.append(f"the file {name}, which is open for writing")
             else:
                 self._undo.append(functools.partial(_seek, file, file.tell()))
@@ -283,7 +308,10 @@ class ObjectState:
 
 
 def _is_machinery(kind: type) -> bool:
-    """A package's native half has its name, after an underscore."""
+    """Return whether the class is from a package whose objects are not walked.
+
+    A package's native half has its name, after an underscore.
+    """
     return package_of(kind).lstrip("_") in _NOT_WALKED
 
 
@@ -305,13 +333,46 @@ def _is_opaque(value: Any) -> bool:
 
 
 def _is_written_in_python(kind: type) -> bool:
-    """Only a `class` statement leaves one of these behind."""
+    """Return whether the class has a member that only a `class` statement leaves behind."""
     return not {"__dict__", "__weakref__", "__slots__"}.isdisjoint(vars(kind)) or any(
         isinstance(member, types.FunctionType) for member in vars(kind).values()
     )
 
 
-def _refill(buffer: Any, content: Any) -> None:
+def _is_stream(value: Any) -> bool:
+    """Return whether reading uses it up. The user's own iterator can be walked and put back."""
+    kind = type(value)
+    if issubclass(kind, (queue.Queue, queue.SimpleQueue, socket.socket)):
+        return True
+    return hasattr(kind, "__next__") and not _is_users(value) and not _is_read_by_index(value)
+
+
+def _refill_mapping(base: Any, mapping: Any, pairs: list[tuple[Any, Any]]) -> None:
+    """Give it those keys and values again, through the methods of its class `base`."""
+    if not _are_same_objects(_flat(list(base.items(mapping))), _flat(pairs)):
+        base.clear(mapping)
+        base.update(mapping, pairs)
+
+
+def _refill_collection(base: Any, collection: Any, items: list[Any]) -> None:
+    """Give a set or a sequence those items again, through the methods of its class `base`."""
+    if _are_same_objects(list(base.__iter__(collection)), items):
+        return
+    if base is array.array:  # it has no `clear`
+        del collection[:]
+    else:
+        base.clear(collection)
+    if base is set:
+        base.update(collection, items)
+    else:
+        base.extend(collection, items)
+
+
+def _are_same_objects(now: list[Any], saved: list[Any]) -> bool:
+    return len(now) == len(saved) and all(map(operator.is_, now, saved))
+
+
+def _refill_buffer(buffer: Any, content: Any) -> None:
     if not buffer.closed and buffer.getvalue() != content:
         buffer.seek(0)
         buffer.write(content)
@@ -333,18 +394,19 @@ def _names_in(code: types.CodeType) -> Iterator[str]:
 
 
 def _is_users(value: Any) -> bool:
-    """Whether the user wrote this function, module or class, or this object's class."""
+    """Return whether the user wrote this function, module or class, or this object's class."""
     kind = type(value)
     if kind is types.FunctionType:
         return is_users(value.__code__.co_filename)
     if issubclass(kind, types.ModuleType):
         return is_users(vars(value).get("__file__") or "<string>")
-    module = sys.modules.get((value if issubclass(kind, type) else kind).__module__)
+    defined = value if issubclass(kind, type) else kind
+    module = sys.modules.get(defined.__module__)
     return module is not None and (module.__name__ == "__main__" or _is_users(module))
 
 
 def _global_state() -> list[Any]:
-    """Keras's and TensorFlow's own generators, and Keras's counters for the names of layers."""
+    """Return Keras's and TensorFlow's own generators, and Keras's counters for layers' names."""
     modules = sys.modules
     keras3 = private(modules.get("keras.src.backend.common.global_state"), "GLOBAL_STATE_TRACKER")
     in_tf = private(modules.get("tensorflow.python.ops.stateful_random_ops"), "global_generator")
@@ -355,5 +417,5 @@ def _global_state() -> list[Any]:
 
 
 def _is_read_by_index(value: Any) -> bool:
-    """What `flow_from_directory` returns is an iterator too, but a fit asks it for each index."""
+    """Return whether a fit asks it for each index, as with `flow_from_directory`'s iterator."""
     return is_a(value, "keras", "PyDataset") or is_a(value, "keras", "Sequence")

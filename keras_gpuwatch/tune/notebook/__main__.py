@@ -32,10 +32,12 @@ class NotebookLoader(SourceFileLoader):
 
 
 def main(path: str) -> None:
+    """Run the notebook in a guarded IPython shell."""
     shell = start_shell(tempfile.mkdtemp(dir=enter().scratch))
     code = NotebookLoader("__main__", path).get_code("__main__")
     assert code is not None
-    sys.argv, sys.excepthook = [path], _show_error
+    sys.argv = [path]
+    sys.excepthook = _show_error
     with shell.builtin_trap:
         try:
             exec(code, shell.user_ns)
@@ -64,6 +66,7 @@ def _out_of_order(error: NameError, path: str) -> str | None:
 
 
 def _sets(node: ast.AST, name: str) -> bool:
+    """Return whether the node gives that name a value."""
     if isinstance(node, ast.Name):
         return node.id == name and isinstance(node.ctx, ast.Store)
     if isinstance(node, ast.alias):

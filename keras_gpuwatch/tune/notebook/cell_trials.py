@@ -35,9 +35,11 @@ class _AtTheFit(BaseException):
 
 @dataclass(frozen=True)
 class Tried:
-    """Attributes:
-    cell: The source of a cell that fits with the plan's edits, if there is one.
-    why_no_cell: A clause, where there is a plan and no such cell.
+    """What came of a cell's trials.
+
+    Attributes:
+        cell: The source of a cell that fits with the plan's edits, if there is one.
+        why_no_cell: A clause, where there is a plan and no such cell.
     """
 
     results: Results
@@ -46,9 +48,11 @@ class Tried:
 
 
 class CellTrials:
-    """Args:
-    shell: IPython's.
-    cell: The one that is running, with its first line.
+    """The trials on the first fit of one cell.
+
+    Args:
+        shell: IPython's.
+        cell: The one that is running, with its first line.
     """
 
     def __init__(self, shell: Any, cell: str, request: Request) -> None:
@@ -62,6 +66,7 @@ class CellTrials:
         self._outcome: tuple[SearchProgress, Results] | BaseException | None = None
 
     def run(self) -> Tried:
+        """Run the cell and its trials, and write the plan as a new cell."""
         with _taking(fit=self._fit, compile=self._compile), contextlib.suppress(_AtTheFit):
             self._run_cell()
         if self._outcome is None:
@@ -84,20 +89,26 @@ class CellTrials:
         return Tried(results.saved(progress.log_dir), cell)
 
     def _run_cell(self) -> None:
+        """Run the cell's statements one by one, up to the one that fits."""
         statements = self._cells.statements
         for index, statement in enumerate(statements):
-            self._left, self._compiled = len(statements) - index, []
+            self._left = len(statements) - index
+            self._compiled = []
             exec(compile(Module([statement], []), self._cells.filename, "exec"), self._variables)
             if self._outcome is not None:  # a bare `except` has caught `_AtTheFit`
                 return
 
     def _compile(self, method: Any, model: Any, args: Any, kwargs: Any) -> Any:
+        """Compile as usual, and note a model that the cell's own statement compiles."""
         if not self._is_trying:
             self._compiled.append(model)
         return method(model, *args, **kwargs)
 
     def _fit(self, method: Any, model: Any, args: Any, kwargs: Any) -> Any:
-        """The trials run inside the call, and so under any `with` block that is around it."""
+        """Run the trials in place of the cell's fit, and end the cell.
+
+        The trials run inside the call, and so under any `with` block that is around it.
+        """
         if self._is_trying:
             return method(model, *args, **kwargs)
         if self._outcome is None:
@@ -105,7 +116,8 @@ class CellTrials:
             frame = sys._getframe()
             source = sites.source_of(frame)
             found = self._cells.sites(sites.sites_of(frame, model, data_of(arguments)), source)
-            self._model, self._is_trying = model, True
+            self._model = model
+            self._is_trying = True
             try:
                 origin = Origin(source, found)
                 self._outcome = try_here(model, method, arguments, origin, self._request)
@@ -119,7 +131,10 @@ class CellTrials:
         return make_patch([FitEdits(progress.sites, progress.report, edits)], (), self._cells.read)
 
     def _ready_cell(self, progress: SearchProgress, edits: Edits) -> str:
-        """A model that was compiled before the fit's own statement is not compiled again."""
+        """Return the cell that fits with these edits, or raise `ByHand`.
+
+        A model that was compiled before the fit's own statement is not compiled again.
+        """
         name, settings = None, []
         if not any(model is self._model for model in self._compiled):
             name = self._name_of_model(progress)
@@ -129,15 +144,19 @@ class CellTrials:
                 (words, tuple(change for change in changes if not isinstance(change, OF_COMPILE)))
                 for words, changes in edits
             ]
-        patch, old = self._patch(progress, edits), self._cells.script
+        patch = self._patch(progress, edits)
         if patch.by_hand:
             raise ByHand("an edit needs your own hand")
         if patch.files.keys() - {self._cells.filename}:
             raise ByHand("an edit is in a file, which the kernel has read already")
-        new = patch.files[self._cells.filename][1].decode() if patch.files else old
+        old = new = self._cells.script
+        if patch.files:
+            _, edited = patch.files[self._cells.filename]
+            new = edited.decode()
         return ready_cell(old, new, self._left, name, settings)
 
     def _name_of_model(self, progress: SearchProgress) -> str:
+        """Return a variable that holds the model, if possible the one that the fit names."""
         assert progress.report is not None
         names = [name for name, value in self._variables.items() if value is self._model]
         if not names:

@@ -45,7 +45,7 @@ def script_of(cells: Cells) -> str:
 
 
 def is_script(data: bytes) -> bool:
-    """Whether it is what `script_of` gives."""
+    """Return whether it is what `script_of` gives."""
     return data.startswith((CELL_START.encode(), _FUTURE.encode()))
 
 
@@ -79,10 +79,12 @@ def lines_of(text: str) -> list[str]:
 
 
 def _bare_lines(text: str) -> list[str]:
+    """Return its lines without their ends."""
     return [line.rstrip("\r\n") for line in lines_of(text)]
 
 
 def _tree_of(script: str) -> str:
+    """Return text that is equal for two scripts if their code is."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         return ast.dump(ast.parse(script))
@@ -107,8 +109,9 @@ def _python_lines(source: str) -> list[str]:
 def _indent_of(source: str) -> str:
     """Return the first line's indent, which IPython takes from the whole cell."""
     first = next((line for line in _bare_lines(source) if line.strip()), "")
-    indent = first[: len(first) - len(first.lstrip())]
-    return "" if first.lstrip().startswith("#") and not _syntax_error([source]) else indent
+    if first.lstrip().startswith("#") and not _syntax_error([source]):
+        return ""
+    return first[: len(first) - len(first.lstrip())]
 
 
 def _syntax_error(lines: list[str]) -> SyntaxError | None:
@@ -124,6 +127,7 @@ def _syntax_error(lines: list[str]) -> SyntaxError | None:
 
 
 def _padded(lines: list[str], count: int) -> list[str]:
+    """Return the lines, with empty ones added up to `count`."""
     return lines + [""] * (count - len(lines))
 
 
@@ -131,7 +135,8 @@ def _without_magics(lines: list[str]) -> list[str]:
     """Translate IPython's own syntax. Code under `%time` and the like stays in sight as code."""
     from IPython.core.inputtransformer2 import TransformerManager
 
-    manager, lines = TransformerManager(), list(lines)
+    manager = TransformerManager()
+    lines = list(lines)
     for number, line in enumerate(lines):
         if magic := _CELL_MAGIC.match(line):
             if magic[1] not in _AROUND_PYTHON:
@@ -183,7 +188,8 @@ def _with_lines(source: str, old: list[str], new: list[str]) -> str:
     newline = "\r\n" if "\r\n" in source else "\n"
     has_last_end = source.endswith(("\r", "\n"))
     written = lines_of(source if has_last_end else source + newline)
-    indent, lines = _indent_of(source), []
+    indent = _indent_of(source)
+    lines = []
     matcher = difflib.SequenceMatcher(None, old, new, autojunk=False)
     for kind, old_start, old_end, start, end in matcher.get_opcodes():
         if kind == "equal":

@@ -43,7 +43,7 @@ def cells_of(data: bytes) -> dict[str, str]:
 
 
 class NotebookFile(SourceFile):
-    """To the patcher it is the script of its cells. `data` and `edited` are the notebook's JSON."""
+    """A notebook that the patcher sees as a script. `data` and `edited` are its JSON."""
 
     def __init__(self, data: bytes) -> None:
         try:
@@ -90,7 +90,7 @@ def carried_over(old: bytes, new: bytes, now: bytes) -> bytes | None:
 
 
 def _code_cells(cells: Cells) -> list[str]:
-    """An editor adds an empty cell when the last one is run."""
+    """Return the numbers of those that hold code. An editor adds an empty one after the last."""
     return [number for number, source in cells.items() if source.strip()]
 
 
@@ -125,7 +125,8 @@ class _Value(NamedTuple):
 
 def _values(text: str, start: int) -> Iterator[_Value]:
     """Yield the items of the array that begins there, or an object's keys and values in turn."""
-    decoder, end = json.JSONDecoder(), start + 1
+    decoder = json.JSONDecoder()
+    end = start + 1
     while True:
         gap = _BETWEEN_VALUES.match(text, end)
         assert gap is not None
@@ -136,6 +137,7 @@ def _values(text: str, start: int) -> Iterator[_Value]:
 
 
 def _members(text: str, start: int) -> dict[str, _Value]:
+    """Return the values, by key, of the object that begins there."""
     values = list(_values(text, start))
     return {key.content: value for key, value in zip(values[::2], values[1::2], strict=True)}
 
@@ -147,7 +149,10 @@ def _written_like(text: str, old: _Value, source: str) -> str:
     if not items:
         return json.dumps(source, ensure_ascii=escapes)
     opening, closing = text[old.start : items[0].start], text[items[-1].end : old.end]
-    between = text[items[0].end : items[1].start] if items[1:] else f",{opening[1:]}"
+    if len(items) > 1:
+        between = text[items[0].end : items[1].start]
+    else:
+        between = "," + opening.removeprefix("[")
     spelled = {item.content: text[item.start : item.end] for item in items}
     lines = [
         spelled.get(line) or json.dumps(line, ensure_ascii=escapes)

@@ -23,9 +23,11 @@ _numbers = itertools.count(1)
 
 
 class KernelCells:
-    """Args:
-    shell: IPython's.
-    cell: The one that is running, with its first line. It ends the script.
+    """The latest run of each of a kernel's cells, joined into one script.
+
+    Args:
+        shell: IPython's.
+        cell: The one that is running, with its first line. It ends the script.
 
     Attributes:
         filename: Under which Python has the script's source.
@@ -40,7 +42,8 @@ class KernelCells:
         history = [*earlier, cell]
         latest = {_code_in(source): count for count, source in enumerate(history)}
         self._cells = {f"[{count}]": history[count] for count in sorted(latest.values())}
-        self.filename, self.script = f"{KERNELS_CELLS}-{next(_numbers)}>", script_of(self._cells)
+        self.filename = f"{KERNELS_CELLS}-{next(_numbers)}>"
+        self.script = script_of(self._cells)
         remember(self.script, self.filename)
         self._file = SourceFile(self.script.encode())
         self._starts = {
@@ -51,7 +54,7 @@ class KernelCells:
 
     @property
     def statements(self) -> list[ast.stmt]:
-        """Those of the running cell."""
+        """The statements of the running cell."""
         start = max(self._starts.values())
         return [statement for statement in self._file.tree.body if statement.lineno > start]
 
@@ -104,11 +107,13 @@ class KernelCells:
         return self._starts[f"[{found.number}]"] + found.line
 
     def _site(self, site: Site | None) -> Site | None:
+        """Return a site as it stands in the script. One in a file stays as it is."""
         if site is None or (line := self._line(site.file, site.line)) is None:
             return site
         return replace(site, file=self.filename, line=line)
 
     def _reader(self, found: Reader) -> Reader:
+        """Return a reader as it stands in the script. One in a file stays as it is."""
         first, column, last, end_column = found.span
         if (line := self._line(found.file, first)) is None:
             return found
@@ -140,6 +145,7 @@ class KernelCells:
         return [node for name, node in latest.items() if name in called]
 
     def _only_call(self, called: str, within: list[ast.AST]) -> Site | None:
+        """Return the site of the call of that name, if these nodes hold exactly one."""
         nodes = (node for outer in within for node in ast.walk(outer))
         calls = [node for node in nodes if isinstance(node, ast.Call) and name_of(node) == called]
         if len(calls) != 1:
@@ -148,6 +154,6 @@ class KernelCells:
 
 
 def _code_in(cell: str) -> str:
-    """A cell is the same one with our magic as without it."""
+    """Return a cell without our magic, since it is the same cell with it as without it."""
     cell = cell.strip()
     return cell.partition("\n")[2].strip() if cell.startswith("%%gpuwatch") else cell

@@ -62,6 +62,7 @@ def ready_cell(old: str, new: str, left: int, model: str | None, settings: list[
 
 
 def _source(file: SourceFile, statement: ast.stmt) -> list[str]:
+    """Return a statement's lines, with its decorators."""
     decorators = [f"@{file.quote(node)}" for node in getattr(statement, "decorator_list", ())]
     lines = [*decorators, *file.text[file.start(statement) : file.end(statement)].split("\n")]
     return [*lines, ""] if isinstance(statement, DEFINITIONS) else lines
@@ -77,7 +78,8 @@ def _edited(old: list[ast.stmt], new: list[ast.stmt]) -> set[int]:
 
 def _training(statements: list[ast.stmt]) -> set[int]:
     """Return the positions of those that may fit or compile, be it through a function."""
-    names, found = {"fit", "compile"}, set()
+    names = {"fit", "compile"}
+    found = set()
     for index, statement in [*enumerate(statements)] * 2:  # a function may call a later one
         calls = (node for node in ast.walk(statement) if isinstance(node, ast.Call))
         if names.isdisjoint(map(name_of, calls)):
@@ -106,27 +108,30 @@ def _with_dependents(
     for index in reversed(range(len(statements))):
         if sets[index] & needed and index not in training:
             needed |= reads[index] - {model}
-    chosen, count = set(edited), -1
-    while count != len(chosen):
-        count, remade = len(chosen), set[str]()
+    chosen = set(edited)
+    chosen_before = None
+    while chosen != chosen_before:
+        chosen_before = set(chosen)
+        set_again: set[str] = set()  # the variables that get a new value, so far in this pass
         for index, statement in enumerate(statements):
-            is_stale = reads[index] & remade and sets[index] & needed and index not in training
-            if is_stale or (sets[index] | _altered_by(statement)) & remade:
+            is_stale = reads[index] & set_again and sets[index] & needed and index not in training
+            if is_stale or (sets[index] | _altered_by(statement)) & set_again:
                 chosen.add(index)
             if index not in chosen:
                 continue
-            for name in reads[index] - remade - {model}:
+            for name in reads[index] - set_again - {model}:
                 setters = [other for other, names in enumerate(sets) if name in names]
                 # `data = data.map(load)` and `callbacks.append(saving)` must not happen twice.
                 is_set_since = any(other >= index for other in setters)
                 is_added_to = isinstance(statement, ast.Expr) and name in _altered_by(statement)
                 if is_set_since or is_added_to:
                     chosen.update([other for other in setters if other < index][-1:])
-            remade |= sets[index]
+            set_again |= sets[index]
     return chosen
 
 
 def _read_by(statement: ast.stmt) -> set[str]:
+    """Return the notebook's variables that a statement reads."""
     names = [node for node in ast.walk(statement) if isinstance(node, ast.Name)]
     read = {name.id for name in names if isinstance(name.ctx, ast.Load)}
     if isinstance(statement, DEFINITIONS):
@@ -138,6 +143,7 @@ def _read_by(statement: ast.stmt) -> set[str]:
 
 
 def _set_by(statement: ast.stmt) -> set[str]:
+    """Return the notebook's variables that a statement sets."""
     if isinstance(statement, DEFINITIONS):
         return {statement.name}
     nodes = (node for node in ast.walk(statement) if isinstance(node, ast.Name))

@@ -22,11 +22,15 @@ _INSTALL = re.compile(
     r"""(?:\\\n|"[^"\n]*"|'[^'\n]*'|[<>]&|&>|[^;&|\n])*"""
 )
 _NO_COMMAND = "cd . "  # does nothing, in every system's shell
+_NOT_ALLOWED = 126  # a shell's exit status for a program that it may not run
 _BASH = shutil.which("bash") if os.name == "posix" else None
 
 
 class Shell(InteractiveShell):  # type: ignore[misc]
-    """It installs nothing. A program that the guard refuses fails as any `!` line may: quietly."""
+    """An IPython that installs nothing.
+
+    A program that the guard refuses fails as any `!` line may: quietly.
+    """
 
     def system(self, command: str) -> None:
         self._run(self.var_expand(command, depth=1), None)
@@ -44,13 +48,17 @@ class Shell(InteractiveShell):  # type: ignore[misc]
     def run_cell_magic(self, name: str, line: str, cell: str) -> Any:
         if name not in ("bash", "sh", "shell", "script", "system", "sx"):
             return super().run_cell_magic(name, line, cell)
+        if name == "shell":  # Colab's own name
+            name = "bash"
         with contextlib.suppress(PermissionError):
-            name = "bash" if name == "shell" else name  # Colab's own name
             return super().run_cell_magic(name, line, _without_installs(cell))
         return None
 
     def _run(self, command: str, output: int | None) -> str:
-        command, status, printed = _without_installs(command), 0, ""
+        """Run a `!` line without its installs, and return its output if that is asked for."""
+        command = _without_installs(command)
+        status = 0
+        printed = ""
         try:
             if command != _NO_COMMAND:
                 done = subprocess.run(
@@ -59,14 +67,14 @@ class Shell(InteractiveShell):  # type: ignore[misc]
                     executable=_BASH,
                     stdin=subprocess.DEVNULL,
                     stdout=output,
-                    stderr=output and subprocess.STDOUT,
+                    stderr=subprocess.STDOUT if output else None,
                     text=True,
                     errors="replace",
                     check=False,
                 )
                 status, printed = done.returncode, done.stdout or ""
         except PermissionError:  # the guard's notes name it
-            status = 126
+            status = _NOT_ALLOWED
         self.user_ns["_exit_code"] = status
         return printed
 
@@ -78,6 +86,7 @@ def start_shell(folder: str) -> Any:
 
 
 def _without_installs(commands: str) -> str:
+    """Return the commands with each install left out, and tell the user of each."""
     for found in _INSTALL.finditer(commands):
         _say_skipped(found[0].strip())
     return _INSTALL.sub(_NO_COMMAND, commands)
