@@ -11,6 +11,7 @@ import contextlib
 import copy
 import copyreg
 import functools
+import inspect
 import io
 import math
 import operator
@@ -126,7 +127,8 @@ class ObjectState:
             return ()
         if is_keras(value, "Layer"):
             self.layers.append(value)
-        self.has_lock |= by_user and "lock" in kind.__name__.lower()
+        if by_user and _is_lock(value):
+            self.has_lock = True
         return [*self._take_items(value), *self._take_attributes(value)]
 
     def _take_whole(self, value: Any) -> bool:
@@ -337,6 +339,12 @@ def _is_written_in_python(kind: type) -> bool:
     return not {"__dict__", "__weakref__", "__slots__"}.isdisjoint(vars(kind)) or any(
         isinstance(member, types.FunctionType) for member in vars(kind).values()
     )
+
+
+def _is_lock(value: Any) -> bool:
+    """Return whether it is a lock, and not a semaphore or a class such as `ResidualBlock`."""
+    is_named_so = type(value).__name__.lower().endswith("lock")
+    return is_named_so and inspect.getattr_static(value, "acquire", None) is not None
 
 
 def _is_stream(value: Any) -> bool:

@@ -4,6 +4,7 @@ import array
 import functools
 import io
 import logging
+import multiprocessing
 import os
 import re
 import sqlite3
@@ -59,6 +60,15 @@ def test_what_is_only_read_is_not_refused():
         machinery = threading.Lock(), logging.getLogger(), functools.cache(len), np.add
         loader = Loader(file["rows"], re.compile("a"), Path("."), {}.keys(), *machinery)
         assert ObjectState([model, loader]).obstacles == []
+
+
+def test_only_a_real_lock_is_taken_to_guard_a_loaders_file():
+    class ResidualBlock:
+        pass
+
+    assert not ObjectState([Loader(ResidualBlock())]).has_lock
+    for lock in (threading.Lock(), threading.RLock(), multiprocessing.Lock()):
+        assert ObjectState([Loader(lock)]).has_lock
 
 
 def test_tables_and_buffers_are_put_back_each_time():
