@@ -32,7 +32,8 @@ class Adapter:
     launches_when_done = False  # whether the device starts only once the whole step is queued
 
     def __init__(self, model: Any, clock: Callable[[], float]) -> None:
-        self.model, self.clock = weakly(model), clock
+        self.model = weakly(model)
+        self.clock = clock
         self.dtypes: tuple[str, ...] | None = None  # of the first batch's tensors that have axes
         self.on_first_batch: Callable[[Any], None] = lambda batch: None
         # While it is set, it gets each training batch: from the loader if that is seen.
@@ -50,9 +51,11 @@ class Adapter:
         self.for_workers_s: float | None = None
         self.only_slices = False  # whether the training batches are slices of arrays
         self._latest = Fetches(0)
-        variable = private(model, "_steps_per_execution")  # Keras 2
-        in_keras3 = getattr(model, "__dict__", {}).get("steps_per_execution", 1)
-        self.spe = int(in_keras3 if variable is None else variable.numpy())
+        # `steps_per_execution`, which is a variable in Keras 2.
+        if (variable := private(model, "_steps_per_execution")) is not None:
+            self.spe = int(variable.numpy())
+        else:
+            self.spe = int(getattr(model, "__dict__", {}).get("steps_per_execution", 1))
 
     def before_call(self, function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Return the arguments with which to call the train, test or predict function.
@@ -70,11 +73,13 @@ class Adapter:
             returned: When the open call did.
         """
         earlier, latest = self.fetched(calls, fetch_s, returned)
-        self._latest = latest if latest.batches else self._latest
+        if latest.batches:
+            self._latest = latest
         if self.is_validating():
             return earlier, latest
         loading_s = 0.0 if self.only_slices else self.loading_s
-        for_workers_s, self.loading_s, self.for_workers_s = self.for_workers_s, None, None
+        for_workers_s = self.for_workers_s
+        self.loading_s = self.for_workers_s = None
         all_s = (earlier.fetch_s or 0.0) + (latest.fetch_s or 0.0)
 
         def with_parts(fetches: Fetches) -> Fetches:
@@ -86,7 +91,9 @@ class Adapter:
 
         if not all_s or (loading_s is None and for_workers_s is None):
             return earlier, latest
-        return with_parts(earlier) if calls else earlier, with_parts(latest)
+        if calls:
+            earlier = with_parts(earlier)
+        return earlier, with_parts(latest)
 
     def release(self) -> None:
         """Take back any stand-in that outlasts a call."""
@@ -141,13 +148,15 @@ class Adapter:
         return shapes_of(batch)
 
     def meet_batch(self, batch: Any) -> None:
+        """Learn what only the first batch needs to tell."""
         tensors = (leaf for leaf in leaves(batch) if len(getattr(leaf, "shape", None) or ()))
         self.dtypes = tuple(map(dtype_name, tensors))
         self.on_first_batch(batch)
 
     def fetched(self, calls: int, fetch_s: float, returned: float) -> tuple[Fetches, Fetches]:
         """As `take`, without the parts of a fetch."""
-        usual, earlier, latest = self._latest, Fetches(calls), Fetches(0)
+        usual = self._latest
+        earlier, latest = Fetches(calls), Fetches(0)
         if calls and usual.fetch_s is not None:
             earlier = Fetches(calls, usual.samples and usual.samples * calls, usual.shapes, fetch_s)
         if self.seen:
@@ -156,6 +165,7 @@ class Adapter:
         return earlier, latest
 
     def open_call(self, seen: tuple[Shapes, ...]) -> Fetches:
+        """Return the count, the samples and the last shapes of the open call's batches."""
         sizes = [samples_in(shapes) for shapes in seen]
         samples = None if None in sizes else sum(filter(None, sizes))
         return Fetches(len(seen), samples, seen[-1])

@@ -100,7 +100,8 @@ def _timed_line(filename: str, line: int, cells: list[str]) -> CellLine:
     )
     if not is_running:
         return CellLine(None, None)
-    count, cell = len(cells) - 1, cells[-1]
+    count = len(cells) - 1
+    cell = cells[count]
     if cell.lstrip().startswith("%%time"):
         return CellLine(count, line + _lines_left_out(cell, is_under_magic=True))
     return CellLine(count, None)

@@ -1,6 +1,5 @@
 """Where a model is, on any framework. Looking never starts or reserves a device."""
 
-import collections
 import math
 from collections.abc import Iterable
 from itertools import islice
@@ -64,25 +63,28 @@ def look(devices: DeviceView, model: Any, stepped: bool) -> Placement | None:
         return devices.locate(in_flight.get(id(variable), layers.stored_value(variable)))
 
     rows = []
-    parameters: collections.Counter[bool] = collections.Counter()  # by whether on a GPU
+    parameters = parameters_on_gpu = 0
     for name, kind, weights in layers.weights_by_layer(model):
         placed = [(_size(weight), where) for weight in weights if (where := locate(weight))]
-        for size, where in placed:
-            parameters[any(map(is_gpu, where))] += size
-        if placed:
-            labels = _ordered(label for _, where in placed for label in where)
-            rows.append(LayerPlacement(name[:_MAX_NAME], kind, sum(s for s, _ in placed), labels))
+        if not placed:
+            continue
+        in_layer = sum(size for size, _ in placed)
+        parameters += in_layer
+        parameters_on_gpu += sum(size for size, where in placed if any(map(is_gpu, where)))
+        labels = _ordered(label for _, where in placed for label in where)
+        rows.append(LayerPlacement(name[:_MAX_NAME], kind, in_layer, labels))
     if rows:
         step = devices.step_devices(model, {label for row in rows for label in row.devices})
+    elif stepped:
+        step = devices.devices_in_use()
     else:
-        step = devices.devices_in_use() if stepped else set()
+        return None
     if not step:
         return None
     on_gpu = any(map(is_gpu, step))
-    total = parameters.total()
     return Placement(
         on_gpu=on_gpu,
-        weights_on_gpu_pct=100 * parameters[True] / total if total else None,
+        weights_on_gpu_pct=100 * parameters_on_gpu / parameters if parameters else None,
         layers=_bounded(rows, on_gpu),
         layers_omitted=max(len(rows) - _MAX_LAYERS, 0),
         optimizer_devices=_ordered(
@@ -95,7 +97,10 @@ def look(devices: DeviceView, model: Any, stepped: bool) -> Placement | None:
 def batch_devices(devices: DeviceView, batch: Any) -> tuple[str, ...]:
     found: set[str] = set()
     for part in islice(leaves(batch), _MAX_BATCH_PARTS):
-        found.update([CPU] if type(part).__module__ == "numpy" else devices.locate(part))
+        if type(part).__module__ == "numpy":
+            found.add(CPU)
+        else:
+            found.update(devices.locate(part))
     return _ordered(found)
 
 
@@ -108,7 +113,7 @@ def _ordered(labels: Iterable[str]) -> tuple[str, ...]:
 
 
 def _bounded(rows: list[LayerPlacement], on_gpu: bool) -> tuple[LayerPlacement, ...]:
-    """Keep the model's order, and cut first the rows that are where they should be."""
+    """Return the rows that fit, in order. Those that are where they should be are cut first."""
     expected = [all(is_gpu(label) == on_gpu for label in row.devices) for row in rows]
     kept = sorted(range(len(rows)), key=expected.__getitem__)[:_MAX_LAYERS]
     return tuple(rows[position] for position in sorted(kept))

@@ -39,14 +39,17 @@ def purpose(error: BaseException) -> Literal["arrays", "library"] | None:
 
 
 def asked_mib(error: BaseException) -> float | None:
+    """Return the size of the request that failed, if the message tells it."""
     if size := _SIZE.search(str(error)):
-        return float(size[1]) * 1024.0 ** ("bkmgtpe".index(size[2][0].lower()) - 2)
-    tensor = _TENSOR.search(str(error))
-    return size_mib(asked_shape(error), _DTYPES.get(tensor[2], tensor[2])) if tensor else None
+        power = "bkmgtpe".index(size[2][0].lower())
+        return float(size[1]) * 1024.0 ** (power - 2)
+    if tensor := _TENSOR.search(str(error)):
+        return size_mib(asked_shape(error), _DTYPES.get(tensor[2], tensor[2]))
+    return None
 
 
 def asked_shape(error: BaseException) -> tuple[int, ...]:
-    """Only TensorFlow without XLA names the tensor. Otherwise this is empty."""
+    """Return the shape of the tensor that failed. Only TensorFlow without XLA tells it."""
     tensor = _TENSOR.search(str(error))
     return tuple(map(int, tensor[1].split(","))) if tensor else ()
 

@@ -8,7 +8,10 @@ from keras_gpuwatch.backends.overrides import NameMoved, Overrides, required
 
 
 def give_way_to_others(stop_ours: Callable[[], None]) -> Overrides:
-    """All frameworks count, since their profilers cannot share a GPU either."""
+    """Have `stop_ours` called before any profiler starts, until the overrides are removed.
+
+    All frameworks count, since their profilers cannot share a GPU either.
+    """
     overrides = Overrides()
 
     def prepare(original: Any, *args: Any, **kwargs: Any) -> Any:
@@ -31,20 +34,21 @@ def give_way_to_others(stop_ours: Callable[[], None]) -> Overrides:
 
 
 def _loaded(framework: str, module: str) -> Any:
-    """None where the program has not imported that framework."""
+    """Return a framework's module, or None where the program has not imported that framework."""
     if sys.modules.get(framework) and f"{framework}.{module}" not in sys.modules:
         raise NameMoved(framework, module)
     return sys.modules.get(f"{framework}.{module}")
 
 
 class _Lock:
-    """TensorFlow and JAX take a lock before they look whether a profiler is running.
+    """Stands in for the lock that TensorFlow and JAX take before they look for a running profiler.
 
     A `with` block gets that lock's own methods, so that no code of ours runs while it is held.
     """
 
     def __init__(self, lock: Any, before: Callable[[], None]) -> None:
-        self._lock, self._before = lock, before
+        self._lock = lock
+        self._before = before
 
     @property
     def __enter__(self) -> Any:

@@ -69,7 +69,8 @@ def line_to_name(stack: Stack) -> Line | None:
 
     In a library's loader or callback, it is the innermost line of the file that Keras called.
     """
-    lines, function = [], "?"
+    lines = []
+    function = "?"
     for code, number in reversed(stack):
         if code.co_name not in _COMPREHENSIONS:  # those are part of the function around them
             function = code.co_name

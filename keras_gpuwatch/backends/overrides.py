@@ -47,11 +47,13 @@ class Overrides:
             self.set(owner, name, functools.partial(wrapper, required(owner, name)))
 
     def remove(self) -> None:
-        """What someone else has replaced meanwhile stays."""
+        """Put everything back, except what someone else has replaced meanwhile."""
         while self._set:
             owner, name, ours, earlier = self._set.pop()
             fields = getattr(owner(), "__dict__", {})
-            if id(fields.get(name)) == ours and earlier is _ABSENT:
+            if id(fields.get(name)) != ours:
+                continue
+            if earlier is _ABSENT:
                 del fields[name]
-            elif id(fields.get(name)) == ours:
+            else:
                 fields[name] = earlier

@@ -24,6 +24,7 @@ def plugged_backend() -> str:
 
 @functools.lru_cache(maxsize=1024)
 def in_framework(filename: str) -> bool:
+    """Whether a file is Keras's, a framework's or ours."""
     packages = (*_PACKAGES, plugged_backend())
     files = (getattr(sys.modules.get(name), "__file__", None) for name in packages)
     folders = tuple(os.path.dirname(file) + os.sep for file in files if file)

@@ -97,7 +97,9 @@ def _missing_from(packages: tuple[str, ...], backend: str | None) -> tuple[Missi
         for row in TABLE:
             if _applies(row, package, version, backend):
                 feature = row.feature.name.lower()
-                found += [MissingName(feature, package, version, n) for n in _lacked(row, package)]
+                found += [
+                    MissingName(feature, package, version, name) for name in _lacked(row, package)
+                ]
     return tuple(found)
 
 
@@ -106,6 +108,7 @@ def _package_of(row: Row) -> str:
 
 
 def _applies(row: Row, package: str, version: str, backend: str | None) -> bool:
+    """Whether a row is about this release of the package, on this backend."""
     if _package_of(row) != package.removeprefix("tf_") or row.backend not in (None, backend):
         return False
     if row.if_imported and row.owner not in sys.modules:
@@ -121,7 +124,9 @@ def _lacked(row: Row, package: str) -> list[str]:
         with ignoring(ImportError, AttributeError):
             owner = pkgutil.resolve_name(path if ":" in path else f"{path}:")
             choices = [name.split("|") for name in row.names.split()]
-            return [names[0] for names in choices if not any(_has(owner, n) for n in names)]
+            return [
+                names[0] for names in choices if not any(_has(owner, choice) for choice in names)
+            ]
     return [paths[0].replace(":", ".")]
 
 

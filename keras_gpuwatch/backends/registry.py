@@ -39,7 +39,7 @@ def _module(backend: str | None, name: str) -> Any:
 
 
 def _framework_of(model: Any) -> str | None:
-    """Go by the model's base classes, and otherwise by Keras's backend. Imports nothing."""
+    """Return the framework of the model's base classes, or else Keras's. It imports nothing."""
     packages = {kind.__module__.partition(".")[0] for kind in type(model).__mro__}
     for name in BACKENDS:
         if name in packages:

@@ -66,8 +66,11 @@ class _SavingLater:
 
 
 class _Write:
+    """One save: it copies the model's state at once, and writes that on a thread of its own."""
+
     def __init__(self, model: Any, save: Callable[[], Any]) -> None:
-        self._save, self._overrides = save, Overrides()
+        self._save = save
+        self._overrides = Overrides()
         self._copies: dict[int, dict[str, Any]] = {}
         for part in _parts_of(model, set()):
             self._copies[id(part)] = _variables_of(part, keras_of(model))
@@ -124,11 +127,12 @@ def _parts_of(value: Any, seen: set[int]) -> Iterator[Any]:
     seen.add(id(value))
     if hasattr(value, "save_own_variables"):
         yield value
-    for each in inner:
-        yield from _parts_of(each, seen)
+    for item in inner:
+        yield from _parts_of(item, seen)
 
 
 def _variables_of(part: Any, keras: Any) -> dict[str, Any]:
+    """Return copies, on the host, of what a part would save now."""
     store: dict[str, Any] = {}
     part.save_own_variables(store)
     for name, value in store.items():

@@ -21,6 +21,8 @@ else:
 
 
 class WatchCallback(Member, Callback):  # type: ignore[misc]
+    """Starts or joins the run that watches a call, and gives its report."""
+
     async_safe = True  # or Keras would wait for the device after every step
     _has_attached = False  # to the fit that is about to begin
 
@@ -110,6 +112,8 @@ class WatchCallback(Member, Callback):  # type: ignore[misc]
         return False
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy keeps the options and the last report, but neither the model nor a live run."""
+        """Return a copy's state: the options and the last report, without the model or a run."""
         state = dict(vars(self), outcome=Outcome(self.outcome.final), bare_hooks=None)
-        return state | dict.fromkeys(state.keys() & {"trained", "_model", "model"})
+        for name in state.keys() & {"trained", "_model", "model"}:
+            state[name] = None
+        return state

@@ -12,7 +12,10 @@ class _Trained(NamedTuple):
 
 
 class Backlog:
-    """Their time is not validation's, except what they lose to its compiling on the same cores."""
+    """Adds up the time for which queued training steps ran on into a validation.
+
+    Their time is not validation's, except what they lose to its compiling on the same cores.
+    """
 
     def __init__(self) -> None:
         self.seconds = 0.0
@@ -24,7 +27,7 @@ class Backlog:
         self._steps.append(_Trained(end, compute_s, batches))
 
     def begin_validation(self, began: float, trained: float) -> None:
-        """`trained` is when the device finished the epoch's last step."""
+        """Note the backlog of a validation. `trained` is when the device finished training."""
         self.seconds += max(trained - began, 0.0)
         alone = [step.compute_s / step.batches for step in self._take(began)]
         self._usual_s = statistics.median(alone) if alone else None

@@ -13,7 +13,8 @@ class BatchSizes:
         self.largest_mib: float | None = None
         self._shapes: Shapes | None = None
         self._mib: float | None = None
-        self._total_mib, self._batches = 0.0, 0
+        self._total_mib = 0.0
+        self._batches = 0
 
     @property
     def largest(self) -> Shape | None:
@@ -32,6 +33,7 @@ class BatchSizes:
             self._batches += step.batches
 
     def _measure(self, shapes: list[Shape]) -> None:
+        """Work out the size of a batch of these shapes, and keep the largest so far."""
         self._mib = None
         if not shapes:
             return
@@ -40,5 +42,6 @@ class BatchSizes:
         sizes = [size_mib(*pair) for pair in zip(shapes, self.dtypes, strict=False)]
         if len(shapes) == len(self.dtypes) and None not in sizes:
             known = [size or 0.0 for size in sizes]
-            self._mib, self.dtype = sum(known), self.dtypes[known.index(max(known))]
+            self._mib = sum(known)
+            self.dtype = self.dtypes[known.index(max(known))]
             self.largest_mib = max(self._mib, self.largest_mib or 0.0)

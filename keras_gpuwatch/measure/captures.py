@@ -60,10 +60,11 @@ class _Open:
 
 
 class Captures:
-    """The training thread opens every capture, and stops those that the user asked for.
+    """Opens a profiler before the chosen steps, marks them, and stops it after them.
 
-    The supervisor requests and stops the automatic ones. TensorFlow then writes out every XLA
-    program in the process, which can take a second, and training goes on meanwhile.
+    The training thread opens every capture, and stops those that the user asked for. The supervisor
+    requests and stops the automatic ones. TensorFlow then writes out every XLA program in the
+    process, which can take a second, and training goes on meanwhile.
 
     A capture goes to a temporary folder of its own, so that none can overwrite another, and is
     then handed to `on_capture`.
@@ -79,25 +80,31 @@ class Captures:
         on_capture: Callable[[Capture], None],
         wait_for_device: Callable[[], None],
     ) -> None:
-        self._make_profiler, self._on_capture = make_profiler, on_capture
-        self._wait_for_device, self._supervisor = wait_for_device, supervisor
+        self._make_profiler = make_profiler
+        self._on_capture = on_capture
+        self._wait_for_device = wait_for_device
+        self._supervisor = supervisor
         self._ranges = collections.deque(ranges)
-        self._stopwatch, self._console = stopwatch, console
+        self._stopwatch = stopwatch
+        self._console = console
         self._profiler: Profiler | None = None
         self._open: _Open | None = None
         self._markers: list[contextlib.AbstractContextManager[Any]] = []  # the open one
         self._wanted: str | None = None
-        self._auto_left, self._is_closed = MAX_AUTO_CAPTURES, False
+        self._auto_left = MAX_AUTO_CAPTURES
+        self._is_closed = False
         self._has_retaken = False
         self.armed = bool(ranges)  # while False, steps need not call
         self.is_reading = False  # whether one is being read, which slows the steps beside it
 
     def request(self, reason: str) -> bool:
         """Ask for an automatic capture from the next step on. Return whether one will be tried."""
-        if is_free := bool(self._auto_left) and not self.armed:
-            self._auto_left -= 1
-            self._wanted, self.armed = reason, True
-        return is_free
+        if self.armed or not self._auto_left:
+            return False
+        self._auto_left -= 1
+        self._wanted = reason
+        self.armed = True
+        return True
 
     def steps_until_next(self, trained: int) -> float:
         """How many steps can follow the first `trained` without a call to `before_step`."""
@@ -124,7 +131,10 @@ class Captures:
         return self._open is not None
 
     def after_step(self, flight: Flight | None) -> None:
-        """`flight` is the step's, where the device works on after the host."""
+        """End the step's mark, and have the capture stopped if it has seen enough.
+
+        `flight` is the step's, where the device works on after the host.
+        """
         capture = self._open
         if capture and capture.until_step and self._stopwatch.steps >= capture.until_step:
             self._wait_for_device()
@@ -140,8 +150,9 @@ class Captures:
                         self._supervisor.post(self.poll)
 
     def fetch_marker(self) -> contextlib.AbstractContextManager[Any]:
-        profiler = self._profiler if self._open else None
-        return profiler.fetch_marker() if profiler else contextlib.nullcontext()
+        if self._open and self._profiler:
+            return self._profiler.fetch_marker()
+        return contextlib.nullcontext()
 
     def end_marker(self) -> None:
         """End a step that never finished, as when the data ran out."""
@@ -161,7 +172,9 @@ class Captures:
     def close(self) -> None:
         """Save any open capture, and take no more."""
         self._ranges.clear()
-        self._wanted, self._auto_left, self._is_closed = None, 0, True
+        self._wanted = None
+        self._auto_left = 0
+        self._is_closed = True
         self.armed = False
         with self._console.guard("Profiling"):
             self._stop_soon()
@@ -171,7 +184,7 @@ class Captures:
             self._stop_soon()
 
     def _stop_soon(self) -> None:
-        """For any thread. It returns once the profiler is free."""
+        """Stop any capture from any thread, and return once the profiler is free."""
         capture = self._open
         if capture is not None and capture.until_step is None:
             self._supervisor.ask(self._stop)
@@ -189,6 +202,7 @@ class Captures:
         return self._console.guard("Profiling", self.close)
 
     def _due(self, last: int) -> bool:
+        """Whether a capture should be open by step `last`."""
         return self._wanted is not None or (bool(self._ranges) and self._ranges[0][0] <= last)
 
     def _age_s(self, capture: _Open) -> float:
@@ -197,15 +211,20 @@ class Captures:
     def _has_enough(self, capture: _Open) -> bool:
         if capture.until_step is not None:
             return capture.last_step >= capture.until_step
-        steps, age_s = capture.last_step - capture.first_step + 1, self._age_s(capture)
+        steps = capture.last_step - capture.first_step + 1
+        age_s = self._age_s(capture)
         if capture.reason == "layers":
             if self._stopwatch.runs_ahead:  # the host's clock says nothing of the device's work
                 return steps >= _LAYERS_STEPS
-            return age_s >= (_LAYERS_LEAST_S if steps >= _LAYERS_STEPS else _LAYERS_ENOUGH_S)
+            if steps >= _LAYERS_STEPS:
+                return age_s >= _LAYERS_LEAST_S
+            return age_s >= _LAYERS_ENOUGH_S
         return age_s >= _AUTO_ENOUGH_S or (steps >= _AUTO_STEPS and age_s >= _AUTO_LEAST_S)
 
     def _start(self, first: int, last: int) -> None:
-        reason, until = self._wanted or "requested", None
+        """Open a capture before the call that trains steps `first` to `last`."""
+        reason = self._wanted or "requested"
+        until = None
         while self._ranges and self._ranges[0][0] <= last:
             until = self._ranges.popleft()[1]
         with contextlib.ExitStack() as undo:
@@ -218,9 +237,9 @@ class Captures:
                 undo.pop_all()
             except ProfilerBusy:
                 if until is not None:
-                    skipped = f"the capture at step {first} is skipped"
                     self._console.warn(
-                        "profiler busy", f"another profiler is running, so {skipped}."
+                        "profiler busy",
+                        f"another profiler is running, so the capture at step {first} is skipped.",
                     )
             except AttributeError:  # it has started, but could not give way or mark the layers
                 if self._profiler is not None:
@@ -233,6 +252,7 @@ class Captures:
             self._stop_soon()
 
     def _stop(self) -> None:
+        """Stop the profiler, and hand the capture on unless it is to be taken again."""
         capture, profiler = self._open, self._profiler
         if capture is None or profiler is None or capture.stopping:
             return
@@ -245,7 +265,8 @@ class Captures:
                 self._close_marker()
                 profiler.stop()
             finally:
-                self._open, self.armed = None, bool(self._ranges)
+                self._open = None
+                self.armed = bool(self._ranges)
             if was_paused and not self._has_retaken and self.request(capture.reason):
                 self._has_retaken = True
                 return

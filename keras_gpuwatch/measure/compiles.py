@@ -1,5 +1,6 @@
 """Tells compilation from compute: by new input shapes, and by what the framework says."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from keras_gpuwatch.measure.step import Shapes, Step
@@ -14,13 +15,17 @@ _LATE_FACTOR = 3  # such a step takes this many times the shape's usual time
 
 @dataclass(slots=True)
 class _Shape:
-    """Seconds of compute per batch."""
+    """The times of the steps of one shape, in seconds of compute per batch."""
 
     batches: int
     first_s: float
     early_s: list[float] = field(default_factory=list)  # its next few steps
     repeat_s: float = 0.0
     repeats: int = 0
+
+    def add_repeat(self, each_s: float) -> None:
+        self.repeat_s += each_s
+        self.repeats += 1
 
     def usual_s(self) -> float | None:
         if self.repeats:
@@ -33,7 +38,7 @@ def _key(step: Step) -> tuple[Shapes, int]:
 
 
 class Compiles:
-    """Compilation is what such a step costs beyond the later ones of its shape.
+    """Finds the steps that compiled. Compiling is what they cost beyond later ones of their shape.
 
     Args:
         per_shape: Whether each new shape is certain to compile (XLA), or never does (eager).
@@ -47,7 +52,9 @@ class Compiles:
         self._later: list[_Shape] = []
         self._calls = self._batch_sizes = 0
         self._usual = _Shape(1, 0.0)
-        self._again, self._again_s = 0, 0.0  # for a shape that had been compiled
+        # How often a shape that had been compiled was compiled again, and the time of that.
+        self._again = 0
+        self._again_s = 0.0
         self.last_was_new = False
         self.takes_any_shape = False  # then a new shape compiles only if the framework says so
 
@@ -57,14 +64,17 @@ class Compiles:
     def is_warm_up(self, step: Step, compute_s: float) -> bool:
         """Note a step, and return whether it belongs to first compilation."""
         self._calls += 1
-        key, each_s = _key(step), compute_s / step.batches
+        key = _key(step)
+        each_s = compute_s / step.batches
         known = self._seen.get(key)
         self.last_was_new = known is None and len(self._seen) < _MAX_SHAPES
         if self.last_was_new:
             warm_up = self._calls == 1 or self._is_another_batch_size(key[0])
             self._seen[key] = shape = _Shape(step.batches, each_s)
-            if warm_up or step.compiled or not self.takes_any_shape:
-                (self._warm_ups if warm_up else self._later).append(shape)
+            if warm_up:
+                self._warm_ups.append(shape)
+            elif step.compiled or not self.takes_any_shape:
+                self._later.append(shape)
             return warm_up
         # A second call compiles too where the first changed the state's types or placement.
         may_compile = self._calls == 2 and self._per_shape is not False
@@ -76,32 +86,40 @@ class Compiles:
         if known is not None and len(known.early_s) < _LATE_SIGHTINGS:
             known.early_s.append(each_s)
             return False
-        for shape in (self._usual, known) if known else (self._usual,):
-            shape.repeat_s += each_s
-            shape.repeats += 1
+        self._usual.add_repeat(each_s)
+        if known is not None:
+            known.add_repeat(each_s)
         return False
 
     def first_s(self) -> float:
+        """Return the seconds of first compilation."""
         return sum(self._excess_s(shape, shape.first_s) for shape in self._warm_ups)
 
     def later(self) -> tuple[float, Recompiles | None]:
         """Return the seconds spent compiling again, and what varied."""
         costs = []
-        for shape in self._later if self._per_shape is not False else ():
-            # Without a repeat to compare with, a slow step may only be a large one.
-            least = 0.1 if self._per_shape or shape.early_s else 0.9
-            late = [(each_s, 1 - 1 / _LATE_FACTOR) for each_s in shape.early_s]
-            for each_s, share in [(shape.first_s, least), *late]:
-                excess_s = self._excess_s(shape, each_s)
-                if excess_s > max(_LEAST_COMPILE_S, share * each_s * shape.batches):
-                    costs.append(excess_s)
+        if self._per_shape is not False:
+            costs = [cost_s for shape in self._later for cost_s in self._compile_costs(shape)]
         if not costs and not self._again:
             return 0.0, None
-        count, varying = len(costs) + self._again, self._varying() if costs else ()
-        return sum(costs) + self._again_s, Recompiles(count, varying, len(costs))
+        varying = self._varying() if costs else ()
+        return sum(costs) + self._again_s, Recompiles(len(costs) + self._again, varying, len(costs))
+
+    def _compile_costs(self, shape: _Shape) -> Iterator[float]:
+        """Yield the seconds of compiling in each of a shape's first steps that has any."""
+        # Without a repeat to compare with, a slow step may only be a large one.
+        least_share = 0.1 if self._per_shape or shape.early_s else 0.9
+        late = [(each_s, 1 - 1 / _LATE_FACTOR) for each_s in shape.early_s]
+        for each_s, share in [(shape.first_s, least_share), *late]:
+            excess_s = self._excess_s(shape, each_s)
+            if excess_s > max(_LEAST_COMPILE_S, share * each_s * shape.batches):
+                yield excess_s
 
     def _compiled_again(self, shape: _Shape, step: Step, each_s: float) -> bool:
-        """With no ordinary step to compare, every step is compiling, and that is most of each."""
+        """Count a step of a known shape as compiling, if it is slow enough. Return whether it is.
+
+        With no ordinary step to compare, every step is compiling, and that is most of each.
+        """
         usual_s = shape.usual_s() or 0.0
         if each_s < 2 * usual_s:  # what was compiled is something else
             return False
@@ -111,17 +129,19 @@ class Compiles:
         return True
 
     def _excess_s(self, shape: _Shape, each_s: float) -> float:
+        """Return what a step of `each_s` per batch cost beyond the best-known usual time."""
         usual_s = shape.usual_s()
         if usual_s is None:
             usual_s = self._usual.usual_s()
         if usual_s is None:
-            seen = [s for other in self._seen.values() for s in other.early_s]
+            seen = [early_s for other in self._seen.values() for early_s in other.early_s]
             if not seen and not self._per_shape:
                 seen = [other.first_s for other in self._later[:16]]
             usual_s = min(seen, default=0.0)
         return max(each_s - usual_s, 0.0) * shape.batches
 
     def _is_another_batch_size(self, shapes: Shapes) -> bool:
+        """Whether new shapes differ from the first only in batch size, as a few may."""
         first, _ = next(iter(self._seen))
         if self._per_shape is False or self._batch_sizes == _MAX_BATCH_SIZES:
             return False
@@ -130,6 +150,7 @@ class Compiles:
         return same
 
     def _varying(self) -> tuple[str, ...]:
+        """Describe the axes that had the most different sizes."""
         sizes: dict[tuple[int, int], set[int]] = {}
         for shapes, _ in self._seen:
             for tensor, shape in enumerate(shapes):

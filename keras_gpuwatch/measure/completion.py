@@ -48,7 +48,9 @@ class Completions:
         console: Console,
         on_error: Callable[[Exception, StepPlace], None],
     ) -> None:
-        self._fence, self._clock, self._console = fence, clock, console
+        self._fence = fence
+        self._clock = clock
+        self._console = console
         self._on_error = on_error
         self._pending: collections.deque[_Queued] = collections.deque()
         self._stopping = False
@@ -63,12 +65,15 @@ class Completions:
         return len(self._pending) > 1
 
     def follow(self, fetches: Fetches, logs: Any, place: StepPlace) -> Flight:
-        token, flight = self._fence.mark(logs), Flight()
+        """Return the flight of a step that has just been launched."""
+        token = self._fence.mark(logs)
+        flight = Flight()
         is_done = self._waiting and not self._pending and self._fence.is_ready(token)
         if is_done and self._error_of(token) is None:
             flight.done = self._clock()
         else:
-            flight.is_over, self._latest = False, flight
+            flight.is_over = False
+            self._latest = flight
             self._pending.append(_Queued(flight, token, fetches, place))
             if len(self._pending) == 1:  # otherwise the thread has yet to come to this one
                 self._thread.wake()
@@ -89,14 +94,18 @@ class Completions:
         self._waiting = False
 
     def _run(self) -> None:
-        pending, free, step_s = self._pending, 0.0, float("inf")
+        """End the pending flights as the device finishes their steps, until `stop`."""
+        pending = self._pending
+        free = 0.0  # when the device finished the latest of them
+        step_s = float("inf")
         while pending or not self._stopping:
             if not pending:
                 self._thread.serve(None)
                 continue
             # Quick steps that are queued already run back to back: wake once for several.
             count = max(min(int(_GROUP_S / max(step_s, 1e-6)) + 1, len(pending) - 1), 1)
-            start, done = max(free, pending[0].fetches.launched), None
+            start = max(free, pending[0].fetches.launched)
+            done = None
             if self._waiting:
                 with self._console.guard("Input wait", self._give_up):
                     count, free = self._wait_for(count)
@@ -116,15 +125,20 @@ class Completions:
                 self._error_of(pending[count - 1].token)
         # If this thread was held up, later steps are done too, and they share the time.
         while count < len(pending) and fence.is_ready(pending[count].token):
-            count, missed = count + 1, True
-        done, fetches = self._clock(), pending[count - 1].fetches
+            count += 1
+            missed = True
+        done = self._clock()
+        fetches = pending[count - 1].fetches
         # A loader in pure Python keeps the GIL, and so makes this thread late.
         if (fetches.fetch_s or 0.0) > _LONG_FETCH_S and _gil_is_kept():
             done -= sys.getswitchinterval() * (0.5 if missed else 1.0)
         return count, max(done, fetches.launched)
 
     def _went_well(self, count: int) -> bool:
-        """A failure spoils every later step, so the last one shows it."""
+        """Whether the first `count` pending steps succeeded. If not, report the first error.
+
+        A failure spoils every later step, so the last one shows it.
+        """
         if self._error_of(self._pending[count - 1].token) is None:
             return True
         self._give_up()

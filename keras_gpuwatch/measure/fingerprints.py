@@ -18,7 +18,9 @@ _FRAMEWORKS = ("numpy", "tensorflow", "torch", "jax", "jaxlib")
 
 
 class Fingerprints:
-    """The training thread adds batches that the fit has fetched anyway. Any thread may read.
+    """Compares the samples of the second epoch with those of the first.
+
+    The training thread adds batches that the fit has fetched anyway. Any thread may read.
 
     Args:
         elapsed_s: Gives the fit's time so far.
@@ -26,8 +28,10 @@ class Fingerprints:
 
     def __init__(self, elapsed_s: Callable[[], float]) -> None:
         self.waited_s = 0.0  # for input so far: a fit that waits is worth more reading
-        self._elapsed_s, self._spent_s = elapsed_s, 0.0
-        self._epoch, self._is_reading = 0, False
+        self._elapsed_s = elapsed_s
+        self._spent_s = 0.0
+        self._epoch = 0
+        self._is_reading = False
         self._first_positions: dict[int, int] = {}  # by fingerprint, in the first epoch
         self._batches: set[int] = set()
         self._read = self._batches_read = 0
@@ -44,10 +48,11 @@ class Fingerprints:
         return self._is_reading
 
     def add(self, batch: Any) -> bool:
-        """Return whether more of this epoch's batches are wanted."""
+        """Read a batch, and return whether more of this epoch's are wanted."""
         if not self._is_reading:
             return False
-        began, self._is_reading = time.thread_time(), False  # so that an error ends the reading
+        began = time.thread_time()
+        self._is_reading = False  # so that an error ends the reading
         arrays = _on_the_host(batch)
         if not arrays:
             return False
@@ -88,7 +93,9 @@ class Fingerprints:
             return replace(seen, each_epoch="same", in_same_order=in_order)
         # Padding to a batch's longest makes the same sample look new.
         knows_all = epoch_is_a_pass and self._has_read_first_whole and len(self._shapes) == 1
-        return replace(seen, each_epoch="fresh") if knows_all and share <= _FRESH else seen
+        if knows_all and share <= _FRESH:
+            return replace(seen, each_epoch="fresh")
+        return seen
 
     def _keep(self, prints: list[int]) -> None:
         for position, fingerprint in enumerate(prints, self._read):
@@ -112,9 +119,8 @@ def _on_the_host(batch: Any) -> list[Any]:
     for leaf in leaves(batch):
         if leaf is None:
             continue
-        is_dense = type(leaf).__module__.partition(".")[0] in _FRAMEWORKS and hasattr(
-            leaf, "__array__"
-        )
+        package = type(leaf).__module__.partition(".")[0]
+        is_dense = package in _FRAMEWORKS and hasattr(leaf, "__array__")
         if not is_dense or "cpu" not in str(getattr(leaf, "device", "cpu")).lower():
             return []
         if len(leaf.shape):
@@ -124,7 +130,7 @@ def _on_the_host(batch: Any) -> list[Any]:
 
 
 def _row_prints(array: Any) -> list[int]:
-    """Values from all over each row stand for it."""
+    """Return a hash for each row, of values from all over it."""
     rows = array.reshape(len(array), -1)
     stride = rows.shape[1] // _VALUES | 1
     if stride % 3 == 0:  # or only one channel of an image would be read

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import replace
+from typing import NamedTuple
 
 from keras_gpuwatch.measure.backlog import Backlog
 from keras_gpuwatch.measure.compiles import Compiles
@@ -11,7 +12,25 @@ from keras_gpuwatch.measure.stopwatch import Stopwatch
 from keras_gpuwatch.measure.totals import Timeline, Totals
 from keras_gpuwatch.measure.wait import Split, Splitter
 from keras_gpuwatch.record.report import Report
-from keras_gpuwatch.record.timing import CallbackTime, FitSeconds, TimeDetail, Validation
+from keras_gpuwatch.record.timing import (
+    CallbackTime,
+    FitSeconds,
+    Recompiles,
+    TimeDetail,
+    Validation,
+)
+
+
+class _StepParts(NamedTuple):
+    """The seconds of the training steps."""
+
+    compile_s: float
+    profiler_s: float | None
+    recompile_s: float = 0.0
+    recompiles: Recompiles | None = None
+    restart_s: float = 0.0  # part of `wait_s`
+    wait_s: float = 0.0
+    compute_s: float = 0.0
 
 
 class Ledger:
@@ -41,7 +60,7 @@ class Ledger:
         self._first_step_wait_s = self._first_epoch_wait_s = self._epoch_start_wait_s = 0.0
 
     def add(self, step: Step) -> tuple[Split, bool]:
-        """Return the step's split, and whether it counts towards the steady state."""
+        """Add a step. Return its split, and whether it counts towards the steady state."""
         if step.validation and step.first_of_epoch:
             self._backlog.begin_validation(step.start - step.restart_s, self.end)
         split = self.splitter.split(step)
@@ -78,11 +97,11 @@ class Ledger:
         return split, True
 
     def take_any_shape(self) -> None:
-        """The step was traced for all lengths, so a slow new shape is no sign of compiling."""
+        """Note that the step was traced for all lengths, so a new shape need not compile."""
         self.compiles.takes_any_shape = self._validation_compiles.takes_any_shape = True
 
     def add_stop(self, stop: InputStop) -> None:
-        """It counts only from when the device had finished the steps queued before it."""
+        """Add a stop of the input, from when the device had finished the steps before it."""
         self._restart_s += max(stop.end - max(stop.start, self.end), 0.0)
 
     @property
@@ -118,14 +137,16 @@ class Ledger:
         )
 
     def _begin_epoch(self, step: Step, wait_s: float) -> None:
-        self._epochs, self.epoch = self._epochs + 1, Totals()
+        self._epochs += 1
+        self.epoch = Totals()
         self._restart_s += step.restart_s
         if self._epochs == 2:
             self._first_epoch_steps = self.all.steps - step.batches
         if self._epochs > 1:
             self._epoch_start_wait_s += wait_s
         else:
-            self._first_step_wait_s, self.began_by_compiling = wait_s, step.compiled
+            self._first_step_wait_s = wait_s
+            self.began_by_compiling = step.compiled
         if self.batch_size is None and step.samples is not None:
             self.batch_size = samples_in(step.full_shapes) or step.samples // step.batches
 
@@ -143,111 +164,144 @@ class Ledger:
 
     def _unfinished_s(self, until: float) -> float:
         """The time in training steps that have not ended, or that failed."""
-        watch, began = self._stopwatch, self._stopwatch.steps_began
-        if began is None or watch.validating:
-            return watch.failed_s
-        return max(until - max(began, self.end) - watch.in_callback_s(until), watch.failed_s)
+        stopwatch = self._stopwatch
+        began = stopwatch.steps_began
+        if began is None or stopwatch.validating:
+            return stopwatch.failed_s
+        open_s = until - max(began, self.end) - stopwatch.in_callback_s(until)
+        return max(open_s, stopwatch.failed_s)
+
+    def _parts_of_steps(self) -> _StepParts:
+        """Divide the training steps' time. Unless all are split, only compilation is known."""
+        compile_s = self.compiles.first_s()
+        profiler_s = self._profiled.overhead_s(self.steady)
+        if not self.all.is_split:
+            return _StepParts(compile_s, profiler_s)
+        recompile_s, recompiles = self.compiles.later()
+        later_wait_s = self.steady.wait_s - self._epoch_start_wait_s  # past each epoch's first step
+        restart_s = self.splitter.restart_wait_s(
+            self._restart_s,
+            self._stopwatch.loader_hooks_s,
+            wait_share=later_wait_s / (self.steady.total_s or 1.0),
+        )
+        compute_s = max(self.all.compute_s - compile_s - recompile_s, 0.0)
+        if profiler_s:
+            profiler_s = min(profiler_s, compute_s)
+            compute_s -= profiler_s
+        wait_s = self.all.wait_s + restart_s
+        return _StepParts(
+            compile_s, profiler_s, recompile_s, recompiles, restart_s, wait_s, compute_s
+        )
 
     def _account(self, report: Report, total_s: float) -> tuple[FitSeconds, TimeDetail]:
-        watch, is_split = self._stopwatch, self.all.is_split
-        until = watch.started + total_s
+        """Divide `total_s` into parts that add up to it. What no part claims is "other"."""
+        stopwatch = self._stopwatch
+        until = stopwatch.started + total_s
         callbacks = self._callbacks(until)
-        unfinished_s = 0.0 if report.complete else self._unfinished_s(until)
         callbacks_s = sum(callback.total_s for callback in callbacks)
-        compile_s, profiler_s = self.compiles.first_s(), self._profiled.overhead_s(self.steady)
-        recompile_s, recompiles = self.compiles.later() if is_split else (0.0, None)
-        restart_s = wait_s = compute_s = 0.0
-        if is_split:
-            later_s = self.steady.wait_s - self._epoch_start_wait_s  # past each epoch's first step
-            share = later_s / (self.steady.total_s or 1.0)
-            restart_s = self.splitter.restart_wait_s(self._restart_s, watch.loader_hooks_s, share)
-            wait_s = self.all.wait_s + restart_s
-            compute_s = max(self.all.compute_s - compile_s - recompile_s, 0.0)
-            profiler_s = profiler_s and min(profiler_s, compute_s)
-            compute_s -= profiler_s or 0.0
-        hangs_in_loader = is_split and report.standstill and report.standstill.during == "input"
+        unfinished_s = 0.0 if report.complete else self._unfinished_s(until)
+        steps = self._parts_of_steps()
+        watcher_s = stopwatch.watcher_s + (steps.profiler_s or 0.0)
+
+        wait_s = steps.wait_s
+        standstill = report.standstill
+        hangs_in_loader = self.all.is_split and standstill and standstill.during == "input"
         if hangs_in_loader:
             wait_s += unfinished_s
-        watcher_s = watch.watcher_s + (profiler_s or 0.0)
 
-        in_validation_s = max(watch.validation_so_far_s() - self._backlog.seconds, 0.0)
+        in_validation_s = max(stopwatch.validation_so_far_s() - self._backlog.seconds, 0.0)
         validation_compile_s = min(self._validation_compiles.first_s(), in_validation_s)
         validation_s = in_validation_s - validation_compile_s
-        compile_s += validation_compile_s
+        compile_s = steps.compile_s + validation_compile_s
 
-        parts_s = compile_s + recompile_s + wait_s + callbacks_s + validation_s + watcher_s
+        parts_s = compile_s + steps.recompile_s + wait_s + callbacks_s + validation_s + watcher_s
         # On an asynchronous device, our own work can overlap the last steps' compute.
-        compute_s = max(min(compute_s, total_s - parts_s), 0.0)
+        compute_s = max(min(steps.compute_s, total_s - parts_s), 0.0)
         other_s = max(total_s - parts_s - compute_s, 0.0)
-        setup_s = watch.setup_s and min(watch.setup_s, other_s)
-        between_s = total_s - self.all.total_s - unfinished_s - in_validation_s - watch.watcher_s
-        between_s -= restart_s + (callbacks_s - self._costly_hooks_s) + (setup_s or 0.0)
+
+        # Of "other", these have names: the set-up, an unfinished step, and the epochs' gaps.
+        setup_s = stopwatch.setup_s and min(stopwatch.setup_s, other_s)
+        between_s = total_s - self.all.total_s - unfinished_s - in_validation_s
+        between_s -= stopwatch.watcher_s
+        between_s -= steps.restart_s + (callbacks_s - self._costly_hooks_s) + (setup_s or 0.0)
         unnamed_s = other_s - (setup_s or 0.0)
         unfinished_s = 0.0 if hangs_in_loader else min(unfinished_s, unnamed_s)
+
         time_s = FitSeconds(
             total=total_s,
             compile=compile_s,
-            recompile=recompile_s if is_split else None,
-            input_wait=wait_s if is_split else None,
-            compute=compute_s if is_split else None,
-            callbacks=callbacks_s if watch.times_callbacks else None,
+            callbacks=callbacks_s if stopwatch.times_callbacks else None,
             validation=validation_s,
             watcher=watcher_s,
             other=other_s,
         )
-        return time_s, TimeDetail(
+        detail = TimeDetail(
             epochs=self._epochs,
             first_epoch_steps=self._first_epoch_steps,
             between_epochs_s=min(max(between_s, 0.0), unnamed_s - unfinished_s),
             callbacks=callbacks,
-            validation=self._validation_detail(validation_s) if watch.validations else None,
-            recompiles=recompiles,
+            validation=self._validation_detail(validation_s) if stopwatch.validations else None,
+            recompiles=steps.recompiles,
             steady_steps=self.steady.steps,
-            capture_drag_s=profiler_s,
+            capture_drag_s=steps.profiler_s,
             setup_s=setup_s,
             unfinished_step_s=unfinished_s,
-            input_restart_s=restart_s if is_split else None,
-            iterator_stalls=watch.stalls or None,
-            iterator_stalls_s=watch.stalls_s or None,
+            iterator_stalls=stopwatch.stalls or None,
+            iterator_stalls_s=stopwatch.stalls_s or None,
         )
+        if self.all.is_split:
+            time_s = replace(
+                time_s, recompile=steps.recompile_s, input_wait=wait_s, compute=compute_s
+            )
+            detail = replace(detail, input_restart_s=steps.restart_s)
+        return time_s, detail
 
     def _validation_detail(self, validation_s: float) -> Validation:
-        watch, totals = self._stopwatch, self._validation
-        later_run_s = watch.later_validation_s()
+        """Divide validation's time. What its steps do not explain went on starting its runs."""
+        stopwatch, totals = self._stopwatch, self._validation
+        later_run_s = stopwatch.later_validation_s()
         if later_run_s is not None:  # less what is the training steps' backlog, and the stalls
-            apart_s = self._backlog.seconds + watch.validation_stalls_s
-            later_run_s = max(later_run_s - apart_s / watch.validations, 0.0)
+            apart_s = self._backlog.seconds + stopwatch.validation_stalls_s
+            later_run_s = max(later_run_s - apart_s / stopwatch.validations, 0.0)
         detail = Validation(
-            watch.validations,
+            stopwatch.validations,
             totals.steps,
-            stalls_s=watch.validation_stalls_s or None,
+            stalls_s=stopwatch.validation_stalls_s or None,
             later_run_s=later_run_s,
         )
         if not totals.is_split:
             return detail
+
         starts, compiles = self._validation_starts, self._validation_compiles
-        later_s, later = compiles.later()
+        recompile_s, recompiles = compiles.later()
         wait_s = totals.wait_s
         if totals.steps > starts.steps:
             usual_s = (wait_s - starts.wait_s) / (totals.steps - starts.steps)
             wait_s = min(wait_s, usual_s * totals.steps)
         compute_s = totals.total_s - totals.wait_s - self._validation_hooks_s
-        compute_s -= compiles.first_s() + later_s - self._validation_lost_s
-        parts, left_s = [], max(validation_s - watch.validation_stalls_s, 0.0)
-        for seconds in (later_s, wait_s, max(compute_s, 0.0)):
-            parts.append(min(seconds, left_s))
-            left_s -= parts[-1]
+        compute_s -= compiles.first_s() + recompile_s - self._validation_lost_s
+
+        # Each part in turn gets no more than is left.
+        left_s = max(validation_s - stopwatch.validation_stalls_s, 0.0)
+        recompile_s = min(recompile_s, left_s)
+        left_s -= recompile_s
+        wait_s = min(wait_s, left_s)
+        left_s -= wait_s
+        compute_s = min(max(compute_s, 0.0), left_s)
         return replace(
             detail,
-            recompile_s=parts[0],
-            recompiles=later,
-            input_wait_s=parts[1],
-            compute_s=parts[2],
-            starting_s=left_s,
+            recompile_s=recompile_s,
+            recompiles=recompiles,
+            input_wait_s=wait_s,
+            compute_s=compute_s,
+            starting_s=left_s - compute_s,
         )
 
     def _callbacks(self, until: float) -> tuple[CallbackTime, ...]:
-        """Batch hooks count only as far as the device stood idle for them."""
+        """Return each callback's time, the slowest first.
+
+        Batch hooks count only as far as the device stood idle for them.
+        """
         costly = self._costly_hooks_s / self._hooks_s if self._hooks_s else 1.0
         ended_s = self._stopwatch.hook_seconds.copy()
         by_name: dict[str, dict[str, float]] = {}

@@ -14,18 +14,27 @@ class Losses:
         self.kept: tuple[EpochLoss, ...] = ()
 
     def add(self, epoch: int, loss: Any, val_loss: Any) -> None:
-        """`epoch` counts from 0. A loss may be missing, or anything that a `train_step` returns."""
-        given = [_number(loss), _number(val_loss)]
-        loss, val_loss = (n if n is not None and abs(n) < _LARGEST else None for n in given)
-        if given != [None, None]:
-            with ignoring(
-                TypeError, ValueError
-            ):  # a loop of the user's may count its epochs in any way
-                latest = EpochLoss(int(epoch) + 1, loss, val_loss, [loss, val_loss] != given)
-                self.kept = (*self.kept[:_FIRST_EPOCHS], latest)
+        """Keep an epoch's losses, with those of the first few.
+
+        `epoch` counts from 0. A loss may be missing, or anything that a `train_step` returns.
+        """
+        given = (_number(loss), _number(val_loss))
+        if given == (None, None):
+            return
+        finite = (_if_finite(given[0]), _if_finite(given[1]))
+        with ignoring(TypeError, ValueError):  # a loop of the user's may count epochs in any way
+            latest = EpochLoss(int(epoch) + 1, *finite, finite != given)
+            self.kept = (*self.kept[:_FIRST_EPOCHS], latest)
 
 
 def _number(value: Any) -> float | None:
-    with ignoring(Exception):
-        return None if value is None else float(value.item() if hasattr(value, "item") else value)
+    if value is not None:
+        with ignoring(Exception):
+            return float(value.item() if hasattr(value, "item") else value)
+    return None
+
+
+def _if_finite(loss: float | None) -> float | None:
+    if loss is not None and abs(loss) < _LARGEST:
+        return loss
     return None

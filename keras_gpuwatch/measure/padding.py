@@ -13,7 +13,10 @@ _LATER_BY = 1.5  # times the steps so far: sorted data is seen throughout, in fe
 
 
 class PaddingReader:
-    """The training thread only calls `offer`, which keeps one tensor until `read` takes it."""
+    """Measures the lengths of the sequences in the batches that it is offered.
+
+    The training thread only calls `offer`, which keeps one tensor until `read` takes it.
+    """
 
     def __init__(self, sequences: Sequences) -> None:
         self._sequences = sequences
@@ -34,13 +37,17 @@ class PaddingReader:
             self._offered.append(tensor)
 
     def offer_arrays(self, inputs: Any, batch_size: int) -> None:
-        """Keras shuffles arrays, so rows from all over them stand for a batch."""
+        """Keep a few batches' worth of rows from the fit's arrays.
+
+        Keras shuffles arrays, so rows from all over them stand for a batch.
+        """
         if (array := self._sequence_in(inputs)) is not None:
             stride = max(len(array) // batch_size, 1)
             firsts = range(0, stride, max(stride // _BATCHES_OF_ARRAYS, 1))
             self._offered += [array[first::stride][:batch_size] for first in firsts]
 
     def read(self) -> None:
+        """Measure the offered tensors, and let go of them."""
         import numpy as np
 
         while self._offered:
@@ -49,9 +56,11 @@ class PaddingReader:
                 continue
             values = np.asarray(tensor.detach().cpu() if hasattr(tensor, "detach") else tensor)
             filled = (values != self._sequences.pad_value).reshape(*values.shape[:2], -1).any(-1)
-            width, used = filled.shape[1], filled.any(1)
-            ends = (np.where(used, width - side.argmax(1), 0) for side in (filled[:, ::-1], filled))
-            lengths = min(ends, key=np.sum)
+            width = filled.shape[1]
+            is_used = filled.any(1)
+            if_padded_after = np.where(is_used, width - filled[:, ::-1].argmax(1), 0)
+            if_padded_before = np.where(is_used, width - filled.argmax(1), 0)
+            lengths = min(if_padded_after, if_padded_before, key=np.sum)
             if 2 * filled.sum() < lengths.sum():  # zeros all over are the data, and no padding
                 lengths = np.full(len(lengths), width)
             self._batches.append((width, float(lengths.mean()), int(lengths.max())))
@@ -64,6 +73,7 @@ class PaddingReader:
         return Padding(len(padded), length, filled, needed, max(longest), self._sequences)
 
     def _sequence_in(self, inputs: Any) -> Any:
+        """Return the first tensor that could hold long sequences, or None."""
         rank = 2 if self._sequences.are_tokens else 3
         for tensor in leaves(inputs):
             shape = tuple(getattr(tensor, "shape", ()))

@@ -10,7 +10,9 @@ T = TypeVar("T")
 
 def weakly(model: Any) -> Callable[[], Any]:
     """Return a getter that does not keep `model` alive, where its type allows that."""
-    return weakref.ref(model) if type(model).__weakrefoffset__ else lambda: model
+    if type(model).__weakrefoffset__:
+        return weakref.ref(model)
+    return lambda: model
 
 
 class PerModel(Generic[T]):

@@ -15,7 +15,8 @@ class Points:
         self, update_freq: UpdateFreq, emit: Callable[[int, float, dict[str, float]], None]
     ) -> None:
         """`emit` gets the step within the fit, the time on the run's clock, and the scalars."""
-        self._update_freq, self._emit = update_freq, emit
+        self._update_freq = update_freq
+        self._emit = emit
         self._totals = Totals()
         self._last = (0, 0.0)
 
@@ -33,11 +34,13 @@ class Points:
             self.flush()
 
     def flush(self) -> None:
+        """Emit a point for the steps since the last one, if there are any."""
         totals = self._totals
         if not totals.steps:
             return
         self._totals = Totals()
-        mean, share = totals.mean_ms(), totals.wait_share
+        mean = totals.mean_ms()
+        share = totals.wait_share
         values = {
             "step_time/total_ms": mean.total,
             "step_time/input_wait_ms": mean.input_wait,
@@ -46,4 +49,4 @@ class Points:
             "step_time/input_wait_pct": None if share is None else 100 * share,
             "throughput/samples_per_s": totals.samples_per_s,
         }
-        self._emit(*self._last, {tag: v for tag, v in values.items() if v is not None})
+        self._emit(*self._last, {tag: value for tag, value in values.items() if value is not None})

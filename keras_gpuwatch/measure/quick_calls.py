@@ -51,7 +51,10 @@ class QuickCalls:
     def follow(self, start: float, end: float, seen: tuple[Shapes, ...], most: float) -> None:
         """Note a call that was a step of its own, and let up to `most` like it form a run."""
         self._all_calls += 1
-        total_s, is_usual = max(end - start, 1e-9), seen == self._seen
-        self.end, self._seen, self._limit_s = end, seen, min(_STANDS_OUT * total_s, QUICK_S)
+        total_s = max(end - start, 1e-9)
+        is_usual = seen == self._seen
+        self.end = end
+        self._seen = seen
+        self._limit_s = min(_STANDS_OUT * total_s, QUICK_S)
         if is_usual and total_s < QUICK_S:
             self.room = int(min(most, _LONGEST_RUN_S / total_s, self._all_calls // _LEAST_RUNS))

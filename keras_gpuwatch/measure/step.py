@@ -44,7 +44,7 @@ class Flight:
 
 
 class Step(NamedTuple):
-    """Only `Stopwatch` makes one. Times are on the run's clock, in seconds.
+    """One call of the train function. Times are on the run's clock, in seconds.
 
     A step holds several batches where `steps_per_execution` is above 1, or where it is a run of
     quick calls.
@@ -101,6 +101,7 @@ class InputStop(NamedTuple):
 
 
 def leaves(batch: Any) -> Iterator[Any]:
+    """Yield all that is not a dict, list or tuple, from any nesting of those."""
     if isinstance(batch, (dict, list, tuple)):
         for item in batch.values() if isinstance(batch, dict) else batch:
             yield from leaves(item)
@@ -114,10 +115,12 @@ def dtype_name(tensor: Any) -> str:
 
 
 def size_mib(shape: Sequence[int | None], dtype: str) -> float | None:
+    """Return a tensor's size, or None where its shape or its type leaves that open."""
     bits = re.fullmatch(r"[a-z]*(?:int|float|complex)(\d+)\w*", dtype)
     if None in shape or not (bits or dtype == "bool"):
         return None
-    return math.prod(int(size or 0) for size in shape) * (int(bits[1]) if bits else 8) / 2**23
+    value_bits = int(bits[1]) if bits else 8
+    return math.prod(int(size or 0) for size in shape) * value_bits / 2**23
 
 
 def shapes_of(batch: Any) -> Shapes:

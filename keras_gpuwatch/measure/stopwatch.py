@@ -43,7 +43,8 @@ class Stopwatch:
         self.first_of_epoch = True
         self.watcher_s = 0.0
         self.loader_hooks_s = 0.0
-        self.stalls, self.stalls_s = 0, 0.0  # in freeing the iterators of past epochs
+        self.stalls = 0  # in freeing the iterators of past epochs
+        self.stalls_s = 0.0
         self.setup_s: float | None = None
         self.steps_began: float | None = None  # of the epoch or validation whose steps are running
         self.epochs = Epochs()
@@ -73,11 +74,12 @@ class Stopwatch:
         self.setup_s, self.started = self.started - called, called
 
     def skip(self) -> None:
-        """The time since the last step has gone on the device's earlier steps."""
+        """Leave out the time since the last step, which went on the device's earlier steps."""
         self.mark = self.clock()
 
     def begin_epoch(self) -> None:
-        self.first_of_epoch, self._ran_out = True, None
+        self.first_of_epoch = True
+        self._ran_out = None
         self.mark = self.steps_began = self.clock()
 
     def end_epoch(self) -> None:
@@ -86,18 +88,22 @@ class Stopwatch:
         self.epochs = Epochs(before.ended + 1, self.steps, first_steps)
 
     def callback_seconds(self, until: float) -> dict[tuple[str, str], float]:
-        """For any thread: the time by callback and hook, with that of a hook that still runs."""
+        """Return the time by callback and hook, with that of a running hook. For any thread."""
         seconds = collections.defaultdict(float, self.hook_seconds.copy())
         if (running := self.in_callback) is not None:
             seconds[running.name, running.hook] += max(until - running.began, 0.0)
         return seconds
 
     def in_callback_s(self, until: float) -> float:
+        """Return how long the hook that is running has run, if one is."""
         running = self.in_callback
         return max(until - running.began, 0.0) if running else 0.0
 
     def begin_step(self, fetched_already: bool = False) -> None:
-        """`fetched_already` says that the time since the last step went on this one's batch."""
+        """Start a step. Before an epoch's first, set apart the time of making its iterator.
+
+        `fetched_already` says that the time since the last step went on this one's batch.
+        """
         if self.freed_at:
             self.end_freeing()
         if self.first_of_epoch and not fetched_already:
@@ -105,7 +111,7 @@ class Stopwatch:
             self.mark += self._restart_s
 
     def end_step(self, fetches: Fetches, end: float, flight: Flight | None, **more: Any) -> None:
-        """`more` are further fields of the step."""
+        """Queue the open step for `take`. `more` are further fields of it."""
         step = Step(
             *fetches,
             start=self.mark,
@@ -118,7 +124,9 @@ class Stopwatch:
         self.finished.append((step, flight, self.steps))
         if self._ran_out is not None and self._ran_out < end:
             self._ran_out = None
-        self.mark, self.first_of_epoch, self._restart_s = end, False, 0.0
+        self.mark = end
+        self.first_of_epoch = False
+        self._restart_s = 0.0
         if not self.validating:
             self.steps += fetches.batches
 
@@ -147,20 +155,23 @@ class Stopwatch:
         self._ran_out = self.clock()
 
     def end_input(self) -> None:
-        """No more steps follow, so the time from the last one until then went on the input."""
+        """End the steps, and give the input the time from the last one until it ran out."""
         self.steps_began = None
         if self._ran_out is not None and self._ran_out > self.mark:
             self.finished.append(InputStop(self.mark, self._ran_out))
             self.mark = self._ran_out
 
     def restart_input(self, since: float) -> None:
+        """Give the input the time from `since` until now, between two epochs."""
         self.mark = since
         self.end_freeing()
         self.finished.append(InputStop(self.mark, self.clock()))
 
     def freeing_callback(self) -> Callable[[object], object]:
-        """For a weak reference to that iterator. It runs no Python code, since an exception from
-        a signal would be lost there."""
+        """Return a callback for a weak reference to an iterator, which notes when that is freed.
+
+        It runs no Python code, since an exception from a signal would be lost there.
+        """
         return functools.partial(next, map(self.freed_at.append, iter(self.clock, None)))
 
     def end_freeing(self) -> None:
@@ -174,7 +185,7 @@ class Stopwatch:
             self.mark += elapsed_s
 
     def begin_validation(self) -> None:
-        """Setting validation up counts too, where it is known when the training input ended."""
+        """Start a validation. Setting it up counts too, where it is known when the input ended."""
         began = self.clock() if self._ran_out is None or self.runs_ahead else self.mark
         if self.validations == 1:
             self._first_validation_s = self._validation_s
@@ -184,8 +195,10 @@ class Stopwatch:
         self.begin_epoch()
 
     def end_validation(self) -> None:
-        so_far_s, self.validating = self.validation_so_far_s(), False
-        self._validation_s, self.steps_began = so_far_s, None
+        so_far_s = self.validation_so_far_s()
+        self.validating = False
+        self._validation_s = so_far_s
+        self.steps_began = None
         self.mark = self.clock()
 
     def extend_validation(self, seconds: float, only_freeing: bool) -> None:
@@ -207,7 +220,9 @@ class Stopwatch:
     def later_validation_s(self) -> float | None:
         """The mean of the validations that have ended, without the first, which may compile."""
         later = self.ended_validations - 1
-        return (self._validation_s - self._first_validation_s) / later if later > 0 else None
+        if later <= 0:
+            return None
+        return (self._validation_s - self._first_validation_s) / later
 
     @contextmanager
     def watcher_time(self) -> Iterator[None]:

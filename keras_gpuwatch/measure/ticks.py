@@ -37,10 +37,12 @@ def gil_wait_after(
     sleep_s: float, wait: Callable[[float], bool], clock: Callable[[], float] = time.perf_counter
 ) -> GilWait | None:
     """Sleep in `wait`, and return how the GIL then came back. None if `wait` returns True."""
-    due, blocked = clock() + sleep_s, times_blocked()
+    due = clock() + sleep_s
+    blocked = times_blocked()
     if wait(sleep_s):
         return None
-    late_s, blocks = clock() - due, times_blocked() - blocked
+    late_s = clock() - due
+    blocks = times_blocked() - blocked
     # The sleep blocks once, and a wait for the GIL again. A wait for a core does not. Asking for
     # the GIL blocks a third time, and each moment for which its holder let go blocks once more.
     if blocks < 2:

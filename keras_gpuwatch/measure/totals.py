@@ -45,12 +45,16 @@ class Totals:
 
     @property
     def wait_share(self) -> float | None:
-        return self.wait_s / self.total_s if self.is_split and self.total_s > 0 else None
+        if self.is_split and self.total_s > 0:
+            return self.wait_s / self.total_s
+        return None
 
     @property
     def samples_per_s(self) -> float | None:
-        known = self.counted_s > 0 and self.counted_s >= 0.9 * self.total_s
-        return self.samples / self.counted_s if known else None
+        """None unless the samples of nearly all steps are known."""
+        if self.counted_s > 0 and self.counted_s >= 0.9 * self.total_s:
+            return self.samples / self.counted_s
+        return None
 
     def mean_ms(self) -> StepMs:
         if not self.steps:
@@ -120,14 +124,16 @@ class Timeline:
         spans = self._spans
         if not spans or spans[-1].totals.steps >= self._width * step.batches // step.calls:
             if len(spans) == self.MAX_WINDOWS:
-                spans[:] = [a.merge(b) for a, b in zip(spans[::2], spans[1::2], strict=True)]
+                pairs = zip(spans[::2], spans[1::2], strict=True)
+                spans[:] = [earlier.merge(later) for earlier, later in pairs]
                 self._width *= 2
             spans.append(_Span(last_step - step.batches + 1, start_s))
         span = spans[-1]
         span.last_step = last_step
         span.totals.add(step, split)
         if split.total / step.batches > span.slowest_s:
-            span.slowest_s, span.slowest_step = split.total / step.batches, last_step
+            span.slowest_s = split.total / step.batches
+            span.slowest_step = last_step
             span.slowest = Totals()
             span.slowest.add(step, split)
 

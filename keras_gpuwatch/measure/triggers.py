@@ -32,7 +32,7 @@ class Triggers:
 
     @property
     def why_not_inside(self) -> str:
-        """While no capture of the layers has been asked for."""
+        """Why no capture of the layers has been asked for so far."""
         if self._step_s > self._longest_step_s:
             return f"Its steps take over {self._longest_step_s:g} s, too long for a small capture."
         return f"An automatic capture is taken only after {self._look_after_s:g} s of compute."
@@ -50,7 +50,8 @@ class Triggers:
         self._block.add(step, split)
         if self._block.total_s < _BLOCK_S or self._block.steps < _BLOCK_STEPS:
             return None
-        slowed, self._step_s = self._slowed(self._block), (split.compute or 0.0) / step.calls
+        slowed = self._slowed(self._block)
+        self._step_s = (split.compute or 0.0) / step.calls
         self._block = Totals()
         if not self._saw_input_bound and (self.input_competes or _is_input_bound(steady)):
             self._saw_input_bound = True
@@ -58,14 +59,18 @@ class Triggers:
         if slowed:
             return "slowdown"
         is_due = steady.compute_s >= self._look_after_s and self._step_s <= self._longest_step_s
-        return "layers" if is_due and not (self.asked_inside or self.has_seen_inside) else None
+        if is_due and not (self.asked_inside or self.has_seen_inside):
+            return "layers"
+        return None
 
     def look_again(self) -> None:
         """Allow one more capture of the input: a break between epochs can hide its slow stage."""
         if self._saw_input_bound and not self._looked_again:
-            self._saw_input_bound, self._looked_again = False, True
+            self._saw_input_bound = False
+            self._looked_again = True
 
     def _slowed(self, block: Totals) -> bool:
+        """Note a block of steps, and return whether the fit has now been slower for a while."""
         rate = block.samples_per_s or block.steps / block.total_s
         if len(self._usual) < 3 or rate * _SLOWER_BY > statistics.median(self._usual):
             self._usual.append(rate)
@@ -82,6 +87,6 @@ def _is_input_bound(steady: Totals) -> bool:
     if steady.wait_s < _LEAST_WAIT_S * steady.steps:
         return False
     share = steady.wait_share or 0.0
-    return (share >= _BOUND_SHARE and steady.total_s >= _BOUND_AFTER_S) or (
-        share >= _WAITING_SHARE and steady.total_s >= _WAITING_AFTER_S
-    )
+    is_bound = share >= _BOUND_SHARE and steady.total_s >= _BOUND_AFTER_S
+    keeps_waiting = share >= _WAITING_SHARE and steady.total_s >= _WAITING_AFTER_S
+    return is_bound or keeps_waiting

@@ -53,6 +53,7 @@ class Splitter:
         self._knows_device = False  # whether the step before was seen to leave it
 
     def split(self, step: Step) -> Split:
+        """Divide the next step. One that overlaps the step before counts from that one's end."""
         end = step.end if step.done is None else max(step.end, step.done)
         total = max(end - max(step.start, self._end), 0.0)
         self._end = end
@@ -61,7 +62,8 @@ class Splitter:
 
         copy = _copy_s(step, step.fetch_s)
         wait = fetch = step.fetch_s - copy
-        other, callbacks = step.end - step.start - step.busy_s, step.hooks_s
+        other = step.end - step.start - step.busy_s
+        callbacks = step.hooks_s
         if step.overlapped is not None:
             wait = min(_wait_in_graph(step.overlapped, step.batches), fetch)
         if step.done is not None:
@@ -76,14 +78,16 @@ class Splitter:
         self._knows_device = step.done is not None
 
         self._handover_s = min(self._handover_s, fetch / step.batches)
-        handover, receiving = self._handover_s * step.batches, 0.0
+        handover = self._handover_s * step.batches
+        receiving = 0.0
         if step.for_workers_s is not None and not step.first_of_epoch:
             receiving = max(fetch - step.for_workers_s, 0.0)
             most = _MAX_RECEIVING_S.get(self.loader.kind, 0.0) * step.batches
             handover = min(receiving, most, _MAX_RECEIVING_SHARE * total)
         wait = min(max(wait - handover, 0.0), total)
         other = min(max(other, 0.0), total - wait)
-        compute, callbacks = total - wait - other, min(callbacks, other)
+        compute = total - wait - other
+        callbacks = min(callbacks, other)
         return Split(end, total, wait, compute, other, callbacks, copy, fetch, receiving)
 
     def restart_wait_s(self, restart_s: float, hooks_s: float, wait_share: float) -> float:
@@ -92,16 +96,22 @@ class Splitter:
         Making an iterator has a fixed cost. But workers, and a pipeline that is slow, add to it.
         """
         is_slow = wait_share >= _STARVED_SHARE and not self.loader.in_memory
-        return restart_s if self.loader.workers or is_slow else min(hooks_s, restart_s)
+        if self.loader.workers or is_slow:
+            return restart_s
+        return min(hooks_s, restart_s)
 
     def _while_idle(
         self, step: Step, done: float, wait: float, copy: float, other: float
     ) -> tuple[float, float, float, float]:
-        """Where the host runs ahead, its work costs only as much as the device stood idle."""
+        """Return the wait, the copy, the other time and the callbacks' part of that.
+
+        Where the host runs ahead, its work costs only as much as the device stood idle.
+        """
         idle = step.launched - (step.start if step.first_of_epoch else self._device_free)
         idle = max(idle - step.launched_earlier * max(done - step.launched, 0.0), 0.0)
         self._device_free = done
-        wait = min(wait, max(idle - copy * step.copy_is_serial, 0.0))
+        serial_copy = copy if step.copy_is_serial else 0.0
+        wait = min(wait, max(idle - serial_copy, 0.0))
         copy = min(copy, idle - wait)
         after = min(step.end_hooks_s, max(step.end - done, 0.0))
         before = min(other - step.end_hooks_s, idle - wait - copy)
@@ -109,14 +119,17 @@ class Splitter:
 
 
 def _copy_s(step: Step, fetch_s: float) -> float:
-    """An epoch's first fetch also starts the loader, unless the batches are slices of arrays."""
+    """Return the part of a fetch that is Keras's copy to the device.
+
+    An epoch's first fetch also starts the loader, unless the batches are slices of arrays.
+    """
     if step.loading_s is None or (step.first_of_epoch and step.loading_s):
         return 0.0
     return max(fetch_s - step.loading_s, 0.0)
 
 
 def _wait_in_graph(fetches: Overlapped, batches: int) -> float:
-    """The call's time, less as many steps as it has batches.
+    """Return a call's wait: its time, less as many steps as it has batches.
 
     One step's compute shows after the last batch. If that came late, one step is left after it.
     If it came early, two are left after it was asked for. Leaving the function is taken to cost

@@ -34,7 +34,8 @@ class Background:
     """
 
     def __init__(self, target: Callable[[], None], name: str) -> None:
-        self._unstarted, self._name = [target], name
+        self._unstarted = [target]
+        self._name = name
         self._jobs: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._waiters: set[queue.SimpleQueue[Any]] = set()
         self._process: int | None = None
@@ -42,7 +43,7 @@ class Background:
         self._has_ended = False
 
     def start(self) -> None:
-        """Only the first call does anything."""
+        """Start the thread, unless that was done before."""
         if self._unstarted:
             _thread.start_new_thread(self._launch, (self._unstarted.pop(),))
             self._process = os.getpid()
@@ -74,9 +75,10 @@ class Background:
                 answered = answers.get()
         if answered is None:
             return job()
-        result: T = answered[0]
-        if answered[1] is not None:
-            raise answered[1]
+        result: T
+        result, error = answered
+        if error is not None:
+            raise error
         return result
 
     def catch_up(self, timeout_s: float) -> bool:
@@ -86,7 +88,7 @@ class Background:
             return not self._is_elsewhere() or bool(_next(answers, timeout_s))
 
     def join(self, timeout_s: float) -> bool:
-        """Return whether nothing is left to wait for, as is so on the thread itself."""
+        """Wait for the thread's end. Return whether nothing is left to wait for, as on itself."""
         with self._waiting() as answers:
             if self._is_elsewhere():
                 _next(answers, timeout_s)
@@ -98,8 +100,10 @@ class Background:
         while True:
             with resting():
                 taken = _next(self._jobs, until and max(until - time.monotonic(), 0.0))
-            if not taken or (job := taken[0]) is None:
-                return bool(taken)
+            if not taken:
+                return False
+            if (job := taken[0]) is None:
+                return True
             job()
 
     def _is_elsewhere(self) -> bool:
@@ -116,8 +120,10 @@ class Background:
             self._waiters.discard(answers)
 
     def _launch(self, target: Callable[[], None]) -> None:
-        """On a bare thread, where no signal lands. Freeing a `Thread` runs Python code, so it
-        must not be left to the user's thread either."""
+        """Start the real thread, from a bare one on which no signal lands.
+
+        Freeing a `Thread` runs Python code, so that must not be left to the user's thread either.
+        """
         self._process = os.getpid()
         try:
             threading.Thread(target=self._run, args=(target,), name=self._name, daemon=True).start()
@@ -139,7 +145,7 @@ class Background:
 
 @contextlib.contextmanager
 def resting() -> Iterator[None]:
-    """For a thread of ours that only waits, with no file open. A fork may happen meanwhile."""
+    """Mark a block in which a thread of ours only waits, with no file open, and allows a fork."""
     _working_since.pop(threading.get_ident(), None)
     try:
         yield
@@ -154,6 +160,7 @@ def in_forked_child(forget: Callable[[], object]) -> None:
 
 
 def _next(items: "queue.SimpleQueue[T]", timeout_s: float | None) -> list[T]:
+    """Return the next item in a list, which is empty if none came in time."""
     try:
         return [items.get(timeout=timeout_s)]
     except queue.Empty:
@@ -161,6 +168,7 @@ def _next(items: "queue.SimpleQueue[T]", timeout_s: float | None) -> list[T]:
 
 
 def _begin_work() -> None:
+    """Mark this thread as working, once no fork is in progress."""
     thread = threading.get_ident()
     _working_since[thread] = time.monotonic()
     while _forks:

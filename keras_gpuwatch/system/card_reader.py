@@ -54,9 +54,9 @@ class CardReader:
         """Return what the card gives now. Raise `NvmlError` if it is lost or gives only errors."""
         values: Values = {}
         fault = None
-        for ways in self._probes:
+        for alternatives in self._probes:
             try:
-                values.update(_first_supported(ways))
+                values.update(_first_supported(alternatives))
             except NvmlError as error:
                 if error.code in nvml.LOST:
                     raise
@@ -83,8 +83,12 @@ class CardReader:
         return {"memory_used_mib": memory.used / MIB} if memory.used <= memory.total else {}
 
     def _energy(self) -> Values:
-        now, millijoules = self._clock(), call("DeviceGetTotalEnergyConsumption", self._handle)
-        self._first_energy = since, first = self._first_energy or (now, millijoules)
+        """Return the energy used since the first reading."""
+        now = self._clock()
+        millijoules = call("DeviceGetTotalEnergyConsumption", self._handle)
+        if self._first_energy is None:
+            self._first_energy = (now, millijoules)
+        since, first = self._first_energy
         if now - since < _ENERGY_WINDOW_S or millijoules <= first:
             return {}
         return {"energy_j": (millijoules - first) / 1000}
@@ -99,6 +103,7 @@ class CardReader:
         }
 
     def _activity(self) -> Values:
+        """Return how busy the cores were since the last reading, on a card that has GPM."""
         while len(self._gpm_samples) < 2:
             if not call("GpmQueryDeviceSupport", self._handle).isSupportedDevice:
                 raise NvmlError(nvml.FUNCTION_NOT_FOUND, "this card has no GPM")
@@ -125,13 +130,13 @@ class CardReader:
         }
 
 
-def _first_supported(ways: list[Callable[[], Values]]) -> Values:
-    """Call the first of `ways`, dropping for good each that this card or driver lacks."""
-    while ways:
+def _first_supported(alternatives: list[Callable[[], Values]]) -> Values:
+    """Call the first alternative that works, dropping for good each that the card lacks."""
+    while alternatives:
         try:
-            return ways[0]()
+            return alternatives[0]()
         except NvmlError as error:
             if error.code not in nvml.UNSUPPORTED:
                 raise
-            del ways[0]
+            del alternatives[0]
     return {}

@@ -36,4 +36,4 @@ def _numbers(
     for folder in (base / group for base in (root, root / controller) for group in groups):
         for names in files:
             with contextlib.suppress(OSError, ValueError):
-                yield [int(n) for name in names for n in (folder / name).read_text().split()]
+                yield [int(word) for name in names for word in (folder / name).read_text().split()]

@@ -52,6 +52,7 @@ class GpuSet:
             self.problem, self.error_code = str(error), error.code
 
     def identify(self, accelerator: Accelerator) -> Card | None:
+        """Return the card behind a framework's GPU, or None if that cannot be told."""
         if accelerator.ordinal is None or not self.cards:
             return None
         uuid = accelerator.uuid or cuda.device_uuid(accelerator.ordinal)
@@ -60,12 +61,12 @@ class GpuSet:
     def named(self, devices: Sequence[int | str]) -> list[Card]:
         """Return the cards with these NVML indices or UUIDs, and warn of any that is not there."""
         by_index = {card.gpu.index: card for card in self.cards}
-        found = {
-            device: with_uuid(self.cards, device)
-            if isinstance(device, str)
-            else by_index.get(device)
-            for device in devices
-        }
+        found: dict[int | str, Card | None] = {}
+        for device in devices:
+            if isinstance(device, str):
+                found[device] = with_uuid(self.cards, device)
+            else:
+                found[device] = by_index.get(device)
         if self.cards and (absent := [device for device, card in found.items() if card is None]):
             present = ", ".join(f"{card.gpu.index} ({card.gpu.uuid})" for card in self.cards)
             self._console.warn(
@@ -79,8 +80,10 @@ class GpuSet:
         for card in cards:
             index = card.gpu.index
             kept = self._watched.get(index)
-            same = kept is not None and kept.gpu.memory_total_mib == card.gpu.memory_total_mib
-            watched[index] = kept if kept and same else _Watched(card.gpu, CardReader(card))
+            if kept is not None and kept.gpu.memory_total_mib == card.gpu.memory_total_mib:
+                watched[index] = kept
+            else:  # a new card, or the same one narrowed to a MIG instance
+                watched[index] = _Watched(card.gpu, CardReader(card))
         owners: dict[int, list[Accelerator]] = {}
         for position, (accelerator, match) in enumerate(used):
             if match is not None:
@@ -130,6 +133,7 @@ class GpuSet:
             _close(entry)
 
     def _read(self, entry: _Watched) -> Values:
+        """Read a card. One that keeps failing is tried only now and then."""
         if entry.reader is None:
             return {}
         if entry.faults >= _FAULTS_BEFORE_REST and entry.faults % _REST_SAMPLES:

@@ -47,7 +47,9 @@ class HostReader:
             cores = self._usable(psutil.cpu_times(percpu=True))
             counters["idle_s"] = sum(_seconds(core, "idle", "iowait") for core in cores)
             # Linux counts guests' time in `user` as well.
-            counters["cpu_s"] = sum(sum(c) - _seconds(c, "guest", "guest_nice") for c in cores)
+            counters["cpu_s"] = sum(
+                sum(times) - _seconds(times, "guest", "guest_nice") for times in cores
+            )
         with contextlib.suppress(*_UNAVAILABLE):
             disks = psutil.disk_io_counters(perdisk=True, nowrap=False)
             if read := [disk.read_bytes for name, disk in disks.items() if _is_whole_disk(name)]:
@@ -55,6 +57,7 @@ class HostReader:
         return counters
 
     def _usable(self, cores: list[Any]) -> list[Any]:
+        """Return those of the cores' times that are of cores which this process may use."""
         with contextlib.suppress(IndexError, *_UNAVAILABLE):
             return [cores[number] for number in self._process.cpu_affinity()]
         return cores
@@ -62,7 +65,10 @@ class HostReader:
 
 @functools.cache
 def _is_whole_disk(name: str) -> bool:
-    """On Linux, a read through a partition, LVM, RAID or LUKS is counted for the disk as well."""
+    """Whether a block device is a physical disk.
+
+    On Linux, a read through a partition, LVM, RAID or LUKS is counted for the disk as well.
+    """
     return sys.platform != "linux" or os.path.exists(f"/sys/block/{name}/device")
 
 

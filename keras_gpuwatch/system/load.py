@@ -66,7 +66,7 @@ class LoadMeter:
         return self._late_wakes > 0 and self._sums.wakes < 60
 
     def woke(self, late: bool) -> None:
-        """A thread of ours woke from a sleep, and was `late` for waiting for the GIL."""
+        """Count a wake of a thread of ours, which is `late` if it had to wait for the GIL."""
         self._wakes += 1
         self._late_wakes += late
 
@@ -89,10 +89,12 @@ class LoadMeter:
         return True
 
     def load(self, wait_share: float) -> Load | None:
+        """Return the host's load over the steady steps, or None while they are too few."""
         sums = self._sums
         if sums.wall_s < _LEAST_S:
             return None
-        quota, self._free_mib = _cpu_quota(), self._free_mib or cgroup.free_memory_mib()
+        quota = _cpu_quota()
+        self._free_mib = self._free_mib or cgroup.free_memory_mib()
         limited = quota is not None and quota < len(self._cpus)
         per_mib_s = 1 / (2**20 * sums.wall_s)
         ours_s = sums.process_s + sums.children_s
@@ -104,11 +106,12 @@ class LoadMeter:
         # Without a clock for each thread, only a loader that has its own processes can be seen.
         sees_loader = threads.IS_KNOWN or sums.children_s > 0
         sees_files = self._has_io and not psutil.WINDOWS  # which counts pipes and sockets too
+        # Under a quota, the host's figure is mostly other containers'.
+        busy_s = ours_s if limited else max(sums.busy_s, ours_s)
         return Load(
             cores=quota if quota and limited else float(len(self._cpus)),
             process_cores=sums.process_s / sums.wall_s,
-            # Under a quota, the host's figure is mostly other containers'.
-            busy_cores=(ours_s if limited else max(sums.busy_s, ours_s)) / sums.wall_s,
+            busy_cores=busy_s / sums.wall_s,
             disk_read_mib_per_s=sums.disk_bytes * per_mib_s if sees_files else None,
             file_read_mib_per_s=sums.file_bytes * per_mib_s if sees_files else None,
             gil_taken_share=taken,
@@ -119,19 +122,26 @@ class LoadMeter:
         )
 
     def _read(self) -> _Counters:
-        cpus = [t for cpu, t in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus]
-        busy_s = sum(t.user + t.system + getattr(t, "nice", 0.0) for t in cpus)
+        cpus = [
+            times for cpu, times in enumerate(psutil.cpu_times(percpu=True)) if cpu in self._cpus
+        ]
+        busy_s = sum(times.user + times.system + getattr(times, "nice", 0.0) for times in cpus)
         disk = file = 0
         with contextlib.suppress(AttributeError, NotImplementedError, OSError, psutil.Error):
             io = self._process.io_counters()  # macOS has none
             disk, file = io.read_bytes, getattr(io, "read_chars", io.read_bytes)
             self._has_io = True
-        for child in self._process.children(recursive=True) if self.counts_children else ():
-            with contextlib.suppress(psutil.Error):
-                self._children_s[child.pid] = sum(child.cpu_times()[:2])
+        if self.counts_children:
+            for child in self._process.children(recursive=True):
+                with contextlib.suppress(psutil.Error):
+                    self._children_s[child.pid] = sum(child.cpu_times()[:2])
         new_threads_s = self._new_threads.cpu_s()
         return _Counters(
-            *(time.perf_counter(), time.process_time(), busy_s, disk, file),
+            wall_s=time.perf_counter(),
+            process_s=time.process_time(),
+            busy_s=busy_s,
+            disk_bytes=disk,
+            file_bytes=file,
             training_s=threads.cpu_seconds(self._training_thread) or 0.0,
             loading_s=self._loading_s(),
             new_threads_s=new_threads_s,

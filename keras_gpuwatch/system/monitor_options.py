@@ -35,7 +35,9 @@ def monitor_options(devices: object = None, interval_s: object = 1.0) -> Monitor
 
 
 def _device(entry: object) -> int | str | None:
-    if isinstance(entry, numbers.Integral) and not isinstance(entry, bool):
-        return int(entry) if int(entry) >= 0 else None
-    is_uuid = isinstance(entry, str) and entry.startswith(("GPU-", "MIG-")) and len(entry) > 4
-    return str(entry) if is_uuid else None
+    """Return a card's index or UUID, or None if `entry` is neither."""
+    if isinstance(entry, numbers.Integral) and not isinstance(entry, bool) and int(entry) >= 0:
+        return int(entry)
+    if isinstance(entry, str) and entry.startswith(("GPU-", "MIG-")) and len(entry) > 4:
+        return str(entry)
+    return None

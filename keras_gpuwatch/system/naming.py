@@ -12,12 +12,13 @@ def on_devices(placement: Placement, used: Sequence[tuple[Accelerator, Card | No
     if not placement.on_gpu:
         kinds = {label.partition(":")[0] for label in placement.step_devices}
         return "on " + " and ".join(sorted(kinds))
-    labels = [label for label in placement.step_devices if not label.startswith("CPU")]
+    labels = gpu_labels(placement)
     names = [(card.gpu.name if card else None) or accelerator.name for accelerator, card in used]
     indices = sorted({card.gpu.index for _, card in used if card})
     known = bool(used) and all(card for _, card in used)
     if known:
-        line = f"GPU{'s' * (len(indices) > 1)} {_listed(list(map(str, indices)))}"
+        noun = "GPUs" if len(indices) > 1 else "GPU"
+        line = f"{noun} {_listed(list(map(str, indices)))}"
     else:
         line = _listed(labels)
     if any(names):
@@ -29,5 +30,13 @@ def on_devices(placement: Placement, used: Sequence[tuple[Accelerator, Card | No
     return f"on {line}"
 
 
+def gpu_labels(placement: Placement) -> list[str]:
+    """Return the framework's labels for the GPUs that run the step."""
+    if not placement.on_gpu:
+        return []
+    return [label for label in placement.step_devices if not label.startswith("CPU")]
+
+
 def _listed(items: list[str]) -> str:
+    """Return a text such as "a, b and c"."""
     return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

@@ -38,7 +38,10 @@ class Neighbours:
         return {"others_utilization_pct": min(self._not_ours(means), 100.0)}
 
     def _not_ours(self, amounts: dict[int, float]) -> float:
-        """While this process is idle, it is missing from the list of utilization."""
+        """Add up the other processes' amounts.
+
+        While this process is idle, it is missing from the list of utilization.
+        """
         others = [amount for pid, amount in amounts.items() if not _is_ours(pid)]
         if self._lists_us or os.getpid() in amounts:
             return float(sum(others))

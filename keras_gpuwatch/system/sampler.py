@@ -28,7 +28,10 @@ class Tally:
             )
 
     def stats(self) -> dict[str, Stat]:
-        """Samples from first compilation count only for a metric that has no later one."""
+        """Return each metric's statistics.
+
+        Samples from first compilation count only for a metric that has no later one.
+        """
         return self._early.copy() | self._steady.copy()
 
 
@@ -82,7 +85,8 @@ class Sampler:
         console: Console,
         close: Callable[[], None],
     ) -> None:
-        steady, early = False, self._early_samples
+        steady = False
+        early_left = self._early_samples
         with console.guard(part):
             while True:
                 while self.thread.serve(0):  # this sample answers every wake so far
@@ -94,11 +98,11 @@ class Sampler:
                 if stopping:
                     break
                 steady = settled
-                hurries = settled and early > 0 and interval_s is not None
-                early -= hurries
-                self.thread.serve(
-                    min(interval_s or 0, _EARLY_INTERVAL_S) if hurries else interval_s
-                )
+                if settled and early_left > 0 and interval_s is not None:
+                    early_left -= 1
+                    self.thread.serve(min(interval_s, _EARLY_INTERVAL_S))
+                else:
+                    self.thread.serve(interval_s)
         self._busy_since = None
         with console.guard(part):
             close()

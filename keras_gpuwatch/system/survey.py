@@ -8,7 +8,7 @@ from keras_gpuwatch.record.devices import Framework, Machine, Placement
 from keras_gpuwatch.system import nvml
 from keras_gpuwatch.system.gpus import Accelerator, GpuSet
 from keras_gpuwatch.system.machine import describe_machine
-from keras_gpuwatch.system.naming import on_devices
+from keras_gpuwatch.system.naming import gpu_labels, on_devices
 
 
 class FrameworkView(Protocol):
@@ -18,7 +18,7 @@ class FrameworkView(Protocol):
 
 
 class Survey:
-    """Call `update` on the GPU thread only. The attributes may be read from any thread.
+    """Finds the model's cards. `update` is the GPU thread's, and any thread may read the rest.
 
     Args:
         chosen: The cards that the user asked for, if any.
@@ -48,7 +48,7 @@ class Survey:
             return  # any of them may be another worker's
         on_gpu = placement is not None and placement.on_gpu
         devices = placement.step_devices if placement else ()
-        labels = [label for label in devices if on_gpu and not label.startswith("CPU")]
+        labels = gpu_labels(placement) if placement else []
         if labels != self._labels:
             self._follow([self._described(view, label) for label in labels])
             self._labels = labels
@@ -60,9 +60,7 @@ class Survey:
 
     def knows(self, placement: Placement) -> bool:
         """Whether `summary` can name the physical cards yet."""
-        return not placement.on_gpu or self._labels == [
-            label for label in placement.step_devices if not label.startswith("CPU")
-        ]
+        return not placement.on_gpu or self._labels == gpu_labels(placement)
 
     def summary(self, placement: Placement) -> str:
         return on_devices(placement, self._used if self.knows(placement) else ())
@@ -74,6 +72,7 @@ class Survey:
         return Accelerator(label)
 
     def _follow(self, accelerators: list[Accelerator]) -> None:
+        """Watch the cards that the user chose, or else those of these GPUs."""
         used = [(accelerator, self.gpus.identify(accelerator)) for accelerator in accelerators]
         own = [card for _, card in used if card is not None]
         if self._chosen:

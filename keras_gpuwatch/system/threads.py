@@ -56,6 +56,7 @@ class NewThreads:
         self._total_s = 0.0
 
     def cpu_s(self) -> float:
+        """Return their CPU time so far."""
         names = {thread.native_id: thread.name for thread in threading.enumerate()}
         living = all_ids() if self._native else set(filter(None, names))
         for new in living - self._others - self._clocks.keys():

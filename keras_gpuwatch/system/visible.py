@@ -31,15 +31,21 @@ def visible_devices(value: str | None, uuids: Sequence[str | None]) -> list[int 
 
 
 def full_uuid(prefix: str, uuids: Sequence[str | None]) -> str | None:
+    """Return the only UUID that begins with `prefix`, or None. A MIG one is taken as it is."""
     if prefix.startswith("MIG-"):
         return prefix
     matches = [uuid for uuid in uuids if uuid and uuid.lower().startswith(prefix.lower())]
-    return matches[0] if len(matches) == 1 and prefix.startswith("GPU-") else None
+    if len(matches) == 1 and prefix.startswith("GPU-"):
+        return matches[0]
+    return None
 
 
 def _position(entry: str, count: int) -> int | None:
+    """Return the card's position that `entry` begins with, if there is such a card."""
     digits = _LEADING_INTEGER.match(entry)
-    return int(digits[0]) if digits and 0 <= int(digits[0]) < count else None
+    if digits and 0 <= int(digits[0]) < count:
+        return int(digits[0])
+    return None
 
 
 def find_card(cards: list[Card], ordinal: int, uuid: str | None, name: str | None) -> Card | None:

@@ -42,8 +42,10 @@ class BareHooks:
     """The driver where no list of Keras's calls our callback. It knows only when steps end."""
 
     def __init__(self, run: Run, call: KerasCall) -> None:
-        self.listener, self._batches = run.listener, run.adapter.spe
-        self._thread, self._supervisor = run.thread, run.supervisor
+        self.listener = run.listener
+        self._batches = run.adapter.spe
+        self._thread = run.thread
+        self._supervisor = run.supervisor
         self.has_ended = FrameEnd(call.frame)
 
     def install(self) -> None:
@@ -53,7 +55,10 @@ class BareHooks:
         self.has_ended = FrameEnd(None)
 
     def batch_ended(self) -> None:
-        """Keras may call that hook on a pool of threads, which then take turns."""
+        """Count a step.
+
+        Keras may call that hook on a pool of threads, which then take turns.
+        """
         if threading.get_ident() == self._thread:
             self._count_step()
         else:
@@ -71,41 +76,31 @@ def attach(
     callback_list: Any = None,
     called: tuple[CallSite, float] | None = None,
 ) -> Run | None:
-    """Called as a call begins: by the flag with the list, then by each callback of ours.
+    """Start watching a call, unless it is watched already or nothing asks for that.
+
+    It is called as a call begins: by the flag with the list, then by each callback of ours.
 
     Args:
         called: Where and when the call was made, where the flag saw that.
     """
     if options.flag() is False:
         return None
-    check_private_names()
-    require(Feature.WATCHING)
-    if member is None:
-        require(Feature.FLAG)
+    _require_private_names(by_flag=member is None)
     call = keras_call.find_call(kind, member, callback_list)
-    own_run = member.outcome.run if member else None
-    for run in running():
-        restarts = run is own_run and kind == "fit" and call.callback_list is None
-        if restarts or run.has_ended():
-            run.finish(complete=False)
+    _finish_stale_runs(call, member)
     is_inside_fit = call.is_validation or (member is not None and member.outcome.run is not None)
     if hooks_of(call.callback_list) or (kind != "fit" and is_inside_fit):
         return None
 
-    listed = call.callback_list is not None
-    callbacks = list(keras_call.members_of(call.callback_list)) if listed else [member]
-    ours = [one for one in callbacks if isinstance(one, Member)]
-    others = [one for one in callbacks if not isinstance(one, Member)]
-    plans = [one.plan() for one in ours if one.enabled]
-    if member is None and not any(one.replaces_flag for one in ours):
-        plans.append(replace(full_plan(options.Options()), implicit=True))
+    is_listed = call.callback_list is not None
+    callbacks = list(keras_call.members_of(call.callback_list)) if is_listed else [member]
+    ours = [callback for callback in callbacks if isinstance(callback, Member)]
+    others = [callback for callback in callbacks if not isinstance(callback, Member)]
+    plan = _plan_for(ours, others, by_flag=member is None)
     model = member.trained if member else keras_call.model_of(call.callback_list)
-    if not plans or (model is None and member is None):
+    if plan is None or (model is None and member is None):
         return None
 
-    plan = combine(plans)
-    if plan.profile_steps == "auto" and any(map(keras_call.plans_to_profile, others)):
-        plan = replace(plan, profile_steps=())
     origin = Origin(kind, call.frame or sys._getframe(), model if call.is_stock else None, called)
     run = Run(plan, model, origin, call, others, stands_for_model=member)
     if warning := set_aside.warning():
@@ -114,15 +109,53 @@ def attach(
         run.stopwatch.start_earlier(called[1])
     if "x" in call.arguments:
         run.describe_input(call.arguments["x"], call.arguments)
-    bare_hooks = None
-    if listed and model is not None:
+    if is_listed and model is not None:
+        bare_hooks = None
         feed = Feed(call, run.listener, run.adapter, run.recorder.loader.in_memory)
         run.stopwatch.times_callbacks = True
         run.start(ListHooks(call, others, run.listener, run.adapter, feed, run.console))
     else:
-        run.start(bare_hooks := BareHooks(run, call))
-    for one in (one for one in ours if one.enabled):
-        one.outcome, one.bare_hooks = run.outcome, bare_hooks
+        bare_hooks = BareHooks(run, call)
+        run.start(bare_hooks)
+    _share_run(ours, run, bare_hooks)
     if kind != "fit":  # these have no hook for their one epoch
         run.listener.epoch_began()
     return run
+
+
+def _require_private_names(by_flag: bool) -> None:
+    """Raise if this Keras has lost a name that watching needs."""
+    check_private_names()
+    require(Feature.WATCHING)
+    if by_flag:
+        require(Feature.FLAG)
+
+
+def _finish_stale_runs(call: KerasCall, member: Member | None) -> None:
+    """Finish the runs whose calls are over, and the member's own if its fit begins again."""
+    own_run = member.outcome.run if member else None
+    for run in running():
+        restarts = run is own_run and call.kind == "fit" and call.callback_list is None
+        if restarts or run.has_ended():
+            run.finish(complete=False)
+
+
+def _plan_for(ours: list[Member], others: list[Any], by_flag: bool) -> Plan | None:
+    """Return what our callbacks and the flag ask for together, or None if that is nothing."""
+    plans = [callback.plan() for callback in ours if callback.enabled]
+    if by_flag and not any(callback.replaces_flag for callback in ours):
+        plans.append(replace(full_plan(options.Options()), implicit=True))
+    if not plans:
+        return None
+    plan = combine(plans)
+    if plan.profile_steps == "auto" and any(map(keras_call.plans_to_profile, others)):
+        return replace(plan, profile_steps=())
+    return plan
+
+
+def _share_run(ours: list[Member], run: Run, bare_hooks: BareHooks | None) -> None:
+    """Give each enabled callback the run's outcome, and the hooks that it has to call, if any."""
+    for callback in ours:
+        if callback.enabled:
+            callback.outcome = run.outcome
+            callback.bare_hooks = bare_hooks

@@ -11,19 +11,28 @@ from keras_gpuwatch.watch.recorder import Recorder
 
 
 class BatchValues:
-    """`tick` and `close` are the supervisor's, and the rest is the training thread's."""
+    """Feeds the fingerprints and the padding reader.
+
+    `tick` and `close` are the supervisor's, and the rest is the training thread's.
+    """
 
     def __init__(self, adapter: Adapter, recorder: Recorder) -> None:
-        self._adapter, self._recorder = adapter, recorder
+        self._adapter = adapter
+        self._recorder = recorder
         self._reader: PaddingReader | None = None
         self._arrays: Any = None
-        self._overrides, self._is_waiting = Overrides(), False
+        self._overrides = Overrides()
+        self._is_waiting = False  # for a batch for the padding reader
 
     def note_data(self, data: Any) -> None:
+        """Keep the fit's data for the padding reader, if it is arrays in memory."""
         self._arrays = data if self._recorder.loader.in_memory else None
 
     def begin_epoch(self) -> None:
-        """Arrays, and a pipeline that only passes them on, give the same samples each time."""
+        """Have this epoch's batches fingerprinted, if that can tell anything.
+
+        Arrays, and a pipeline that only passes them on, give the same samples each time.
+        """
         loader, recorder = self._recorder.loader, self._recorder
         is_plain = loader.kind == "arrays" or loader.only_passes_on
         if recorder.header.kind == "fit" and not is_plain:
@@ -31,12 +40,14 @@ class BatchValues:
             self._adapter.on_batch = self._take_prints if is_wanted else None
 
     def note_model(self, model: Any) -> None:
+        """Start reading padding, if the model works along sequences."""
         if taken := sequences(model):
             self._reader = PaddingReader(taken)
         else:
             self._arrays = None
 
     def tick(self, steps: int) -> None:
+        """Read the batches that were offered, and ask for another if one is due."""
         reader, recorder = self._reader, self._recorder
         if reader is None or not recorder.batch_size:
             return
@@ -63,6 +74,7 @@ class BatchValues:
             self._adapter.on_batch = None
 
     def _see(self, see: Any, batch: Any) -> None:
+        """Stand in for `Adapter.see` until one training batch has been offered to the reader."""
         see(batch)
         if (reader := self._reader) and not self._adapter.is_validating():
             with ignoring(Exception):

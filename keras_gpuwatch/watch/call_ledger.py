@@ -5,7 +5,12 @@ from dataclasses import dataclass
 
 @dataclass(slots=True)
 class CallLedger:
-    """Some calls: those from one site, those of one loop, or those made during another call."""
+    """The sums of some calls.
+
+    A `CallSite` has one for all calls through its chain of callers, with all of their time.
+    `ShortCalls` has one for the short calls on one model, without the first one's time or ours.
+    The calls made during another call are what their site's ledger has gained since that began.
+    """
 
     count: int = 0
     steps: int = 0

@@ -3,7 +3,7 @@
 import collections
 import dis
 import sysconfig
-from types import FrameType
+from types import CodeType, FrameType
 from typing import Any
 
 from keras_gpuwatch.backends.keras.call import running_callback
@@ -29,7 +29,9 @@ class CallSite:
     """
 
     def __init__(self, kind: str, stack: list[FrameType], inside: "CallSite | None") -> None:
-        self.kind, self.place, self.inside = kind, place_of(stack[0]), inside
+        self.kind = kind
+        self.place = place_of(stack[0])
+        self.inside = inside  # the site of the call during which these are made
         self.ledger = CallLedger()
         self.has_summary = False
         self.alerts: set[str] = set()  # the findings that have been printed during its calls
@@ -38,7 +40,10 @@ class CallSite:
         self._in_loop: bool | None = None
         self._callback, self._hook = running_callback(stack) if inside else (None, None)
         self._compile_s: float | None = None
-        self._again, self._again_s, self._new_models = 0, 0.0, 0
+        # The calls that compiled what an earlier one had: how many, at what cost, on a new model.
+        self._again = 0
+        self._again_s = 0.0
+        self._new_models = 0
         self._models: PerModel[bool] = PerModel()
         self._shapes: set[int] = set()
         self._first_findings: set[str] | None = None
@@ -47,13 +52,7 @@ class CallSite:
     def is_in_loop(self) -> bool:
         """Whether a loop of the user's own code leads here."""
         if self._in_loop is None:
-            self._in_loop = False
-            libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
-            for code, offset in self._stack[:_CALLERS]:
-                if self._in_loop or code.co_filename.startswith(libraries):
-                    break
-                jumps = (one for one in dis.get_instructions(code) if "JUMP" in one.opname)
-                self._in_loop = any(jump.argval <= offset <= jump.offset for jump in jumps)
+            self._in_loop = _has_loop(self._stack[:_CALLERS])
         return self._in_loop
 
     def add_report(self, report: Report, model: Any, compiled_shapes: int | None) -> bool:
@@ -98,12 +97,27 @@ class CallSite:
         )
 
 
+def _has_loop(stack: list[tuple[CodeType, int]]) -> bool:
+    """Whether any of these instructions, up to the first in a library, is inside a loop."""
+    libraries = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib"))
+    for code, offset in stack:
+        if code.co_filename.startswith(libraries):
+            return False
+        for instruction in dis.get_instructions(code):
+            if "JUMP" in instruction.opname and instruction.argval <= offset <= instruction.offset:
+                return True
+    return False
+
+
 def site_of(kind: str, frame: FrameType, inside: CallSite | None = None) -> CallSite:
-    """`frame` is that of the call, or of any of the framework's functions around it."""
+    """Return the site of a call, which is made when it is first met.
+
+    `frame` is that of the call, or of any of the framework's functions around it.
+    """
     stack = [users_frame(frame)]
     while (caller := stack[-1].f_back) is not None:
         stack.append(caller)
-    key = (kind, inside, *[(id(one.f_code), one.f_lasti) for one in stack])
+    key = (kind, inside, *[(id(outer.f_code), outer.f_lasti) for outer in stack])
     if key not in _sites and len(_sites) >= _MOST_SITES:
         key = (kind, inside and inside.place, place_of(stack[0]))
     return _sites.get(key) or _sites.setdefault(key, CallSite(kind, stack, inside))
@@ -120,7 +134,7 @@ def place_of(frame: FrameType) -> str:
 def by_line(all_totals: list[CallTotals]) -> tuple[CallTotals, ...]:
     """Add up the totals of sites that differ only in their callers."""
     lines: dict[object, CallTotals] = {}
-    for new in all_totals:
-        key = new.kind, new.place, new.inside, new.callback
-        lines[key] = lines[key] + new if key in lines else new
+    for totals in all_totals:
+        key = totals.kind, totals.place, totals.inside, totals.callback
+        lines[key] = lines[key] + totals if key in lines else totals
     return tuple(lines.values())

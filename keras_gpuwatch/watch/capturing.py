@@ -30,21 +30,28 @@ _NO_VIEWER = "To view captures in TensorBoard's Profile tab, install keras-gpuwa
 
 
 class Capturing:
+    """Asks for the automatic captures that can show something, and reads and saves all."""
+
     def __init__(
         self, plan: Plan, adapter: Adapter, recorder: Recorder, writer: Writer, console: Console
     ) -> None:
-        self._plan, self._auto = plan, plan.profile_steps == "auto"
-        self._adapter, self._recorder, self._writer = adapter, recorder, writer
+        self._plan = plan
+        self._auto = plan.profile_steps == "auto"
+        self._adapter = adapter
+        self._recorder = recorder
+        self._writer = writer
         self._console = console
         self._parts: ModelParts | None = None
         self._unsaved: set[str] = set()
-        self._hurried = self._is_unread = False
+        self._hurried = False
+        self._is_unread = False  # whether a capture has been taken and not yet read
         self._obstacle: str | None = None  # to looking inside the step unasked
         self._captures: Captures
 
     def captures(
         self, stopwatch: Stopwatch, supervisor: Background, wait_for_device: Callable[[], None]
     ) -> Captures:
+        """Make and return what opens and closes the profiler for this run."""
         self._captures = Captures(
             self._profiler,
             self._plan.ranges,
@@ -57,12 +64,14 @@ class Capturing:
         return self._captures
 
     def note_model(self, model: Any, devices: Devices) -> None:
+        """Note what the model's layers suggest, and any reason not to look inside its step."""
         recorder, traits = self._recorder, devices.model
         if not self._plan.profile_steps or traits is None:
             return
         recorder.frozen = frozen = frozen_part(model)
         self._parts = layers.parts(model, frozen.layers if frozen else ())
-        on_torch, kinds = self._adapter.name == "torch", self._parts.layers if self._parts else {}
+        on_torch = self._adapter.name == "torch"
+        kinds = self._parts.layers if self._parts else {}
         recorder.triggers.may_loop = layers.has_loops(model)
         recorder.triggers.may_waste = bool(
             frozen
@@ -78,20 +87,16 @@ class Capturing:
             self._obstacle = "Marking its layers would make torch compile the step again."
 
     def tick(self) -> None:
-        """On other backends, an automatic capture of the input can only see tf.data."""
-        reason, triggers = self._recorder.take_reason(), self._recorder.triggers
-        on_tensorflow = self._adapter.name == "tensorflow"
-        if reason == "layers":
-            sees = (on_tensorflow or self._parts is not None) and not self._obstacle
-        else:
-            sees = on_tensorflow or self._recorder.loader.kind == "tf.data"
-        if reason and self._auto and sees and self._writer.saves_captures:
-            is_wanted = reason != "layers" or not (self._is_unread or triggers.has_seen_inside)
-            if is_wanted and self._captures.request(reason) and reason == "layers":
-                triggers.asked_inside = True
+        """Ask for an automatic capture if there is a reason, and stop one that has seen enough."""
+        reason = self._recorder.take_reason()
+        if reason and self._auto and self._writer.saves_captures and self._would_show(reason):
+            is_granted = self._captures.request(reason)
+            if is_granted and reason == "layers":
+                self._recorder.triggers.asked_inside = True
         self._captures.poll()
 
     def why_not_looked_inside(self) -> str | None:
+        """Return why no automatic capture has given time by layer, if none has."""
         triggers = self._recorder.triggers
         if triggers.has_seen_inside or not self._auto:
             return None
@@ -111,7 +116,17 @@ class Capturing:
             for folder in self._unsaved:
                 shutil.rmtree(folder, ignore_errors=True)
 
+    def _would_show(self, reason: str) -> bool:
+        """Whether a capture could show something new about that."""
+        on_tensorflow = self._adapter.name == "tensorflow"
+        if reason != "layers":  # on other backends, a capture of the input sees only tf.data
+            return on_tensorflow or self._recorder.loader.kind == "tf.data"
+        if self._obstacle or self._is_unread or self._recorder.triggers.has_seen_inside:
+            return False
+        return on_tensorflow or self._parts is not None
+
     def _profiler(self, reason: str) -> Profiler:
+        """Return a profiler that can show what the capture is taken for."""
         if reason == "layers" and self._adapter.name == "torch":
             from keras_gpuwatch.backends.torch.layer_clock import LayerClock
 
@@ -129,7 +144,7 @@ class Capturing:
         self._writer.add_job(lambda: self._read_and_save(capture))
 
     def _read_and_save(self, capture: Capture) -> None:
-        """Runs on the writer's thread."""
+        """Read a capture and move it to the log folder, on the writer's thread."""
         mended = None
         if not self._hurried:
             self._captures.is_reading = True
@@ -145,6 +160,7 @@ class Capturing:
             self._console.say_once(_NO_VIEWER)
 
     def _read(self, capture: Capture) -> tuple[Capture, bytes | None]:
+        """Pass on what a capture shows. Return it with its figures, and any mended file."""
         from keras_gpuwatch.store.capture import Reading, TooLarge, find_capture, save_parts
 
         file = find_capture(Path(capture.path))

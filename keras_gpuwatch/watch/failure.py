@@ -22,12 +22,20 @@ class Failure(NamedTuple):
 def note_failure(
     error: BaseException, stopwatch: Stopwatch, step: StepPlace | None, model: Any
 ) -> Failure:
-    moment, memory = stopwatch.clock(), None
+    """Describe an error. `step` is the one that was open, if any."""
+    moment = stopwatch.clock()
+    memory = None
     if errors.is_out_of_memory(error):
-        validating = stopwatch.validating if step is None else step.validation
-        shape = next(filter(None, step.shapes or ()), None) if step else None
+        if step is None:
+            validating = stopwatch.validating
+            number = stopwatch.steps
+            shape = None
+        else:
+            validating = step.validation
+            number = step.trained_before if validating else step.trained_before + 1
+            shape = next(filter(None, step.shapes or ()), None)
         memory = OutOfMemory(
-            step=stopwatch.steps if step is None else step.trained_before + (not validating),
+            step=number,
             on_host=errors.is_on_host(error),
             in_validation=validating,
             asked_mib=errors.asked_mib(error),

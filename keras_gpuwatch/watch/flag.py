@@ -21,6 +21,8 @@ _thread = threading.local()
 
 
 class _Call:
+    """A call of Keras's that is in progress on this thread."""
+
     kind: CallKind
     site: CallSite
     began: float
@@ -33,7 +35,9 @@ class _Call:
 
 
 def around_call(kind: CallKind, method: Any, model: Any, args: Any, kwargs: Any) -> Any:
-    outer, call = getattr(_thread, "call", None), None
+    """Run Keras's own `fit`, `evaluate` or `predict`, and add its time to its site's."""
+    outer = getattr(_thread, "call", None)
+    call = None
     try:
         if not keras_call.is_for_validation(kwargs):
             call = _thread.call = _begin(kind, model, outer)
@@ -54,9 +58,11 @@ def around_call(kind: CallKind, method: Any, model: Any, args: Any, kwargs: Any)
         if call.steps is not None:
             call.steps.remove()
     if call.planned is not None and call.short is not None:
-        steps = call.steps.steps if call.steps else call.planned
+        steps, steps_s = call.planned, None
+        if call.steps is not None:
+            steps, steps_s = call.steps.steps, call.steps.seconds
         call.site.ledger.add(steps=steps)
-        call.short.add(steps, total_s, call.steps.seconds if call.steps else None)
+        call.short.add(steps, total_s, steps_s)
     return result
 
 
@@ -74,13 +80,15 @@ def on_begin(kind: CallKind, callback_list: Any) -> Any:
 
 
 def _watch(kind: CallKind, callback_list: Any) -> None:
+    """Start a run for the call, or only count it if it is an inner or a folded one."""
     call: _Call | None = getattr(_thread, "call", None)
     try:
         if call is None or call.begun or call.kind != kind:
             if kind == "fit":  # a `fit` of the user's own, or a loop with a `CallbackList`
                 attach(kind, None, callback_list)
             return
-        call.begun, short = True, call.short
+        call.begun = True
+        short = call.short
         planned = keras_call.planned_steps(callback_list)
         if short is None:
             call.site.ledger.add(steps=planned or 0)
@@ -95,17 +103,21 @@ def _watch(kind: CallKind, callback_list: Any) -> None:
 
 
 def _begin(kind: CallKind, model: Any, outer: _Call | None) -> _Call:
-    frame, inside = users_frame(sys._getframe(2)), outer.site if outer else None
+    """Find the site of the call that `around_call` is about to make, and start its clock."""
+    frame = users_frame(sys._getframe(2))
+    inside = outer.site if outer else None
     for run in running():
         if run.thread == threading.get_ident() and not run.has_ended():
             inside = inside or run.origin.site
     call = _Call()
     if inside is None or kind == "fit":
         call.short = short_calls_of(model, kind, frame)
-    call.kind, call.site = kind, (call.short and call.short.site) or site_of(kind, frame, inside)
+    call.kind = kind
+    folded_site = call.short.site if call.short else None
+    call.site = folded_site or site_of(kind, frame, inside)
     call.began = script.begin_call(call.site)
     return call
 
 
 def _has_ours(callback_list: Any) -> bool:
-    return any(isinstance(one, Member) for one in keras_call.members_of(callback_list))
+    return any(isinstance(callback, Member) for callback in keras_call.members_of(callback_list))

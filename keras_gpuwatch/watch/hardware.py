@@ -27,7 +27,9 @@ _stuck: list[Background] = []  # GPU threads that outlived their fit
 
 
 class HardwareWatch:
-    """No method raises, waits for a device, or calls NVML on the caller's thread.
+    """Finds where the model is, and runs the threads that sample the GPUs and the host.
+
+    No method raises, waits for a device, or calls NVML on the caller's thread.
 
     Args:
         model: A Keras model, a `torch.nn.Module`, a `tf.Module`, or None.
@@ -50,7 +52,8 @@ class HardwareWatch:
         kind: CallKind = "fit",
         says_once: bool = False,
     ) -> None:
-        self._model, self._kind = weakly(model), kind
+        self._model = weakly(model)
+        self._kind = kind
         self._say = console.say_once if says_once else console.say
         self._batch_devices: tuple[str, ...] = ()
         self._backend = backend
@@ -86,6 +89,7 @@ class HardwareWatch:
                 self._batch_devices = backends.batch_devices(self._view, batch)
 
     def after_first_step(self) -> None:
+        """Look again, now that the model is built, and count later samples as steady."""
         with self._console.guard("device placement"):
             self._look(stepped=True)
         with self._console.guard("the look at layers"):
@@ -110,7 +114,10 @@ class HardwareWatch:
         self._on_scalars = None
 
     def snapshot(self) -> Devices:
-        survey, placement, framework = self._survey, self._placement, self._survey.framework
+        """Return what is known so far. For any thread."""
+        survey = self._survey
+        placement = self._placement
+        framework = survey.framework
         if framework is not None and self._cpu_scope:
             framework = dataclasses.replace(framework, kept_on_cpu_by=self._cpu_scope)
         return Devices(
@@ -125,6 +132,7 @@ class HardwareWatch:
         )
 
     def _look(self, stepped: bool = False) -> None:
+        """Find where the model is, and log and say that if it is news."""
         if self._view is None:
             return
         earlier = self._placement

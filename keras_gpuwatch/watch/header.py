@@ -24,13 +24,19 @@ _LIBRARIES = ("keras_gpuwatch", "keras", "tf_keras", "tensorflow", "jax", "torch
 def report_header(
     plan: Plan, adapter: Adapter, worker: Worker, call: KerasCall | None, callbacks: list[Any]
 ) -> Report:
-    """`call` is None for a hand-written loop, and `callbacks` are those that are not ours."""
+    """Return a report with only its fixed fields.
+
+    `call` is None for a hand-written loop, and `callbacks` are those that are not ours.
+    """
     model = adapter.model()
     name = getattr(model, "name", None)
     if not isinstance(name, str):
         name = "loop" if model is None else type(model).__name__
     policy = getattr(getattr(model, "dtype_policy", None), "name", None)
     is_fit = call is not None and call.kind == "fit"
+    of_call: dict[str, Any] = {"loop": "custom"}
+    if call is not None:
+        of_call = _settings_of_call(call, adapter, callbacks)
     settings = Settings(
         seed=global_seed(),
         backend=adapter.name,
@@ -41,7 +47,7 @@ def report_header(
         log_dir=plan.log_dirs[0],
         profile_steps=format_profile_steps(plan.profile_steps),
         update_freq=str(plan.update_freq) if plan.update_freq else None,
-        **(_of_call(call, adapter, callbacks) if call else {"loop": "custom"}),
+        **of_call,
     )
     return Report(
         fit_id=uuid.uuid4().hex[:12],
@@ -58,23 +64,31 @@ def report_header(
 
 
 def weight_tensors(model: Any) -> int | None:
+    """Count the model's trainable tensors. None if it is unbuilt, or has none."""
     if not getattr(model, "built", False):
         return None
     return len(model.trainable_weights) or None
 
 
-def _of_call(call: KerasCall, adapter: Adapter, callbacks: list[Any]) -> dict[str, Any]:
+def _settings_of_call(call: KerasCall, adapter: Adapter, callbacks: list[Any]) -> dict[str, Any]:
+    """Return the fields of `Settings` that only a call of Keras's has."""
     given = call.frame.f_locals if call.frame and call.is_stock else {}
 
     def whole(name: str) -> int | None:
-        return value if type(value := call.arguments.get(name, given.get(name))) is int else None
+        value = call.arguments.get(name, given.get(name))
+        return value if type(value) is int else None
 
     def names(chosen: Any) -> tuple[str, ...]:
         return tuple(type(callback).__name__ for callback in chosen)
 
     begin, end = (f"on_{keras_call.MODES[call.kind]}_batch_{side}" for side in ("begin", "end"))
     waits = keras_call.keras_waits_for_device(call.callback_list, call.kind)
-    at_end = keras_call.with_batch_hooks(callbacks, end) if adapter.name != "tensorflow" else []
+    forcing_sync = []
+    if waits and adapter.name != "tensorflow":
+        at_end = keras_call.with_batch_hooks(callbacks, end)
+        forcing_sync = [
+            callback for callback in at_end if not getattr(callback, "async_safe", False)
+        ]
     return {
         "keras2": keras_call.is_keras2(call.callback_list),
         "steps_per_execution": adapter.spe,
@@ -86,7 +100,7 @@ def _of_call(call: KerasCall, adapter: Adapter, callbacks: list[Any]) -> dict[st
         "validation_freq": whole("validation_freq"),
         "validation_steps": whole("validation_steps"),
         "validation_batch_size": whole("validation_batch_size"),
-        "sync_forced_by": names(c for c in at_end if waits and not getattr(c, "async_safe", False)),
+        "sync_forced_by": names(forcing_sync),
         "batch_callbacks": names(keras_call.with_batch_hooks(callbacks, begin, end)),
         "validation_readers": names(filter(keras_call.reads_validation, callbacks)),
     }

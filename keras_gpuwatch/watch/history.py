@@ -13,7 +13,10 @@ from keras_gpuwatch.system.background import in_forked_child
 
 @dataclass
 class History:
-    """`evaluate` and `predict` each have their own, so that they leave the fit's charts alone."""
+    """The step axis and the run folders of one kind of call on one model.
+
+    `evaluate` and `predict` each have their own, so that they leave the fit's charts alone.
+    """
 
     kind: CallKind
     steps: int | None = None

@@ -4,6 +4,7 @@ import collections
 import random
 import threading
 from collections.abc import Callable
+from dataclasses import replace
 from types import FrameType
 from typing import NamedTuple
 
@@ -16,11 +17,13 @@ from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.system.stacks import Stack, stack_of, stacks
 
 _WORTH_SAMPLING = 0.03  # of the time so far, lost to loaders and callbacks
-_LOOKS_IN_A_BURST, _BETWEEN_LOOKS_S = 16, (0.0005, 0.006)
+_LOOKS_IN_A_BURST = 16
+_BETWEEN_LOOKS_S = (0.0005, 0.006)
 _ON_TIME_S = 0.0003  # a look that waited no longer for the GIL
 _FIRST_BURSTS = 20
 _REST_AT_FIRST, _REST_LATER = 1, 50  # between two bursts, as a multiple of their length
-_LEAST_LOOKS, _LEAST_SHARE, _MOST_LINES = 3, 0.05, 5  # for a line to be named
+_LEAST_LOOKS, _LEAST_SHARE = 3, 0.05  # for a line to be named
+_MOST_LINES = 5
 _STILL_S, _STILL_STEPS = 2.0, 10  # without a step for longer than both
 
 
@@ -33,7 +36,7 @@ class _Owner(NamedTuple):
 
 
 class LineSampler:
-    """Made on the training thread, and used by the supervisor.
+    """Finds the lines that cost the most. Made on the training thread, used by the supervisor.
 
     It looks in short bursts, and each look stands for its part of the time since the last burst.
 
@@ -44,13 +47,16 @@ class LineSampler:
     def __init__(self, stopwatch: Stopwatch, call: FrameType | None) -> None:
         self.standstill: Standstill | None = None
         self.inputs = Inputs()
-        self._stopwatch, self._thread = stopwatch, threading.get_ident()
+        self._stopwatch = stopwatch
+        self._thread = threading.get_ident()
         self._frames_outside = len(stack_of(call))
         self._seconds: dict[tuple[_Owner, Line], float] = collections.defaultdict(float)
         self._seen_s: dict[_Owner, float] = collections.defaultdict(float)
         self._looks: collections.Counter[tuple[_Owner, Line]] = collections.Counter()
         self._draw = random.Random()  # the module's own generator is the user's
-        self._bursts, self._sampled_until, self._due = 0, stopwatch.started, 0.0
+        self._bursts = 0
+        self._sampled_until = stopwatch.started
+        self._due = 0.0  # the next burst
         self._is_wanted = False
 
     @property
@@ -66,9 +72,8 @@ class LineSampler:
         """
         clock = self._stopwatch.clock
         began = clock()
-        self._is_wanted = self._lost_s(waited_s) > _WORTH_SAMPLING * (
-            began - self._stopwatch.started
-        )
+        elapsed_s = began - self._stopwatch.started
+        self._is_wanted = self._lost_s(waited_s) > _WORTH_SAMPLING * elapsed_s
         if not self._is_wanted or began < self._due:
             return False
         each_s = (began - self._sampled_until) / _LOOKS_IN_A_BURST
@@ -80,7 +85,8 @@ class LineSampler:
                 return True
             self._look(each_s, waited)
         self._bursts += 1
-        self._sampled_until, ended = began, clock()
+        self._sampled_until = began
+        ended = clock()
         self._due = ended + (ended - began) * (_REST_AT_FIRST if self.is_learning else _REST_LATER)
         return False
 
@@ -91,28 +97,29 @@ class LineSampler:
         if seconds < max(_STILL_S, _STILL_STEPS * step_s):
             self.standstill = None
             return
-        callback, threads = stopwatch.in_callback, stacks()
-        line = line_to_name(training := self._inside_the_call(threads))
-        during: Activity | None = "step" if stopwatch.steps_began is not None else None
+        callback = stopwatch.in_callback
+        threads = stacks()
+        training = self._inside_the_call(threads)
+        line = line_to_name(training)
+        during: Activity | None = None
         if callback is not None:
             during = "callback"
+        elif line is None and (loading := self._loading_lines(threads, line_to_name)):
+            during = self._input()
+            line = loading[0]
         elif loading_part(training, self._loader_calls_python()) is not None:
             during = self._input()
-        if (
-            callback is None
-            and line is None
-            and (loading := self._loading_lines(threads, line_to_name))
-        ):
-            during, line = self._input(), loading[0]
-        self.standstill = Standstill(
-            seconds,
-            during,
-            callback=callback.name if callback else None,
-            hook=callback.hook if callback else None,
-            place=line.place if line else None,
-            function=line.function if line else None,
-            text=line.text if line else None,
-        )
+        elif stopwatch.steps_began is not None:
+            during = "step"
+
+        standstill = Standstill(seconds, during)
+        if callback is not None:
+            standstill = replace(standstill, callback=callback.name, hook=callback.hook)
+        if line is not None:
+            standstill = replace(
+                standstill, place=line.place, function=line.function, text=line.text
+            )
+        self.standstill = standstill
 
     def slow_lines(self, report: Report) -> tuple[SlowLine, ...]:
         """Return the costliest lines. Together they get no more time than their owner cost."""
@@ -140,7 +147,10 @@ class LineSampler:
         return tuple(sorted(named, key=lambda line: -line.share)[:_MOST_LINES])
 
     def _scale(self, report: Report, owner: _Owner) -> float:
-        """A hook's time is known, so its looks only divide that. A wait may have other causes."""
+        """Return the factor that fits an owner's sampled time to its measured time.
+
+        A hook's time is known, so its looks only divide that. A wait may have other causes.
+        """
         scale = _cost_s(report, owner) / self._seen_s[owner]
         return scale if owner.during == "callback" else min(scale, 1.0)
 
@@ -161,14 +171,16 @@ class LineSampler:
         moved on to a line that lets go of it. That line is not to blame, so only its function is
         named.
         """
-        threads, callback = stacks(), self._stopwatch.in_callback
+        threads = stacks()
+        callback = self._stopwatch.in_callback
         has_moved_on = waited.seconds > _ON_TIME_S and not waited.was_forced
         name = function_to_name if has_moved_on else line_to_name
         if callback is not None:
             owner = _Owner("callback", callback.name, callback.hook)
             lines = list(filter(None, [name(self._inside_the_call(threads))]))
         else:
-            owner, lines = _Owner(self._input()), self._loading_lines(threads, name)
+            owner = _Owner(self._input())
+            lines = self._loading_lines(threads, name)
         if lines or callback is not None:
             self._seen_s[owner] += seconds
         for line in lines:
@@ -178,12 +190,14 @@ class LineSampler:
     def _loading_lines(
         self, threads: dict[int, Stack], name: Callable[[Stack], Line | None]
     ) -> list[Line]:
+        """Return a line for each thread that is making a batch."""
         graph_calls_load = self._loader_calls_python()
         threads = {**threads, self._thread: self._inside_the_call(threads)}
         parts = (loading_part(stack, graph_calls_load) for stack in threads.values())
         return [line for part in parts if part and (line := name(part))]
 
     def _inside_the_call(self, threads: dict[int, Stack]) -> Stack:
+        """Return the training thread's stack, without the frames that made the call."""
         stack = threads.get(self._thread, [])
         return stack[: max(len(stack) - self._frames_outside, 0)]
 
@@ -202,10 +216,13 @@ def _runs_python(loader: Loader | None) -> bool:
 
 
 def _cost_s(report: Report, owner: _Owner) -> float:
+    """Return the measured time of that hook, or of that input's wait."""
     detail = report.time_detail
     if owner.during == "callback":
         hooks = (timed.hooks_s for timed in detail.callbacks if timed.name == owner.callback)
         return next(hooks, {}).get(owner.hook or "", 0.0)
     if owner.during == "validation_input":
-        return (detail.validation.input_wait_s or 0.0) if detail.validation else 0.0
+        if detail.validation is None:
+            return 0.0
+        return detail.validation.input_wait_s or 0.0
     return report.time_s.input_wait or 0.0

@@ -21,7 +21,8 @@ class RunListener(StepListener):
         self._leave_open_step(counts=False)
         self.failure = None
         if not self._began:
-            self._began, self._stopwatch.first_epoch = True, epoch
+            self._began = True
+            self._stopwatch.first_epoch = epoch
             with self._stopwatch.watcher_time():
                 self._owner.before_first_epoch()
         self._owner.before_epoch()
@@ -63,7 +64,7 @@ class RunListener(StepListener):
         self._owner.finish(complete=True)
 
     def close(self) -> None:
-        """For the supervisor, once the call has ended."""
+        """Drop any open step and release the adapter. For the supervisor, after the call."""
         self._leave_open_step(counts=False)
         self._adapter.release()
         self.failure = self.device_failure or self.failure

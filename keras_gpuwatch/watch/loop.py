@@ -27,7 +27,8 @@ class Loop:
         return iter(data) if self._run is None else self._timed(data, self._run)
 
     def __enter__(self) -> "Loop":
-        self._run, self._start = self._start(), lambda: None  # which lets go of the model
+        self._run = self._start()
+        self._start = lambda: None  # which lets go of the model
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -41,13 +42,15 @@ class Loop:
             run.finish(complete=error is None)
 
     def _timed(self, data: Iterable[T], run: Run) -> Iterator[T]:
+        """Yield the batches, and tell the listener of each fetch and each run of the body."""
         listener, adapter, clock = run.listener, run.adapter, run.listener.clock
         self._end_step(run)
         if not self._described:
             self._described = True
             run.describe_input(data, {})
         listener.epoch_began()
-        iterator, workers = iter(data), WorkerWaits(adapter)
+        iterator = iter(data)
+        workers = WorkerWaits(adapter)
         with run.console.guard("Telling a worker's time from receiving its batch"):
             workers.follow(iterator)
         try:
@@ -61,7 +64,8 @@ class Loop:
                     return
                 adapter.fetch_s = clock() - adapter.called
                 adapter.see(batch[0])
-                self._in_body, self._ended = batch, 0.0
+                self._in_body = batch
+                self._ended = 0.0
                 if run.stopwatch.steps + 1 == _CHECKED_STEP:
                     with run.console.guard("The check for an eager step"):
                         self._was_eager = adapter.eager_check()
@@ -78,9 +82,11 @@ class Loop:
         yield from iterator
 
     def _end_step(self, run: Run) -> None:
+        """End the step that the loop's body was working on, if there is one."""
         if self._in_body is None:
             return
-        listener, self._in_body = run.listener, None
+        listener = run.listener
+        self._in_body = None
         end = self._ended or listener.clock()
         if listener.follows_launch:
             began = listener.clock()
@@ -91,6 +97,7 @@ class Loop:
             run.recorder.set_settings(eager=self._check_eager(run))
 
     def _check_eager(self, run: Run) -> bool | None:
+        """End any check that is open, and return whether its step ran op by op."""
         was_eager, self._was_eager = self._was_eager, None
         with run.console.guard("The check for an eager step"):
             return was_eager() if was_eager else None

@@ -11,6 +11,8 @@ _MORE_COUNTED, _OTHER_PACE = 0.05, 0.20
 
 
 class Notices:
+    """Remembers what has been said, so that only news is."""
+
     def __init__(self) -> None:
         self._said: Report | None = None  # the report whose forecast was said last
         self._said_unknown = self._said_standstill = False
@@ -27,7 +29,8 @@ class Notices:
         return finding.summary
 
     def _forecast(self, report: Report) -> str | None:
-        forecast, step_s = report.forecast, (report.step_ms.total or 0.0) / 1000
+        forecast = report.forecast
+        step_s = (report.step_ms.total or 0.0) / 1000
         steady_s = report.time_detail.steady_steps * step_s
         if forecast is None:
             return self._why_unknown(report, steady_s)
@@ -38,6 +41,7 @@ class Notices:
         return forecast_sentence(report)
 
     def _is_news(self, report: Report) -> bool:
+        """Whether the forecast differs enough from the one that was said last."""
         said, forecast = self._said, report.forecast
         if said is None or said.forecast is None or forecast is None:
             return True
@@ -47,6 +51,7 @@ class Notices:
         return change >= _OTHER_PACE and report.time_s.total >= 2 * said.time_s.total
 
     def _why_unknown(self, report: Report, steady_s: float) -> str | None:
+        """Return, once, the line for a long fit whose epochs have no known length."""
         progress = report.progress
         if self._said_unknown or report.time_s.total < _UNKNOWN_AFTER_S or steady_s < _SETTLED_S:
             return None

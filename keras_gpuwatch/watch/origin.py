@@ -16,12 +16,14 @@ from keras_gpuwatch.watch.call_sites import CallSite, by_line, site_of, sites
 from keras_gpuwatch.watch.plan import Plan
 from keras_gpuwatch.watch.recorder import Recorder
 from keras_gpuwatch.watch.script import script
-from keras_gpuwatch.watch.short_calls import SHORT_S, short_calls_of
+from keras_gpuwatch.watch.short_calls import SHORT_S, ShortCalls, short_calls_of
 from keras_gpuwatch.watch.summaries import summaries
 
 
 class Origin:
-    """Made on the training thread, while the call is on its stack.
+    """Adds a call to its site's and its script's sums, and tells its report of the other calls.
+
+    Made on the training thread, while the call is on its stack.
 
     Args:
         kind: None for a hand-written loop.
@@ -38,8 +40,11 @@ class Origin:
     ) -> None:
         frame = users_frame(frame)
         self.site = called[0] if called else site_of(kind or "loop", frame)
-        self._short = short_calls_of(model, kind, frame) if kind and model is not None else None
-        self._is_timed, self._began = called is not None, 0.0
+        self._short: ShortCalls | None = None
+        if kind and model is not None:
+            self._short = short_calls_of(model, kind, frame)
+        self._is_timed = called is not None
+        self._began = 0.0
         self._is_short = False  # known at its end
         self._earlier = {inner: replace(inner.ledger) for inner in self._inner_sites()}
         self._model: Callable[[], Any] = lambda: None
@@ -55,9 +60,10 @@ class Origin:
             script.end_call(self.site, self._began)
 
     def note_model(self, model: Any) -> None:
-        """Call once it is built."""
+        """Note the shapes of the model's weights, once it is built."""
         if self.site.kind != "loop":
-            self._model, self._shapes = weakly(model), weight_shapes(model)
+            self._model = weakly(model)
+            self._shapes = weight_shapes(model)
 
     def may_be_folded(self, age_s: float) -> bool:
         """Whether a call of this age may yet prove one of many that leave no report each."""
@@ -79,10 +85,12 @@ class Origin:
 
     def add_report(self, report: Report, plan: Plan, console: Console, recorder: Recorder) -> bool:
         """Add the finished call to the others. Return whether `of_calls` now has more to tell."""
-        site, shapes = self.site, self._shapes if recorder.began_by_compiling else None
+        site = self.site
+        shapes = self._shapes if recorder.began_by_compiling else None
         script.add_report(report, console.verbose and plan.summary)
+        compiled_again = site.add_report(report, self._model(), shapes)
         # A callback may be meant for one call, which a library such as a test runner repeats.
-        if site.add_report(report, self._model(), shapes) and (plan.implicit or site.is_in_loop()):
+        if compiled_again and (plan.implicit or site.is_in_loop()):
             self._compiled_again = site.totals()
         if report.complete and self._short is not None:
             self._is_short = self._short.add_watched(report, recorder.steps_s)

@@ -30,7 +30,7 @@ class Plan:
 
 
 def full_plan(given: options.Options) -> Plan:
-    """That of `GPUWatch`, and of the flag."""
+    """Return the plan of `GPUWatch` and of the flag, which has every part."""
     chosen = options.resolve(given)
     return Plan(
         log_dirs=(files.resolve(chosen.log_dir or ""),),
@@ -48,13 +48,18 @@ def combine(plans: Sequence[Plan]) -> Plan:
     """Merge the plans of one fit. A single-purpose callback's choices beat `GPUWatch`'s."""
     specific_first = sorted(plans, key=lambda plan: plan.summary)
     ranges = parse_profile_steps([pair for plan in plans for pair in plan.ranges])
-    profiling = [p for p in specific_first if (p.ranges if ranges else p.profile_steps)]
+    profile_steps: ProfileSteps = ranges
+    profiling = [plan for plan in specific_first if plan.ranges]
+    if not ranges:
+        profiling = [plan for plan in specific_first if plan.profile_steps]
+        profile_steps = "auto" if profiling else ()
+    log_dirs = [log_dir for plan in reversed(specific_first) for log_dir in plan.log_dirs]
     return Plan(
-        log_dirs=tuple(dict.fromkeys(d for p in reversed(specific_first) for d in p.log_dirs)),
-        update_freq=next((p.update_freq for p in specific_first if p.update_freq), None),
-        monitor=next((p.monitor for p in specific_first if p.monitor), None),
+        log_dirs=tuple(dict.fromkeys(log_dirs)),
+        update_freq=next((plan.update_freq for plan in specific_first if plan.update_freq), None),
+        monitor=next((plan.monitor for plan in specific_first if plan.monitor), None),
         placement=any(plan.placement for plan in plans),
-        profile_steps=ranges or ("auto" if profiling else ()),
+        profile_steps=profile_steps,
         capture_dir=profiling[0].log_dirs[0] if profiling else None,
         summary=any(plan.summary for plan in plans),
         verbose=all(plan.verbose for plan in plans),

@@ -25,7 +25,7 @@ from keras_gpuwatch.record.devices import Devices, OpTime
 from keras_gpuwatch.record.inputs import Inputs, Loader, Padding, SlowStage
 from keras_gpuwatch.record.model import FrozenPart, LayerTime, Memory
 from keras_gpuwatch.record.places import CostlyOp
-from keras_gpuwatch.record.report import Capture, Report
+from keras_gpuwatch.record.report import Capture, Report, Settings
 from keras_gpuwatch.record.timing import Progress
 from keras_gpuwatch.system.load import LoadMeter
 from keras_gpuwatch.watch.failure import Failure
@@ -57,25 +57,24 @@ class Recorder:
         call: FrameType | None = None,
     ) -> None:
         settings = header.environment.settings
-        per_shape = None
-        if settings.eager or (settings.backend == "torch" and settings.jit_compile is False):
-            per_shape = False
-        elif settings.jit_compile and settings.backend != "torch":
-            per_shape = True
         self.header = header
         self.step_offset: int | None = None  # known once training has begun
-        self.loader, self.memory = Loader(), Memory()
+        self.loader = Loader()
+        self.memory = Memory()
         self.frozen: FrozenPart | None = None
         self.padding: Padding | None = None
-        self._stopwatch, self._write = stopwatch, write
+        self._stopwatch = stopwatch
+        self._write = write
         self.lines = LineSampler(stopwatch, call)
         self.fingerprints = Fingerprints(lambda: stopwatch.clock() - stopwatch.started)
-        self._ledger = Ledger(stopwatch, per_shape)
+        self._ledger = Ledger(stopwatch, _compiles_per_shape(settings))
         self._points = Points(update_freq, self._write_point) if update_freq else None
-        self._batches, self.triggers = BatchSizes(), Triggers()
+        self._batches = BatchSizes()
+        self.triggers = Triggers()
         # torch starts the threads of its own pool as it needs them.
         self._load = LoadMeter(settings.backend != "torch", lambda: stopwatch.loading_cpu_s)
-        self._last_end, self._last_was_profiled = stopwatch.started, False
+        self._last_end = stopwatch.started  # of the latest training step
+        self._last_was_profiled = False
         # With the step and the Unix time of each.
         self._readings: collections.deque[tuple[int, float, dict[str, float]]] = collections.deque()
         self._captures: tuple[Capture, ...] = ()
@@ -155,9 +154,8 @@ class Recorder:
         """Look where the user's code stands. Return True if `rest` did, between two looks."""
         ledger = self._ledger
         batches = self.header.environment.settings.steps_per_execution
-        self.lines.note_standstill(
-            ledger.end, batches * (ledger.steady.mean_ms().total or 0) / 1000
-        )
+        call_s = batches * (ledger.steady.mean_ms().total or 0) / 1000
+        self.lines.note_standstill(ledger.end, call_s)
         return self.lines.tick(ledger.waited_s, rest)
 
     def take_reason(self) -> str | None:
@@ -181,9 +179,13 @@ class Recorder:
             self._points.flush()
 
     def epoch_figures(self) -> dict[str, float]:
-        """The same keys each time. What was not measured is NaN, as trackers need numbers."""
+        """Return the figures for this epoch's logs, with the same keys each time.
+
+        What was not measured is NaN, as trackers need numbers.
+        """
         self.take_steps()
-        epoch, share = self._ledger.epoch, self._ledger.epoch.wait_share
+        epoch = self._ledger.epoch
+        share = epoch.wait_share
         figures = {
             "input_wait_pct": None if share is None else 100 * share,
             "samples_per_s": epoch.samples_per_s,
@@ -192,7 +194,10 @@ class Recorder:
         if self._on_gpu:
             busy, self._utilization = self._utilization, []
             figures["gpu_utilization_pct"] = statistics.fmean(busy) if busy else None
-        return {f"gpuwatch/{key}": math.nan if v is None else v for key, v in figures.items()}
+        return {
+            f"gpuwatch/{key}": math.nan if value is None else value
+            for key, value in figures.items()
+        }
 
     def report(
         self,
@@ -202,17 +207,20 @@ class Recorder:
         failure: Failure | None = None,
         **more: Any,
     ) -> Report:
-        """`more` are further fields of the report."""
+        """Return the diagnosed report so far. `more` are further fields of it."""
         total_s = (ended or self._stopwatch.clock()) - self._stopwatch.started
         header = _with_settings(self.header, batch_size=self._ledger.batch_size)
         standstill = None if complete else self.lines.standstill
         header = replace(
             header, complete=complete, standstill=standstill, progress=self._progress()
         )
-        report, batches = self._ledger.fill(header, total_s), self._batches
+        report = self._ledger.fill(header, total_s)
+        batches = self._batches
         load = self._load.load(report.input_wait_share or 0.0)
         last = self._ledger.end
-        out_of_memory = failure.out_of_memory if failure else None
+        out_of_memory = None
+        if failure and failure.out_of_memory:
+            out_of_memory = replace(failure.out_of_memory, earlier_shape=batches.largest)
         return diagnose(
             replace(
                 report,
@@ -238,14 +246,16 @@ class Recorder:
                 ),
                 devices=replace(devices, host_ops=self._host_ops),
                 memory=replace(self.memory, batch_mib=batches.largest_mib),
-                out_of_memory=out_of_memory
-                and replace(out_of_memory, earlier_shape=batches.largest),
+                out_of_memory=out_of_memory,
                 **more,
             )
         )
 
     def _epoch_is_a_pass(self) -> bool:
-        """A hand-written loop may leave an epoch at any point."""
+        """Whether each epoch goes through all of the data.
+
+        A hand-written loop may leave an epoch at any point.
+        """
         settings = self.header.environment.settings
         limit, length = settings.steps_per_epoch, self.loader.batches
         return settings.loop == "fit" and (limit is None or limit == length)
@@ -265,15 +275,19 @@ class Recorder:
         )
 
     def _take_readings(self) -> None:
+        """Write the samplers' readings, and add those of steady steps to the timeline."""
         while self._readings and self.step_offset is not None:
             step, when, readings = self._readings.popleft()
             self._write(self.step_offset + step, when, readings)
             if self._ledger.steady.steps and step:
                 self._ledger.timeline.note(readings)
-                busy = (v for tag, v in readings.items() if tag.endswith("/utilization_pct"))
+                busy = (
+                    value for tag, value in readings.items() if tag.endswith("/utilization_pct")
+                )
                 self._utilization = [*self._utilization[-1000:], *busy]
 
     def _take(self, step: Step) -> bool:
+        """Account for one step, and return whether it was a steady one."""
         ledger = self._ledger
         split, is_steady = ledger.add(step)
         if not step.validation:
@@ -285,26 +299,33 @@ class Recorder:
             self._load.pause()
         elif not ledger.compiles.last_was_new:
             reason = self.triggers.reason(step, split, ledger.steady)
-            self._reason = (
-                (self._reason or reason) if reason == "layers" else (reason or self._reason)
-            )
+            if reason and not (reason == "layers" and self._reason):  # any other is more urgent
+                self._reason = reason
         return is_steady
 
     def _look_for_competition(self) -> None:
-        """A pipeline that takes the model's cores is worth a capture, though nothing waits."""
+        """Note whether the pipeline takes the model's cores.
+
+        That is worth a capture, though nothing waits.
+        """
         if self.loader.stages and self._ledger.steady.total_s < 10 * _KNOWN_AFTER_S:
             load = self._load.load(self._ledger.steady.wait_share or 0.0)
             self.triggers.input_competes = bool(competition(self.loader, load, self._on_gpu))
 
     def _note_break(self, step: Step, split: Split) -> None:
-        """What the host does in a break between training steps says nothing about the steps."""
+        """Leave any break before this step out of the host's load.
+
+        What the host does in a break between training steps says nothing about the steps.
+        """
         if step.start - self._last_end > _BREAK_S:
             self._load.pause()
             if self._last_was_profiled and step.first_of_epoch and self.loader.stages:
                 self.triggers.look_again()
-        self._last_end, self._last_was_profiled = split.end, step.profiled
+        self._last_end = split.end
+        self._last_was_profiled = step.profiled
 
     def _may_be_in_break(self) -> bool:
+        """Whether the last step ended longer ago than a step takes."""
         steady, batches = self._ledger.steady, self.header.environment.settings.steps_per_execution
         usual_s = batches * steady.total_s / steady.steps
         return self._stopwatch.clock() - self._last_end > usual_s + _BREAK_S
@@ -314,6 +335,16 @@ class Recorder:
 
     def _unix_time(self, moment: float) -> float:
         return time.time() - (self._stopwatch.clock() - moment)
+
+
+def _compiles_per_shape(settings: Settings) -> bool | None:
+    """Whether each new shape is certain to compile, or never does. None where it depends."""
+    on_torch = settings.backend == "torch"
+    if settings.eager or (on_torch and settings.jit_compile is False):
+        return False
+    if settings.jit_compile and not on_torch:
+        return True
+    return None
 
 
 def _in_utc(unix_time: float) -> str:

@@ -63,6 +63,7 @@ class Outcome:
     run: "Run | None" = None
 
     def report(self) -> Report | None:
+        """Return the report so far, or the final one if the call is over."""
         run = self.run
         if run is not None and not run.has_ended():
             return run.supervisor.ask(run.report_up_to_now)
@@ -72,7 +73,9 @@ class Outcome:
 
 
 class Run:
-    """Made and started on the training thread. A supervisor thread accounts, and closes it.
+    """Watches one call.
+
+    It is made and started on the training thread. A supervisor thread accounts, and closes it.
 
     Args:
         call: None for a hand-written loop.
@@ -93,19 +96,22 @@ class Run:
         self.console = console = Console(plan.verbose, held=plan.implicit)
         self.adapter = adapter = adapter_for(model, stopwatch.clock)
         self.listener = listener = RunListener(self, stopwatch, adapter, console)
-        self.outcome, self.thread = Outcome(run=self), threading.get_ident()
+        self.outcome = Outcome(run=self)
+        self.thread = threading.get_ident()
         self.supervisor = Background(self._supervise, "gpuwatch")
         console.log_through = self._off_training_thread
         self.needs_steps = True
-        self._plan, self.origin = plan, origin
+        self._plan = plan
+        self.origin = origin
         worker = adapter.worker()
         console.verbose &= worker.rank == 0
         header = report_header(plan, adapter, worker, call, list(callbacks))
         self._history = history_of(stands_for_model if model is None else model, header.kind)
-        folders = [self._history.folder(d, header.model_name, worker) for d in plan.log_dirs]
-        self._writer = Writer(
-            folders, plan, console, origin.site.alerts if plan.implicit else set()
-        )
+        folders = [
+            self._history.folder(log_dir, header.model_name, worker) for log_dir in plan.log_dirs
+        ]
+        announced = origin.site.alerts if plan.implicit else set()
+        self._writer = Writer(folders, plan, console, announced)
         self.recorder = Recorder(
             header,
             stopwatch,
@@ -147,6 +153,7 @@ class Run:
         self._is_ending = False
 
     def start(self, driver: Driver | None = None) -> None:
+        """Start the threads, and have `driver` hook into the call."""
         self._driver = weakref.ref(driver) if driver else None
         self.origin.begin()
         with self.console.guard(_PANEL):
@@ -162,7 +169,8 @@ class Run:
 
     def describe_input(self, data: Any, arguments: dict[str, Any]) -> None:
         with self.console.guard("Describing the input"):
-            loader, validation = describe_loader(data, arguments, self.adapter.name), None
+            loader = describe_loader(data, arguments, self.adapter.name)
+            validation = None
             if (held_out := arguments.get("val_x")) is not None:
                 own = {**arguments, "steps_per_epoch": None, "epoch_iterator": None}
                 validation = describe_loader(held_out, own, self.adapter.name)
@@ -170,7 +178,10 @@ class Run:
             self._values.note_data(data)
 
     def before_first_epoch(self) -> None:
-        """Not sooner: BackupAndRestore loads the optimizer as training begins."""
+        """Find where the step axis goes on.
+
+        That cannot be done sooner, since BackupAndRestore loads the optimizer as training begins.
+        """
         offset = self._history.steps or 0
         if self._history.steps is None:
             with self.console.guard("Continuing the step axis"):
@@ -185,6 +196,7 @@ class Run:
                 self._panel.restore()
 
     def after_first_launch(self) -> Completions | None:
+        """Describe the built model. Return what follows the device, if that runs behind."""
         model, recorder = self.adapter.model(), self.recorder
         self._hardware.after_first_step()
         with self.console.guard("Sizing the model"):
@@ -205,6 +217,7 @@ class Run:
         return None
 
     def after_step(self) -> None:
+        """Open the output if it is time, or else have the supervisor take the backlog of steps."""
         with self.console.guard("Watching", self.end):
             if self._is_ending:
                 self.stopwatch.finished.clear()
@@ -221,12 +234,15 @@ class Run:
         return {}
 
     def has_ended(self) -> bool:
-        driver = self._driver() if self._driver else None
-        gone = self._driver is not None and (driver is None or driver.has_ended())
-        return gone or self._is_ending
+        if self._is_ending:
+            return True
+        if self._driver is None:  # a hand-written loop ends its run itself
+            return False
+        driver = self._driver()
+        return driver is None or driver.has_ended()
 
     def report(self) -> Report:
-        """For the supervisor."""
+        """Return the report of the steps that have been taken. For the supervisor."""
         report = self.recorder.report(
             self._hardware.snapshot(),
             self._ended,
@@ -254,13 +270,13 @@ class Run:
 
     def finish(self, complete: bool) -> None:
         """End the run, and wait until it is closed."""
-        mine = not self._is_ending
-        if mine:
+        ends_it = not self._is_ending
+        if ends_it:
             self._complete = complete
         self.end()
         self.supervisor.join(_CLOSE_LIMIT_S)
         report = self.outcome.final
-        if mine and self._complete and report is not None:
+        if ends_it and self._complete and report is not None:
             with self.console.guard("The summary"):
                 self.origin.announce(report, self._plan, self.console, self._writer.report_files)
 
@@ -280,6 +296,7 @@ class Run:
             self.console.verbose = False
 
     def _open_output(self) -> None:
+        """Start writing and printing, once the call has proved large enough for that."""
         steps = self.stopwatch.steps
         self.console.mid_line = steps > 0 and self._has_progress_bar
         age_s = self.stopwatch.clock() - self.stopwatch.started
@@ -290,6 +307,7 @@ class Run:
             self.console.release()
 
     def _supervise(self) -> None:
+        """Tick until the call has ended, and then close the run."""
         with self.console.guard("Watching"):
             for late in ticks(self._tick_s, self.supervisor.serve):
                 if self.has_ended():
@@ -308,7 +326,7 @@ class Run:
         self._close()
 
     def _sample_lines(self) -> bool:
-        """Return whether the run was ended meanwhile."""
+        """Look where the user's code stands, and return whether the run was ended meanwhile."""
         with self.console.guard("Finding the slow lines"):
             was_woken = self.recorder.sample_lines(self.supervisor.serve)
             standstill = self.recorder.lines.standstill
@@ -327,7 +345,10 @@ class Run:
                 self._panel.update(report)
 
     def _tick_s(self) -> float:
-        """Each wake costs the training thread a little, so wake less once the fit is known."""
+        """Return the mean time until the next tick.
+
+        Each wake costs the training thread a little, so wake less once the fit is known.
+        """
         captures = self.listener.captures.armed or self.listener.captures.is_reading
         return _QUICK_TICK_S if captures or self.recorder.is_unsure else _SLOW_TICK_S
 
@@ -340,6 +361,7 @@ class Run:
             )
 
     def _close(self) -> None:
+        """Unhook, stop the threads and write the final report. A part that fails stops no other."""
         guard, listener, stopwatch = self.console.guard, self.listener, self.stopwatch
         with guard("Unhooking"):
             if driver := self._driver and self._driver():
@@ -355,23 +377,14 @@ class Run:
         self._hardware.stop()
         self.console.mid_line &= not self._complete
         with guard("The report"):
-            if self.recorder.step_offset is None:
-                self.recorder.step_offset = self._history.steps or 0
-            else:
-                self._history.steps = self.recorder.step_offset + stopwatch.steps
-            self.recorder.take_steps(last=True)
-            self._values.tick(stopwatch.steps)
-            self._warn_if_wait_is_unseen()
+            self._take_last_steps()
             if not self._plan.implicit or self._is_out_of_memory():
                 self._writer.start()
                 self.console.release()
             self._writer.catch_up(patient=self._complete)
             closing_s = stopwatch.clock() - began
             stopwatch.watcher_s += closing_s
-            # The time until we noticed an error is not the call's.
-            failure = None if self._complete else listener.failure
-            raised = failure and failure is not listener.device_failure
-            self._ended = (failure.moment if failure and raised else began) + closing_s
+            self._ended = self._call_ended(noticed=began) + closing_s
             self.outcome.final = self._final_report()
         with guard("Logging"):
             self._writer.close(self.outcome.final)
@@ -384,6 +397,24 @@ class Run:
         self.outcome.run = None
         if self in _running:
             _running.remove(self)
+
+    def _take_last_steps(self) -> None:
+        """Account for all remaining steps, and leave the step axis for the model's next call."""
+        steps = self.stopwatch.steps
+        if self.recorder.step_offset is None:
+            self.recorder.step_offset = self._history.steps or 0
+        else:
+            self._history.steps = self.recorder.step_offset + steps
+        self.recorder.take_steps(last=True)
+        self._values.tick(steps)
+        self._warn_if_wait_is_unseen()
+
+    def _call_ended(self, noticed: float) -> float:
+        """Return when the call ended. The time until we noticed an error is not the call's."""
+        failure = self.listener.failure
+        if self._complete or failure is None or failure is self.listener.device_failure:
+            return noticed
+        return failure.moment
 
     def _final_report(self) -> Report:
         report = self.report()

@@ -36,7 +36,7 @@ class Script:
         self._verbose = False
 
     def begin_call(self, site: CallSite) -> float:
-        """Return the time, for `end_call`."""
+        """Count a call, and return the time for `end_call`."""
         now = time.perf_counter()
         if self._before_s is None:
             self._before_s = now - self._started
@@ -47,7 +47,7 @@ class Script:
         return now
 
     def end_call(self, site: CallSite, began: float) -> float:
-        """Return how long the call took."""
+        """Add a call's time to its site's, and return that time."""
         now = self._idle_since = time.perf_counter()
         del self._open[-1:]
         site.ledger.add(total_s=now - began)
@@ -74,7 +74,10 @@ class Script:
         )
 
     def end(self) -> None:
-        """Calls too small to leave a report leave no account either, unless it has a finding."""
+        """Print and write the account.
+
+        Calls too small to leave a report leave no account either, unless it has a finding.
+        """
         console = Console(self._verbose)
         with console.guard("The script's account"):
             if not options.flag() or self._log_dir is None or notebook() is not None:

@@ -20,7 +20,7 @@ _MOST_LOOPS = 16
 
 
 class ShortCallsReport:
-    """A thread of its own writes it, for as long as calls keep coming."""
+    """Writes that report from a thread of its own, for as long as calls keep coming."""
 
     def __init__(self) -> None:
         self._thread = Background(self._keep_writing, "gpuwatch-calls")
@@ -29,18 +29,21 @@ class ShortCallsReport:
         self._header: Report | None = None
         self._file: ReportFile | None = None
         self._spare: list[ReportFile] = []
-        self._console, self._log_dir = Console(), ""
+        self._console = Console()
+        self._log_dir = ""
 
     def add(self, calls: ShortCalls, last: Report, plan: Plan) -> None:
         """Take a loop's calls on, with the files that they left. `last` is the latest's report."""
         self._loops = [*self._loops[1 - _MOST_LOOPS :], calls]
         self._spare += calls.files
         if self._header is None:
-            self._console, self._log_dir = Console(plan.verbose), plan.log_dirs[0]
+            self._console = Console(plan.verbose)
+            self._log_dir = plan.log_dirs[0]
             self._header = last
         self.note_news()
 
     def note_news(self) -> None:
+        """Have the report written again soon."""
         had_news, self._has_news = self._has_news, True
         if not had_news and not self._thread.is_alive():
             self._thread = Background(self._keep_writing, "gpuwatch-calls")
@@ -59,10 +62,12 @@ class ShortCallsReport:
         self._thread.join(_WRITE_S)
 
     def _keep_writing(self) -> None:
-        began, thread = time.monotonic(), self._thread
+        began = time.monotonic()
+        thread = self._thread
         with self._console.guard("Logging"):
             while self._has_news:
-                self._has_news, age_s = False, time.monotonic() - began
+                self._has_news = False
+                age_s = time.monotonic() - began
                 report = self._write()
                 if report and report.findings and age_s > _ALERT_AFTER_S and not self._alerted:
                     self._alerted = True
@@ -72,7 +77,9 @@ class ShortCallsReport:
     def _write(self) -> Report | None:
         if self._header is None:
             return None
-        report = _of_calls(self._header, [one for loop in self._loops for one in loop.figures()])
+        report = _report_of(
+            self._header, [calls for loop in self._loops for calls in loop.figures()]
+        )
         with self._console.guard(f"Logging to {self._log_dir}"):
             self._file = self._file or self._first_file(report)
             report = replace(report, run_dir=self._file.folder.path)
@@ -87,15 +94,17 @@ class ShortCallsReport:
         return RunFolder(self._log_dir, f"{report.model_name[:50]}-calls", Worker()).open()
 
 
-def _of_calls(header: Report, calls: list[Calls]) -> Report:
-    total_s, steps_s = sum(one.total_s for one in calls), sum(one.steps_s for one in calls)
-    steps = sum(one.steps for one in calls)
+def _report_of(header: Report, loops: list[Calls]) -> Report:
+    """Return one report for all these loops. `header` is the report of one of their calls."""
+    total_s = sum(loop.total_s for loop in loops)
+    steps_s = sum(loop.steps_s for loop in loops)
+    steps = sum(loop.steps for loop in loops)
     devices = header.devices
     return diagnose(
         Report(
             header.fit_id,
             header.started_at,
-            kind="fit" if any(one.kind == "fit" for one in calls) else header.kind,
+            kind="fit" if any(loop.kind == "fit" for loop in loops) else header.kind,
             model_name=header.model_name,
             complete=True,
             steps=steps,
@@ -105,7 +114,7 @@ def _of_calls(header: Report, calls: list[Calls]) -> Report:
             inputs=replace(header.inputs, load=None),
             devices=Devices(devices.summary, devices.placement),
             environment=header.environment,
-            calls=tuple(calls),
+            calls=tuple(loops),
             source=header.source,
         )
     )

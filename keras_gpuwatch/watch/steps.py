@@ -38,7 +38,9 @@ class Owner(Protocol):
 
 
 class StepListener:
-    """After a framework's step has filled the caches, a Python call costs a microsecond or two.
+    """Turns what a driver tells of each call of the train function into steps.
+
+    After a framework's step has filled the caches, a Python call costs a microsecond or two.
 
     So for a call in a run of quick ones, `step_began` and `step_ended` return early.
     """
@@ -55,10 +57,13 @@ class StepListener:
         self.error_fence: Fence | None = None
         self.failure: Failure | None = None
         self.device_failure: Failure | None = None
-        self._owner, self._stopwatch = owner, stopwatch
-        self._adapter, self._console = adapter, console
+        self._owner = owner
+        self._stopwatch = stopwatch
+        self._adapter = adapter
+        self._console = console
         self._quick = QuickCalls()
-        self._launched = self._after_run = False
+        self._launched = False  # whether any step has been
+        self._after_run = False  # whether a run of quick calls came just before the open step
         self._compiling_s = 0.0
         # Of the open step:
         self._is_open = self._profiled = False
@@ -67,7 +72,8 @@ class StepListener:
         self._flight: Flight | None = None
 
     def step_began(self, fetched_already: bool) -> float:
-        self._is_open, self.failure = True, None
+        self._is_open = True
+        self.failure = None
         if self._quick.room:
             return self._quick.end
         stopwatch, captures = self._stopwatch, self.captures
@@ -97,9 +103,11 @@ class StepListener:
     def step_launched(self, logs: Any) -> None:
         if not self._is_open:
             return
-        fetches, stopwatch = self._collect()[0], self._stopwatch
+        stopwatch = self._stopwatch
+        fetches, _ = self._collect()
         if not self._launched:
-            self._launched, before_s = True, stopwatch.watcher_s
+            self._launched = True
+            before_s = stopwatch.watcher_s
             with stopwatch.watcher_time():
                 self.completions = self._owner.after_first_launch()
             self._adapter.called += stopwatch.watcher_s - before_s
@@ -110,15 +118,20 @@ class StepListener:
         if not self._is_open:
             return
         adapter, quick = self._adapter, self._quick
-        hooks_s, end_hooks_s, seen = self._hooks_s, self._end_hooks_s, adapter.seen
-        busy_s, sync_s = end - adapter.called - end_hooks_s, end - returned - end_hooks_s
-        self._is_open, self._hooks_s, self._end_hooks_s = False, 0.0, 0.0
+        hooks_s, end_hooks_s = self._hooks_s, self._end_hooks_s
+        seen = adapter.seen
+        busy_s = end - adapter.called - end_hooks_s
+        sync_s = end - returned - end_hooks_s
+        self._is_open = False
+        self._hooks_s = self._end_hooks_s = 0.0
         if quick.room and quick.join(end, seen, adapter.fetch_s, busy_s, sync_s, hooks_s):
             adapter.seen, adapter.fetch_s = (), 0.0
             return
 
-        fetches, stopwatch = self._collect(returned)[0], self._stopwatch
-        flight, self._flight, self._collected = self._flight, None, None
+        stopwatch = self._stopwatch
+        fetches, _ = self._collect(returned)
+        flight = self._flight
+        self._flight = self._collected = None
         adapter.seen, adapter.fetch_s = (), 0.0
         if flight is None and (late := self._follow(fetches, logs)) and not late.is_over:
             flight = late
@@ -126,7 +139,8 @@ class StepListener:
             self._look_for_error(self.error_fence, fetches, logs)
         compiled = busy_s > _MAY_HAVE_COMPILED_S
         compiled = compiled and self._newly_compiling_s() > _COMPILED_SHARE * busy_s
-        start, most = stopwatch.mark, self._most_quick_calls(fetches.batches or batches)
+        start = stopwatch.mark
+        most = self._most_quick_calls(fetches.batches or batches)
         stopwatch.end_step(
             fetches if fetches.batches else Fetches(max(batches, 1)),
             end,
@@ -146,7 +160,9 @@ class StepListener:
             with stopwatch.watcher_time():
                 self._owner.after_step()
         quick.follow(start, stopwatch.mark, seen, most)
-        self._after_run, self.follows_launch = False, self.follows_launch and not quick.room
+        self._after_run = False
+        if quick.room:
+            self.follows_launch = False
 
     def callback_began(self, name: str, hook: str, began: float) -> None:
         self._stopwatch.in_callback = tuple.__new__(OpenHook, (name, hook, began))  # quicker
@@ -158,11 +174,13 @@ class StepListener:
         stopwatch.hooks_s += seconds
         if self._is_open:
             self._hooks_s += seconds
-            self._end_hooks_s += seconds if hook.endswith("_batch_end") else 0.0
+            if hook.endswith("_batch_end"):
+                self._end_hooks_s += seconds
 
     def failed(self, error: BaseException) -> None:
         with self._console.guard("Explaining the error"):
-            fetches, stopwatch = self._collect()[0], self._stopwatch
+            stopwatch = self._stopwatch
+            fetches, _ = self._collect()
             if (running := stopwatch.in_callback) is not None:
                 self.callback_ran(running.name, running.hook, self.clock() - running.began)
             is_known = self.failure is not None and self.failure.error_id == id(error)
@@ -173,7 +191,10 @@ class StepListener:
             self._collected = None
 
     def device_failed(self, error: Exception, step: StepPlace) -> None:
-        """For any thread. Keras may go on with spoilt weights, and raise only much later."""
+        """Note that the device ran out of memory in a step, or raise any other error.
+
+        This is for any thread. Keras may go on with spoilt weights, and raise only much later.
+        """
         failure = note_failure(error, self._stopwatch, step, self._adapter.model())
         if failure.out_of_memory is None:  # it may be ours
             raise error
@@ -182,7 +203,10 @@ class StepListener:
             self._stopwatch.spoilt_from = step.trained_before
 
     def _leave_open_step(self, counts: bool) -> None:
-        """End any run. With `counts`, so does a call that ran out of data after some batches."""
+        """End any run of quick calls, and forget the open call.
+
+        With `counts`, a call that ran out of data after some batches is a step all the same.
+        """
         fetches, returned = self._collect()
         if counts and fetches.batches:
             self.step_ended(returned, returned)
@@ -195,13 +219,15 @@ class StepListener:
     def _collect(self, returned: float | None = None) -> tuple[Fetches, float]:
         """End any run of quick calls, and learn what the open call fetched."""
         if self._collected is None:
-            quick, returned = self._quick, returned or self.clock()
+            quick = self._quick
+            returned = returned or self.clock()
             earlier, latest = Fetches(quick.calls), Fetches(0)
             try:
                 earlier, latest = self._adapter.take(quick.calls, quick.fetch_s, returned)
             except Exception as error:  # noqa: BLE001
                 self._console.failed("Input wait", error)
-            self._collected, calls = (latest, returned), quick.calls
+            self._collected = (latest, returned)
+            calls = quick.calls
             times = {"busy_s": quick.busy_s, "sync_s": quick.sync_s, "hooks_s": quick.hooks_s}
             quick.clear()
             if calls:
@@ -220,11 +246,13 @@ class StepListener:
             return 0
         if stopwatch.validating:
             return math.inf
-        steps, per_point = stopwatch.steps + 1, self.point_steps
+        steps = stopwatch.steps + 1
+        per_point = self.point_steps
         in_point = per_point - 1 - steps % per_point if per_point else math.inf
         return min(in_point, self.captures.steps_until_next(steps))
 
     def _follow(self, fetches: Fetches, logs: Any) -> Flight | None:
+        """Return what will tell when the device has finished the step, if it runs behind."""
         if self.completions is None:
             return None
         try:
@@ -244,6 +272,7 @@ class StepListener:
                 self.device_failed(error, self._place(fetches))
 
     def _newly_compiling_s(self) -> float:
+        """Return the framework's time in compiling since this was last called."""
         before = self._compiling_s
         try:
             self._compiling_s = self._adapter.compiling_s()

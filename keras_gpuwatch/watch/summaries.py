@@ -29,6 +29,7 @@ class Summaries:
     def restart(self) -> None:
         self.shown_findings: set[tuple[str, object]] = set()  # by id and place
         self._short_calls = ShortCallsReport()
+        # Each loop whose first summary is held back, with the function that prints that.
         self._held: list[tuple[ShortCalls, Callable[[], None]]] = []
         self._has_shown_fit = False
 
@@ -83,12 +84,14 @@ class Summaries:
             site.alerts.clear()
 
     def _fold(self, short: ShortCalls, site: CallSite, last: Report, plan: Plan) -> None:
-        self._held = [held for held in self._held if held[0] is not short]
+        """Move a loop's calls into the shared report, and drop the summary of its first."""
+        self._held = [(loop, show) for loop, show in self._held if loop is not short]
         self._short_calls.add(short, last, plan)
         short.fold(site, self._short_calls.note_news)
         self._follow_cells()
 
     def _show(self, report: Report, console: Console, site: CallSite, implicit: bool) -> None:
+        """Print a summary, or at most one line for an unasked call that follows a fit."""
         if implicit and report.kind != "fit" and self._has_shown_fit:  # a summary would bury that
             all_s = sum(other.ledger.total_s for other in sites())
             is_much = max(site.ledger.total_s, report.time_s.total) >= WARNING_SHARE * all_s
@@ -98,13 +101,15 @@ class Summaries:
         console.print("\n" + terminal.summary(report))
         self._has_shown_fit |= report.kind == "fit"
         shown = terminal.findings_shown(report)
-        self.shown_findings.update((one.id, one.evidence.get("place")) for one in shown)
+        self.shown_findings.update((finding.id, finding.evidence.get("place")) for finding in shown)
 
     def _show_held(self) -> None:
         while self._held:
-            self._held.pop(0)[1]()
+            _, show = self._held.pop(0)
+            show()
 
     def _follow_cells(self) -> None:
+        """In a notebook, print what is owed after each cell."""
         if not self._follows_cells and (shell := notebook()) is not None:
             self._follows_cells = True
             shell.events.register("post_run_cell", self.close)

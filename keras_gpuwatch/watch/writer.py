@@ -44,17 +44,21 @@ class Writer:
         self, folders: list[RunFolder], plan: Plan, console: Console, announced: set[str]
     ) -> None:
         """`announced` has the findings that need no further alert."""
-        self._folders, self._plan, self._console = folders, plan, console
+        self._folders = folders
+        self._plan = plan
+        self._console = console
         self._files: dict[RunFolder, ReportFile] = {}  # of the folders that work
         self._points: collections.deque[tuple[int, float, dict[str, float]]]
         self._points = collections.deque(maxlen=_MAX_POINTS)
         self._thread = Background(self._run, "gpuwatch-writer")
         self._placement_text = ""
-        self._announced, self._notices = announced, Notices()
+        self._announced = announced
+        self._notices = Notices()
         self._limit_s = _QUICK_S
         self._jobs: list[Callable[[], None]] = []  # that have yet to finish
         self._report_due = math.inf
-        self._unsent, self._began = bytearray(), time.monotonic()  # events, for remote folders
+        self._unsent = bytearray()  # events, for remote folders
+        self._began = time.monotonic()
         self._remote_due = self._began
 
     @property
@@ -97,7 +101,7 @@ class Writer:
         self._post(lambda: self._jobs.remove(job))
 
     def save_capture(self, capture: Capture, mended: bytes | None) -> Capture | None:
-        """Return the capture with its new paths. For jobs only."""
+        """Move a capture to its folder, and return it with its new paths. For jobs only."""
         if folder := self._capture_folder():
             with self._writing(folder):
                 return folder.save_capture(capture, self._files[folder].number, mended)
@@ -105,12 +109,17 @@ class Writer:
 
     def catch_up(self, patient: bool) -> None:
         """Wait for the jobs so far. With `patient`, allow for captures and for remote folders."""
-        slow = self._jobs or any(files.is_remote(f.log_dir) for f in self._folders)
-        self._limit_s = (_PATIENT_S if slow else _USUAL_S) if patient else _QUICK_S
+        if not patient:
+            self._limit_s = _QUICK_S
+        elif self._jobs or any(files.is_remote(folder.log_dir) for folder in self._folders):
+            self._limit_s = _PATIENT_S
+        else:
+            self._limit_s = _USUAL_S
         if not self._thread.catch_up(self._limit_s):
             self._limit_s = 0.0
 
     def close(self, final: Report | None) -> None:
+        """Write the final report, and wait a while for the thread to end."""
         if final is not None:
             self._post(lambda: self._write_report(final, last=True))
         self._thread.wake()
@@ -140,51 +149,66 @@ class Writer:
         self._thread.post(guarded)
 
     def _flush(self, more: bytes = b"") -> None:
+        """Write the queued scalars and `more` events. Those for remote folders wait."""
         points = [self._points.popleft() for _ in range(len(self._points))]
         if self._files and (records := events.scalar_records(points) + more):
             for folder in self._working(remote=False):
                 with self._writing(folder):
                     folder.write_events(records)
-            self._unsent += records if self._working(remote=True) else b""
+            if self._working(remote=True):
+                self._unsent += records
 
     def _write_report(self, report: Report, last: bool) -> None:
+        """Write the report and its texts, and say what is new in it."""
         age_s = time.monotonic() - self._began
         self._report_due = time.monotonic() + min(max(age_s / 2, _FLUSH_S / 2), _REPORT_S)
-        step, texts = report.step_offset + report.steps, b""
-        if self._plan.placement and (report.steps or last):
-            text = placement_markdown(report.devices)
-            if text != self._placement_text:
-                self._placement_text = text
-                texts += events.text_record("placement/layers", step, text)
-        if self._plan.summary and last:
-            texts += events.text_record("gpuwatch/summary", step, terminal.as_markdown(report))
-        elif self._plan.summary and not self._jobs:
+        texts = self._text_records(report, last)
+        if self._plan.summary and not last and not self._jobs:
             for line in self._notices.news(report) + terminal.new_alerts(report, self._announced):
                 self._console.say(line)
         self._flush(texts)
-        due, now = self._working(remote=False), time.monotonic()
-        if last or now >= self._remote_due:
-            self._remote_due = now + min(
-                max((now - self._began) / 10, _REMOTE_S), _LONGEST_REMOTE_S
-            )
-            records, self._unsent = bytes(self._unsent), bytearray()
-            for folder in self._working(remote=True) if records else ():
-                with self._writing(folder):
-                    folder.write_events(records)
+        due = self._working(remote=False)
+        if last or time.monotonic() >= self._remote_due:
+            self._send_remote_events()
             due += self._working(remote=True)
         for folder in due:
             with self._writing(folder):
                 self._files[folder].write(report)
 
+    def _text_records(self, report: Report, last: bool) -> bytes:
+        """Return the events for TensorBoard's Text tab: a new placement, and the final summary."""
+        step = report.step_offset + report.steps
+        records = b""
+        if self._plan.placement and (report.steps or last):
+            text = placement_markdown(report.devices)
+            if text != self._placement_text:
+                self._placement_text = text
+                records += events.text_record("placement/layers", step, text)
+        if self._plan.summary and last:
+            records += events.text_record("gpuwatch/summary", step, terminal.as_markdown(report))
+        return records
+
+    def _send_remote_events(self) -> None:
+        now = time.monotonic()
+        self._remote_due = now + min(max((now - self._began) / 10, _REMOTE_S), _LONGEST_REMOTE_S)
+        records, self._unsent = bytes(self._unsent), bytearray()
+        if records:
+            for folder in self._working(remote=True):
+                with self._writing(folder):
+                    folder.write_events(records)
+
     def _working(self, remote: bool) -> list[RunFolder]:
-        return [one for one in list(self._files) if files.is_remote(one.log_dir) == remote]
+        """Return the remote folders that have not failed, or the local ones."""
+        return [folder for folder in list(self._files) if files.is_remote(folder.log_dir) == remote]
 
     def _capture_folder(self) -> RunFolder | None:
         wanted = self._plan.capture_dir or self._plan.log_dirs[0]
-        return next((f for f in list(self._files) if f.log_dir == wanted), None)
+        return next((folder for folder in list(self._files) if folder.log_dir == wanted), None)
 
     @contextlib.contextmanager
     def _writing(self, folder: RunFolder) -> Iterator[None]:
+        """Guard a write, and give up the folder if it fails."""
+
         def drop() -> None:
             self._files.pop(folder, None)
 

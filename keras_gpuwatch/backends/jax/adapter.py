@@ -32,11 +32,14 @@ class JaxAdapter(Adapter):
         if len(args) != 2 or not hasattr(args[1], "__next__"):
             return args
         timed = _TimedIterator()
-        self._stock_function, timed.inner, timed.adapter = id(function), args[1], self
+        timed.inner = args[1]
+        timed.adapter = self
+        self._stock_function = id(function)
         return (args[0], timed)
 
     def open_call(self, seen: tuple[Shapes, ...]) -> Fetches:
-        is_partial, self.is_partial, earlier = self.is_partial, False, len(seen) - 1
+        is_partial, self.is_partial = self.is_partial, False
+        earlier = len(seen) - 1
         if self._stock_function and self.spe > 1 and not earlier and not is_partial and seen[0]:
             stacked = seen[0]  # newer Keras fetches a whole execution at once
             seen = (tuple(shape[1:] for shape in stacked),) * (stacked[0][0] or 1)
@@ -67,7 +70,10 @@ class JaxAdapter(Adapter):
         return bool(getattr(self.model(), "run_eagerly", False) or not compiled)
 
     def eager_check(self) -> Callable[[], bool | None]:
-        """Keras marks a layer whenever Python calls it, which a compiled step does only once."""
+        """Return what tells whether the next step called the first layer that has weights.
+
+        Keras marks a layer whenever Python calls it, which a compiled step does only once.
+        """
         layers = [layer for layer in getattr(self.model(), "layers", ()) if layer.weights]
         if not layers or not private(layers[0], "_called"):
             return lambda: None
@@ -86,10 +92,12 @@ class JaxAdapter(Adapter):
 
 @functools.cache
 def _compile_clock() -> list[float]:
+    """Return a list whose only item is kept at the seconds that JAX has spent compiling."""
     seconds = [0.0]
 
     def add(event: str, duration: float, **_: Any) -> None:
-        seconds[0] += duration if event.startswith("/jax/core/compile/") else 0.0
+        if event.startswith("/jax/core/compile/"):
+            seconds[0] += duration
 
     jax.monitoring.register_event_duration_secs_listener(add)
     return seconds
@@ -109,8 +117,8 @@ class _TimedIterator:
         adapter.fetch_s += adapter.clock() - began
         if adapter.spe > 1 and type(batch).__name__ == "PartialBatchList":
             adapter.is_partial = True
-            for one in batch:
-                adapter.see(one)
+            for part in batch:
+                adapter.see(part)
         else:
             adapter.see(batch)
         return batch

@@ -94,7 +94,9 @@ def cpu_scope() -> str | None:
 
 
 def framework() -> Framework:
-    plugins = [n for n in _OLDEST_CAPABILITY if importlib.util.find_spec(f"jax_cuda{n}_plugin")]
+    plugins = [
+        major for major in _OLDEST_CAPABILITY if importlib.util.find_spec(f"jax_cuda{major}_plugin")
+    ]
     devices = _local_devices()
     kept_on_cpu_by = None
     if (jax.config.jax_platforms or "").split(",")[0] == "cpu":

@@ -26,7 +26,7 @@ _ARGUMENTS = frozenset(
 
 @dataclass(frozen=True)
 class KerasCall:
-    """It holds the model and the data, so only objects that end with the call may hold it."""
+    """A running call. It holds the model and the data, so only what ends with it may hold it."""
 
     kind: CallKind
     callback_list: Any  # None where the hooks are called by something we don't recognise
@@ -65,7 +65,8 @@ def find_call(kind: CallKind, callback: Any, callback_list: Any = None) -> Keras
     known = frame.f_locals if frame else {}
     is_stock = frame is not None and in_framework(frame.f_code.co_filename)
     if is_stock and known.get("callbacks") is not callback_list:  # a loop inside a callback
-        known, is_stock = {}, False
+        known = {}
+        is_stock = False
     arguments = {name: known[name] for name in _ARGUMENTS if name in known}
     return KerasCall(kind, callback_list, frame, arguments, is_stock)
 
@@ -77,8 +78,9 @@ def list_being_made(frame: FrameType) -> Any:
     if maker is None or maker.f_code.co_name != "fit":
         return None
     is_keras = in_framework(maker.f_code.co_filename) and in_framework(frame.f_code.co_filename)
-    owner = frame.f_locals.get("self") if is_keras else None
-    return owner if type(owner).__name__ == "CallbackList" else None
+    if is_keras and type(owner := frame.f_locals.get("self")).__name__ == "CallbackList":
+        return owner
+    return None
 
 
 def plan_of(call: KerasCall) -> Progress | None:
@@ -132,7 +134,10 @@ def _own_members(owner: Any) -> list[Any]:
 
 
 def model_of(callback_list: Any) -> Any:
-    """Keras 3's `model` property would force a state sync on JAX."""
+    """Return the model of a list's callbacks.
+
+    Keras 3's `model` property would force a state sync on JAX.
+    """
     return private(callback_list, "model" if is_keras2(callback_list) else "_model")
 
 
@@ -152,8 +157,12 @@ def draws_progress_bar(callback_list: Any) -> bool:
 
 
 def planned_steps(callback_list: Any) -> int | None:
+    """Return the steps of all of a call's epochs, or None where Keras does not know them."""
     params = getattr(callback_list, "params", None) or {}
-    return params["steps"] * params.get("epochs", 1) if params.get("steps") else None
+    if not params.get("steps"):
+        return None
+    steps: int = params["steps"] * params.get("epochs", 1)
+    return steps
 
 
 def has_hook(callback: Any, hook: str) -> bool:

@@ -19,19 +19,23 @@ class CallbackTimes:
         # On Keras's thread pool, where a hook holds up nothing by itself.
         self.background_s: dict[str, float] = collections.defaultdict(float)
         self.first_began: float | None = None  # the first callback, since this was last reset
-        self._fields, self._listener = vars(callback_list), listener
+        self._fields = vars(callback_list)
+        self._listener = listener
         self._thread = threading.get_ident()
         kind: type = type(callback_list)
         self.twin: Any = object.__new__(_twin_class(kind))
-        self.twin.__dict__, self.twin.times = self._fields, self
+        self.twin.__dict__ = self._fields
+        self.twin.times = self
         self.untimed_twin: Any = object.__new__(kind)
         self.untimed_twin.__dict__ = self._fields
 
     def each(self) -> Iterator[Any]:
+        """Yield the callbacks for Keras to run, and time each until the next is asked for."""
         clock, listener = self._listener.clock, self._listener
         hook = self.hook if threading.get_ident() == self._thread else None
         for callback in self._fields["callbacks"]:
-            name, began = type(callback).__name__, clock()
+            name = type(callback).__name__
+            began = clock()
             if hook is None:
                 yield callback
                 self.background_s[name] += clock() - began
@@ -44,13 +48,17 @@ class CallbackTimes:
 
     def as_one(self, hook: Any, name: str, *args: Any, **kwargs: Any) -> None:
         """Run a hook of a list of the user's own class, which counts as a single callback."""
-        began, hook_name = self._listener.clock(), self.hook
+        began = self._listener.clock()
+        hook_name = self.hook
         self._listener.callback_began(name, hook_name, began)
         hook(*args, **kwargs)
         self._listener.callback_ran(name, hook_name, self._listener.clock() - began)
 
     def release(self, forget_all: bool) -> None:
-        """With `forget_all`, the list is gone, and only the twin holds its callbacks."""
+        """Let go of the twins.
+
+        With `forget_all`, the list is gone, and only the twin holds its callbacks.
+        """
         if forget_all:
             self._fields.clear()
         self.twin = self.untimed_twin = None

@@ -13,10 +13,15 @@ from keras_gpuwatch.measure.listener import Listener
 
 
 class Feed:
-    """Each method that takes an `original` stands in for that method of Keras's."""
+    """Times a call's loader, its hooks and its workers.
+
+    Each method that takes an `original` stands in for that method of Keras's.
+    """
 
     def __init__(self, call: KerasCall, listener: Listener, adapter: Adapter, in_memory: bool):
-        self._listener, self._clock, self._backend = listener, listener.clock, adapter.name
+        self._listener = listener
+        self._clock = listener.clock
+        self._backend = adapter.name
         self._adapter = adapter
         self._keras2 = is_keras2(call.callback_list)
         self._name = "data_handler" if self._keras2 else "epoch_iterator"
@@ -29,27 +34,28 @@ class Feed:
         self._stopping_s = 0.0
 
     def install(self, overrides: Overrides) -> None:
-        """Raises `NameMoved` if Keras no longer has what input wait depends on."""
+        """Hook into Keras's data adapter. Raise `NameMoved` if it lacks what input wait needs."""
         if self._epochs is None:
             if self._is_stock:
                 raise NameMoved("Keras", self._name)
             return
-        adapter = required(self._epochs, "_adapter" if self._keras2 else "data_adapter")
+        data_adapter = required(self._epochs, "_adapter" if self._keras2 else "data_adapter")
         overrides.wrap(self._epochs, "catch_stop_iteration", self._around_steps)
-        overrides.wrap(adapter, "on_epoch_end", self._loader_end)
+        overrides.wrap(data_adapter, "on_epoch_end", self._loader_end)
         if self._keras2:
             return
-        overrides.wrap(adapter, "on_epoch_begin", self._loader_hook)
+        overrides.wrap(data_adapter, "on_epoch_begin", self._loader_hook)
         if self._backend == "jax" and not self._only_slices:
-            overrides.wrap(adapter, "get_jax_iterator", self._jax_iterator)
+            overrides.wrap(data_adapter, "get_jax_iterator", self._jax_iterator)
         if self._backend == "torch":
             required(self._epochs, "_current_iterator")
             if not self._only_slices:
-                overrides.wrap(adapter, "get_torch_dataloader", self._torch_dataloader)
-        pool = required(adapter, "enqueuer") if "PyDataset" in type(adapter).__name__ else None
-        overrides.wrap(pool, "stop", self._stop_pool)
-        if self._backend == "tensorflow":
-            overrides.wrap(pool, "get", self._from_pool)
+                overrides.wrap(data_adapter, "get_torch_dataloader", self._torch_dataloader)
+        if "PyDataset" in type(data_adapter).__name__:
+            pool = required(data_adapter, "enqueuer")
+            overrides.wrap(pool, "stop", self._stop_pool)
+            if self._backend == "tensorflow":
+                overrides.wrap(pool, "get", self._from_pool)
 
     def follow_torch_workers(self) -> None:
         self._torch_workers.follow(private(self._epochs, "_current_iterator"))
@@ -60,7 +66,10 @@ class Feed:
 
     @contextlib.contextmanager
     def _around_steps(self, original: Any) -> Iterator[None]:
-        """Keras 3 runs each epoch's steps inside this context. On torch, it is each fetch."""
+        """Tell the listener of an error, or that the input has run out.
+
+        Keras 3 runs each epoch's steps inside this context. On torch, it is each fetch.
+        """
         try:
             with original():
                 yield
@@ -71,6 +80,7 @@ class Feed:
             self._listener.input_ran_out()
 
     def _loader_hook(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+        """Time one of the loader's epoch hooks, without any stopping of its workers."""
         began = self._clock() - self._stopping_s
         result = original(*args, **kwargs)
         self._listener.loader_hook_ran(max(self._clock() - self._stopping_s - began, 0.0))
@@ -83,7 +93,10 @@ class Feed:
         return result
 
     def _stop_pool(self, original: Any, *args: Any, **kwargs: Any) -> Any:
-        """Keras waits here for the batches still being made, before it calls the loader's hook."""
+        """Time the stopping of a PyDataset's workers.
+
+        Keras waits here for the batches still being made, before it calls the loader's hook.
+        """
         began = self._clock()
         result = original(*args, **kwargs)
         self._stopping_s += self._clock() - began
@@ -92,8 +105,12 @@ class Feed:
         return result
 
     def _from_pool(self, original: Any, *args: Any, **kwargs: Any) -> Iterator[Any]:
-        """The rest of such a fetch carries the batch into TensorFlow, whatever the workers do."""
-        adapter, began = self._adapter, self._clock()
+        """Yield the workers' batches, and time the wait for each.
+
+        The rest of such a fetch carries the batch into TensorFlow, whatever the workers do.
+        """
+        adapter = self._adapter
+        began = self._clock()
         for batch in original(*args, **kwargs):
             adapter.for_workers_s = (adapter.for_workers_s or 0.0) + self._clock() - began
             yield batch
@@ -113,12 +130,15 @@ class Feed:
     def _timed(self, source: Iterable[Any]) -> Iterable[Any]:
         if isinstance(source, Iterator):
             return self._batches(source)
-        return source if isinstance(source, _Again) else _Again(lambda: self._batches(source))
+        if isinstance(source, _Again):
+            return source
+        return _Again(lambda: self._batches(source))
 
     def _batches(self, source: Iterable[Any]) -> Iterator[Any]:
-        """Times the loader beneath Keras's copy to the device."""
-        clock, fetch, began = self._clock, self._listener.fetch, self._clock()
-        adapter, batches = self._adapter, iter(source)
+        """Yield the loader's batches, and time it beneath Keras's copy to the device."""
+        adapter, clock, fetch = self._adapter, self._clock, self._listener.fetch
+        began = clock()
+        batches = iter(source)
         adapter.sees_loader = True
         while True:
             try:

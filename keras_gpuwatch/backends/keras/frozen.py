@@ -1,6 +1,6 @@
 """Finds the part of a model whose output depends on the sample alone, and never on the step."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from keras_gpuwatch.backends.keras.layers import (
     augments,
@@ -19,7 +19,10 @@ _DRAWS = ("rand", "dropout", "noise", "seed")
 
 
 def frozen_part(model: Any) -> FrozenPart | None:
-    """None where it has no weights, or where the model is a class whose order cannot be read."""
+    """Return the layers whose output never changes for a sample, and where they end.
+
+    The result is None if they have no weights, or if the model's order cannot be read.
+    """
     if why_off(Feature.MODEL):
         return None
     if not is_keras(model, "Model") or not model.built or not model.non_trainable_weights:
@@ -29,29 +32,40 @@ def frozen_part(model: Any) -> FrozenPart | None:
     layers = {path: layer for path, layer in walk.fixed.items() if path not in walk.changing}
     if not any(layer.weights for layer in layers.values()):
         return None
-    sizes = [size_mib(tuple(one.shape[1:]), dtype_name(one)) for one, _, _ in walk.ends.values()]
-    ends = [(path, code) for _, path, code in walk.ends.values()]
+    ends = list(walk.ends.values())
+    sizes = [size_mib(tuple(end.tensor.shape[1:]), dtype_name(end.tensor)) for end in ends]
+    has_single_end = len(ends) == 1 and not walk.passes_input_on
     return FrozenPart(
         tuple(layers),
-        tuple(path for path, _ in ends),
-        ends[0][1] if len(ends) == 1 and not walk.passes_input_on else None,
+        tuple(end.path for end in ends),
+        ends[0].code if has_single_end else None,
         None if None in sizes else sum(filter(None, sizes)),
     )
 
 
+class _End(NamedTuple):
+    """A fixed tensor that the rest of the model reads."""
+
+    tensor: Any
+    path: str  # of the layer that makes it
+    code: str | None  # that gets it from the model
+
+
 class _Walk:
+    """Sorts a model's layers into the fixed and the changing ones."""
+
     def __init__(self) -> None:
         self.fixed: dict[str, Any] = {}  # layers by path
         self.changing: set[str] = set()  # a shared layer can be both
-        # The fixed tensors that the rest reads, with their layer's path and the code for them.
-        self.ends: dict[int, tuple[Any, str, str | None]] = {}
+        self.ends: dict[int, _End] = {}  # by the tensor's id
         self.passes_input_on = False
 
     def through(self, model: Any, prefix: str) -> None:
         """Follow a model whose own inputs are fixed."""
         makers: dict[int, Any] = {}
         for layer, inputs, outputs in graph_nodes(model):
-            path, fed = prefix + layer.name, all(id(one) in makers for one in inputs)
+            path = prefix + layer.name
+            fed = all(id(tensor) in makers for tensor in inputs)  # by fixed tensors alone
             if is_keras(layer, "InputLayer") or (fed and _is_fixed(layer)):
                 makers.update(dict.fromkeys(map(id, outputs), layer))
                 if is_keras(layer, "Layer") and not is_keras(layer, "InputLayer"):
@@ -61,21 +75,26 @@ class _Walk:
             known = len(self.fixed)
             if fed and is_keras(layer, "Model"):
                 self.through(layer, f"{path}/")
-            for tensor in inputs if len(self.fixed) == known else ():
-                self._end_at(tensor, makers.get(id(tensor)), layer, prefix)
+            if len(self.fixed) == known:  # or the fixed part goes on inside that model
+                for tensor in inputs:
+                    self._end_at(tensor, makers.get(id(tensor)), layer, prefix)
 
     def _end_at(self, tensor: Any, maker: Any, reader: Any, prefix: str) -> None:
-        """A nested model's own `input` and `output` lead into another graph."""
+        """Note that a changing layer reads `tensor`. `maker` is its layer, if that is fixed."""
         if maker is None or is_keras(maker, "InputLayer"):
             self.passes_input_on |= maker is not None and not prefix
             return
-        sides = ((maker, "output"), (reader, "input")) if not prefix else ()
-        codes = (
-            f'.get_layer("{layer.name}").{side}'
-            for layer, side in sides
-            if is_keras(layer, "Layer") and _first_call_has(layer, side, tensor)
-        )
-        self.ends[id(tensor)] = tensor, prefix + maker.name, next(codes, None)
+        # A nested model's own `input` and `output` lead into another graph.
+        code = None if prefix else _code_for(tensor, maker, reader)
+        self.ends[id(tensor)] = _End(tensor, prefix + maker.name, code)
+
+
+def _code_for(tensor: Any, maker: Any, reader: Any) -> str | None:
+    """Return the code that gets `tensor` from the model, by either of the layers at its ends."""
+    for layer, side in ((maker, "output"), (reader, "input")):
+        if is_keras(layer, "Layer") and _first_call_has(layer, side, tensor):
+            return f'.get_layer("{layer.name}").{side}'
+    return None
 
 
 def _first_call_has(layer: Any, side: str, tensor: Any) -> bool:
@@ -90,6 +109,7 @@ def _is_fixed(layer: Any) -> bool:
 
 
 def _varies(layer: Any) -> bool:
+    """Whether a layer may give another output for the same input."""
     if is_keras(layer, *_NOISY):
         return bool(getattr(layer, "rate", 1))
     if is_users_code(layer) and any(word in _names_in(layer) for word in _DRAWS):
@@ -104,5 +124,8 @@ def _names_in(layer: Any) -> str:
     """All that the code of the user's own layer names. A draw inside a helper is not seen."""
     is_lambda = is_keras(layer, "Lambda")
     functions = [layer.function] if is_lambda else vars(type(layer)).values()
-    codes = (getattr(getattr(one, "__wrapped__", one), "__code__", None) for one in functions)
+    codes = (
+        getattr(getattr(function, "__wrapped__", function), "__code__", None)
+        for function in functions
+    )
     return " ".join(name for code in codes if code for name in code.co_names).lower()

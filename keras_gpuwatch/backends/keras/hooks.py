@@ -60,7 +60,10 @@ def before_first_hook(callback_list: Any, start_watching: Callable[[Any], None])
 
 
 class ListHooks:
-    """Only the list holds this, so that the model goes when a call that raised is dropped."""
+    """The driver that shadows the hooks of one list.
+
+    Only the list holds this, so that the model goes when a call that raised is dropped.
+    """
 
     def __init__(
         self,
@@ -73,12 +76,18 @@ class ListHooks:
     ) -> None:
         """`callbacks` are those in the list that are not ours."""
         self._callbacks = callbacks
-        self._listener, self._clock, self._console = listener, listener.clock, console
-        self._adapter, self._feed, self._mode = adapter, feed, MODES[call.kind]
-        self._list, self._frame_ended = weakref.ref(call.callback_list), FrameEnd(call.frame)
+        self._listener = listener
+        self._clock = listener.clock
+        self._console = console
+        self._adapter = adapter
+        self._feed = feed
+        self._mode = MODES[call.kind]
+        self._list = weakref.ref(call.callback_list)
+        self._frame_ended = FrameEnd(call.frame)
         self._times = CallbackTimes(call.callback_list, listener)
         self._overrides = Overrides()
-        self._is_stock, self._keras2 = call.is_stock, is_keras2(call.callback_list)
+        self._is_stock = call.is_stock
+        self._keras2 = is_keras2(call.callback_list)
         on_tensorflow = adapter.name == "tensorflow"
         # TensorFlow's iterators are fetched inside the train function whoever wrote the loop.
         self._sees_fetch = call.is_stock or (on_tensorflow and call.kind == "fit")
@@ -95,20 +104,23 @@ class ListHooks:
         self._epoch_ended: float | None = None
         self._validated: float | None = None
         self._function: Any = None  # the latest that the wrapper stood in for
-        self._is_wrapped, self._thread = False, threading.get_ident()
+        self._is_wrapped = False
+        self._thread = threading.get_ident()
 
     def install(self) -> None:
         hooks: dict[str, Callable[..., Any]] = {
             "on_epoch_begin": self._epoch_begin,
             "on_epoch_end": self._epoch_end,
         }
+        modes = [self._mode]
         if self._mode == "train":
+            modes.append("test")
             hooks |= {"on_test_begin": self._test_begin, "on_test_end": self._test_end}
         hooks[f"on_{self._mode}_end"] = self._end
         owner = self._list()
         for name, hook in hooks.items():
             self._overrides.set(owner, name, functools.partial(hook, self._original(name)))
-        for mode in {self._mode, "test"} if self._mode == "train" else {self._mode}:
+        for mode in modes:
             for side, hook in (("begin", self._batch_begin), ("end", self._batch_end)):
                 name = f"on_{mode}_batch_{side}"
                 timed = self._original(name)
@@ -130,7 +142,7 @@ class ListHooks:
         return self._list() is None or self._frame_ended()
 
     def remove(self) -> None:
-        """For any thread. It breaks the cycles through which the model would outlive the call."""
+        """Unhook, and break the cycles that would keep the model alive. For any thread."""
         self._unwrap()
         self._overrides.remove()
         self._feed.release()
@@ -165,19 +177,25 @@ class ListHooks:
         return None
 
     def _choose_batch_hooks(self) -> None:
-        """Time the callbacks only in a batch hook that one of them has, since timing costs too."""
+        """Choose the list's batch hooks for the steps that follow."""
         mode = "test" if self._validating else self._mode
-        names = f"on_{mode}_batch_begin", f"on_{mode}_batch_end"
-        self._begin_hook, self._end_hook = (
-            self._batch_hooks[name][any(has_hook(one, name) for one in self._callbacks)]
-            for name in names
-        )
+        self._begin_hook = self._batch_hook(f"on_{mode}_batch_begin")
+        self._end_hook = self._batch_hook(f"on_{mode}_batch_end")
+
+    def _batch_hook(self, name: str) -> Callable[..., Any]:
+        """Return that hook, timed only if one of the callbacks has it, since timing costs too."""
+        plain, timed = self._batch_hooks[name]
+        if any(has_hook(callback, name) for callback in self._callbacks):
+            return timed
+        return plain
 
     def _slot_for(self, mode: str, frame: Any) -> _Slot:
+        """Return the dict and the key under which Keras looks up the function of that mode."""
         # Later releases of Keras 2 have copied the test function into a helper object.
-        runner = frame.f_locals.get("test_function_runner") if frame and self._keras2 else None
-        if runner is not None:
-            return vars(runner), "_function"
+        if frame and self._keras2:
+            runner = frame.f_locals.get("test_function_runner")
+            if runner is not None:
+                return vars(runner), "_function"
         return vars(self._adapter.model()), f"{mode}_function"
 
     def _epoch_begin(self, original: Any, *args: Any, **kwargs: Any) -> None:
@@ -195,7 +213,8 @@ class ListHooks:
         if figures := listener.epoch_figures():
             logs = {**(logs or {}), **figures}
         losses = [logs.get(name) if logs else None for name in ("loss", "val_loss")]
-        began, times.first_began = self._clock(), None
+        began = self._clock()
+        times.first_began = None
         original(epoch, logs)
         listener.epoch_ended(epoch, *losses)
         if self._keras2:
@@ -217,7 +236,8 @@ class ListHooks:
 
     def _test_end(self, original: Any, *args: Any, **kwargs: Any) -> None:
         self._end_steps()
-        self._slot, self._validating = self._main_slot, False
+        self._slot = self._main_slot
+        self._validating = False
         self._choose_batch_hooks()
         self._listener.validation_ended()
         original(*args, **kwargs)
@@ -239,7 +259,8 @@ class ListHooks:
     # The next three run for every step, so they call as few functions as they can.
 
     def _batch_begin(self, batch: int, logs: Any = None) -> None:
-        adapter, self._first_batch = self._adapter, batch
+        adapter = self._adapter
+        self._first_batch = batch
         start = self._listener.step_began(adapter.fetches_before_hooks)
         if adapter.fetches_before_hooks:
             adapter.fetch_s = self._clock() - start
@@ -252,14 +273,20 @@ class ListHooks:
         function = fields.get(name)
         # Another thread may be predicting with the same model, and be watched too.
         if self._sees_fetch and function is not None and type(function) is not _Wrapper:
-            self._function, self._is_wrapped, fields[name] = function, True, _Wrapper(self._call)
+            wrapper = _Wrapper(self._call)
+            self._function = function
+            self._is_wrapped = True
+            fields[name] = wrapper
         adapter.called = self._clock() - adapter.fetch_s
 
     def _call(self, *args: Any, **kwargs: Any) -> Any:
-        function, (fields, name) = self._function, self._slot
+        """Stand in for Keras's function for one call, and put that back first."""
+        function = self._function
+        fields, name = self._slot
         if threading.get_ident() != self._thread or not self._is_wrapped:
             return function(*args, **kwargs)
-        self._is_wrapped, fields[name] = False, function
+        self._is_wrapped = False
+        fields[name] = function
         if not self._is_stock and _is_for_one_batch(sys._getframe(1)):
             return function(*args, **kwargs)
         try:
@@ -302,5 +329,5 @@ class ListHooks:
 
 
 def _is_for_one_batch(frame: Any) -> bool:
-    """`train_on_batch` is given a batch that was fetched where we cannot see."""
+    """Whether the caller is the like of `train_on_batch`, whose batch was fetched unseen."""
     return bool(frame.f_code.co_name.endswith("_on_batch"))

@@ -44,8 +44,10 @@ def patch_keras(
     """
 
     def patch_kind(keras: ModuleType, kind: "CallKind", mode: str) -> None:
-        lists, name = keras.callbacks.CallbackList, f"on_{mode}_begin"
-        method, hook = getattr(keras.Model, kind), getattr(lists, name)
+        list_class = keras.callbacks.CallbackList
+        name = f"on_{mode}_begin"
+        method = getattr(keras.Model, kind)
+        hook = getattr(list_class, name)
 
         @functools.wraps(method)
         def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,7 +58,7 @@ def patch_keras(
             return hook(on_begin(kind, self), *args, **kwargs)
 
         setattr(keras.Model, kind, watched)
-        setattr(lists, name, begin)
+        setattr(list_class, name, begin)
 
     def patch(keras: ModuleType) -> None:
         with Console().guard("Watching every fit"):

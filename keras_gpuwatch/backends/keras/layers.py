@@ -48,15 +48,16 @@ def _keras_bases(kind: type) -> frozenset[str]:
 
 
 def is_keras(value: Any, *class_names: str) -> bool:
+    """Whether `value` is of one of these classes of either Keras, or of a subclass."""
     kind: type = type(value)
     return not _keras_bases(kind).isdisjoint(class_names)
 
 
 def stored_value(variable: Any) -> Any:
     """The framework's tensor. Keras 3's public `value` would run the initializer if it has none."""
-    return (
-        private(variable, "_value") if is_keras(variable, "Variable", "KerasVariable") else variable
-    )
+    if is_keras(variable, "Variable", "KerasVariable"):
+        return private(variable, "_value")
+    return variable
 
 
 def weights_by_layer(model: Any) -> Iterator[Row]:
@@ -76,7 +77,7 @@ def _rows(model: Any) -> Iterator[Row]:
             kind = type(module).__name__
             yield name or kind, kind, list(module.parameters(recurse=False))
     elif hasattr(model, "submodules"):
-        for module in sorted((*model.submodules, model), key=lambda m: len(m.submodules)):
+        for module in sorted((*model.submodules, model), key=lambda part: len(part.submodules)):
             yield module.name, type(module).__name__, list(module.variables)
 
 
@@ -95,11 +96,12 @@ def optimizer_variables(model: Any) -> list[Any]:
 
 
 def traits(model: Any, backend: str | None) -> ModelTraits | None:
+    """Return what the rules need to know of a Keras model's layers, or None for any other."""
     if why_off(Feature.MODEL) or not is_keras(model, "Layer"):
         return None
     every = every_layer(model)
     # On JAX and torch, any mask rules cuDNN out, whatever the arguments are.
-    masks = any(is_keras(one, "Masking") or getattr(one, "mask_zero", False) for one in every)
+    masks = any(is_keras(layer, "Masking") or getattr(layer, "mask_zero", False) for layer in every)
     recurrent = [layer for layer in every if _recurrent_kind(layer)]
     off_cudnn = [
         LayerNote(layer.name, type(layer).__name__, arguments)
@@ -131,6 +133,7 @@ def is_under_strategy(model: Any) -> bool:
 
 
 def parts(model: Any, frozen: tuple[str, ...] = ()) -> ModelParts | None:
+    """Return the names by which a capture's ops can be traced to the parts of a Keras model."""
     if why_off(Feature.MODEL) or not is_keras(model, "Model"):
         return None
     losses = private(model, "compiled_loss._losses") or ()  # Keras 2 scopes each by its name
@@ -145,13 +148,14 @@ def parts(model: Any, frozen: tuple[str, ...] = ()) -> ModelParts | None:
 
 
 def sequences(model: Any) -> Sequences | None:
-    """None where no layer works along a sequence."""
-    if why_off(Feature.MODEL):
+    """Return how the model takes sequences, or None if no layer works along one."""
+    if why_off(Feature.MODEL) or not is_keras(model, "Model"):
         return None
-    every = every_layer(model) if is_keras(model, "Model") else []
+    every = every_layer(model)
     tokens = [layer for layer in every if is_keras(layer, "Embedding")]
     flattened = any(is_keras(layer, "Flatten") for layer in every)
-    if not (tokens and flattened) and not any(is_keras(one, *_ALONG_SEQUENCE) for one in every):
+    works_along = any(is_keras(layer, *_ALONG_SEQUENCE) for layer in every)
+    if not (works_along or (tokens and flattened)):
         return None
     masking = [layer for layer in every if is_keras(layer, "Masking")]
     starts = (made for layer, _, made in graph_nodes(model) if is_keras(layer, "InputLayer"))
@@ -200,8 +204,8 @@ def timed_layers(model: Any) -> Iterator[tuple[str, Any]]:
     for layer in model.layers:
         is_divided = is_keras(layer, "Model") and not _is_frozen(layer)
         inner = list(timed_layers(layer)) if is_divided else []
-        if any(_is_frozen(one) for _, one in inner):
-            yield from ((f"{layer.name}/{path}", one) for path, one in inner)
+        if any(_is_frozen(part) for _, part in inner):
+            yield from ((f"{layer.name}/{path}", part) for path, part in inner)
         else:
             yield layer.name, layer
 
@@ -219,6 +223,7 @@ def every_layer(model: Any) -> list[Any]:
 
 
 def _holding(model: Any, test: Callable[[Any], bool]) -> tuple[str, ...]:
+    """Return the names of the model's own layers that pass `test`, or hold one that does."""
     own = getattr(model, "layers", ())
     return tuple(layer.name for layer in own if any(map(test, every_layer(layer))))[:_MAX_NOTES]
 
@@ -231,9 +236,9 @@ def augments(layer: Any) -> bool:
 def is_users_code(part: Any) -> bool:
     if not callable(part):
         return False
-    return is_keras(part, "Lambda") or not is_keras_own(
-        part if inspect.isroutine(part) else type(part)
-    )
+    if is_keras(part, "Lambda"):
+        return True
+    return not is_keras_own(part if inspect.isroutine(part) else type(part))
 
 
 def _name(part: Any) -> str:
@@ -241,12 +246,13 @@ def _name(part: Any) -> str:
 
 
 def _main_policy(every: list[Any]) -> str | None:
+    """Return the name of the dtype policy that most trainable parameters are under."""
     parameters: collections.Counter[str] = collections.Counter()
     for layer in every:
         own = private(layer, "_trainable_variables", "_trainable_weights") or ()
         for weight in own:
             shape = getattr(weight, "shape", ())
-            parameters[layer.dtype_policy.name] += math.prod(int(n or 0) for n in shape)
+            parameters[layer.dtype_policy.name] += math.prod(int(length or 0) for length in shape)
     return parameters.most_common(1)[0][0] if parameters else None
 
 
@@ -271,6 +277,7 @@ def _has_cudnn_kernel(layer: Any, backend: str | None, masks: bool) -> bool:
 
 
 def _cudnn_obstacles(layer: Any) -> tuple[str, ...]:
+    """Return the arguments that keep a recurrent layer off cuDNN, as code."""
     if not is_keras(layer, "LSTM", "GRU"):
         # The layer could not stand in for a cell of the user's own.
         return (f"cell={type(layer.cell).__name__}",) if is_keras_own(type(layer.cell)) else ()

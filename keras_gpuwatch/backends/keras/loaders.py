@@ -1,5 +1,6 @@
 """Recognises the data that was given to `fit` or to a hand-written loop."""
 
+import itertools
 import multiprocessing
 import sys
 from types import GeneratorType
@@ -13,7 +14,10 @@ from keras_gpuwatch.record.inputs import Loader
 
 
 def describe_loader(data: Any, arguments: dict[str, Any], backend: str | None) -> Loader:
-    """`arguments` are those of `fit`, where Keras 2 takes its workers; none for a loop."""
+    """Return what kind of loader `data` is, and how it is set up.
+
+    `arguments` are those of `fit`, where Keras 2 takes its workers; none for a loop.
+    """
     name = data.__name__ if isinstance(data, GeneratorType) else type(data).__name__
     if why_off(Feature.INPUT):
         return Loader("other", name)
@@ -28,28 +32,27 @@ def describe_loader(data: Any, arguments: dict[str, Any], backend: str | None) -
 
         return describe_pipeline(data, continues=bool(arguments.get("steps_per_epoch")))
     if is_a(data, "torch", "DataLoader"):
-        workers, dataset = data.num_workers, data.dataset
-        return Loader(
-            "DataLoader",
-            type(dataset).__name__,
-            workers,
-            processes=workers > 0,
-            overlapped=prefetched or workers > 0,
-            persistent=bool(data.persistent_workers),
-            place=_defined_at(dataset),
-            is_stream=is_a(dataset, "torch", "IterableDataset"),
-            forks=forks_workers(),
-        )
+        return _data_loader(data, prefetched)
     if is_a(data, "grain", ""):
         return Loader("grain", name, overlapped=True)
     if is_a(data, "keras", "PyDataset") or is_a(data, "keras", "Sequence"):
         return _py_dataset(data, name, arguments, prefetched)
     wraps_another = type(data).__module__ in ("builtins", "itertools")
     if isinstance(data, GeneratorType) or (hasattr(data, "__next__") and not wraps_another):
-        where, hdf5 = _defined_at(data), _has_hdf5_open()
-        return Loader("generator", name, 0, False, prefetched, place=where, uses_hdf5=hdf5)
+        return Loader(
+            "generator",
+            name,
+            workers=0,
+            processes=False,
+            overlapped=prefetched,
+            place=_defined_at(data),
+            uses_hdf5=_has_hdf5_open(),
+        )
     if arguments and (hasattr(data, "shape") or isinstance(data, (list, tuple, dict))):
-        on_disk = (is_a(a, "numpy", "memmap") or is_a(a, "h5py", "") for a in _first_arrays(data))
+        on_disk = (
+            is_a(array, "numpy", "memmap") or is_a(array, "h5py", "")
+            for array in _first_arrays(data)
+        )
         return Loader("arrays", overlapped=prefetched, in_memory=not any(on_disk))
     return Loader("other", name)
 
@@ -69,6 +72,21 @@ def package_of(kind: type) -> str:
     """Return the top package of a class, or "" if it names none, as some of Cython's do not."""
     module = getattr(kind, "__module__", None)
     return module.partition(".")[0] if isinstance(module, str) else ""
+
+
+def _data_loader(data: Any, prefetched: bool) -> Loader:
+    workers, dataset = data.num_workers, data.dataset
+    return Loader(
+        "DataLoader",
+        type(dataset).__name__,
+        workers,
+        processes=workers > 0,
+        overlapped=prefetched or workers > 0,
+        persistent=bool(data.persistent_workers),
+        place=_defined_at(dataset),
+        is_stream=is_a(dataset, "torch", "IterableDataset"),
+        forks=forks_workers(),
+    )
 
 
 def _py_dataset(data: Any, name: str, arguments: dict[str, Any], prefetched: bool) -> Loader:
@@ -94,16 +112,20 @@ def _py_dataset(data: Any, name: str, arguments: dict[str, Any], prefetched: boo
 
 
 def forks_workers() -> bool:
-    """Asking with `allow_none` leaves the user free to choose a start method later."""
+    """Whether new worker processes are made by a fork.
+
+    Asking with `allow_none` leaves the user free to choose a start method later.
+    """
     default = multiprocessing.get_all_start_methods()[0]
     return (multiprocessing.get_start_method(allow_none=True) or default) == "fork"
 
 
 def _first_arrays(data: Any) -> list[Any]:
-    return [leaf for leaf, _ in zip(leaves(data), range(64), strict=False)]
+    return list(itertools.islice(leaves(data), 64))
 
 
 def _defined_at(data: Any) -> str | None:
+    """Return the place of the user's function that makes a loader's items."""
     paths = (f"{name}.__code__" for name in ("__getitem__", "__next__", "__iter__"))
     code = data.gi_code if isinstance(data, GeneratorType) else private(type(data), *paths)
     return place(code.co_filename, code.co_firstlineno) if code else None

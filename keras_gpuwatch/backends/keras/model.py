@@ -12,7 +12,7 @@ from keras_gpuwatch.measure.step import leaves
 def keras_of(model: Any) -> ModuleType:
     """The Keras that a model is from: a program may have imported `tf_keras` and Keras 3."""
     packages = (kind.__module__.partition(".")[0] for kind in type(model).__mro__)
-    name = next((one for one in packages if one in ("keras", "tf_keras")), None)
+    name = next((package for package in packages if package in ("keras", "tf_keras")), None)
     return importlib.import_module(name) if name else import_keras()
 
 
@@ -21,11 +21,15 @@ def is_keras2(model: Any) -> bool:
 
 
 def is_jit_compiled(model: Any) -> bool:
-    """Keras 2.10 and 2.11 have only the private name."""
+    """Whether the model's `jit_compile` is on.
+
+    Keras 2.10 and 2.11 have only the private name.
+    """
     return bool(private(model, "jit_compile", "_jit_compile"))
 
 
 def last_layers(model: Any) -> list[Any]:
+    """Return the layers that make the model's outputs, or else its last one."""
     outputs = leaves(getattr(model, "outputs", None) or ())
     named = [history[0] for output in outputs if (history := private(output, "_keras_history"))]
     return named or model.layers[-1:]

@@ -10,14 +10,19 @@ from keras_gpuwatch.record.report import CallKind
 
 
 class StepsOnly:
+    """Shadows a list's two batch hooks until `remove`, and adds up the steps and their time."""
+
     def __init__(self, callback_list: Any, kind: CallKind, fence: Fence | None) -> None:
-        self.steps, self.seconds = 0, 0.0
-        self._fields, self._fence = vars(callback_list), fence
+        self.steps = 0
+        self.seconds = 0.0
+        self._fields = vars(callback_list)
+        self._fence = fence
         self._last = callback_list.params["steps"] - 1
         self._names = f"on_{MODES[kind]}_batch_begin", f"on_{MODES[kind]}_batch_end"
         self._earlier = {name: self._fields[name] for name in self._names if name in self._fields}
         self._begin, self._end = (getattr(callback_list, name) for name in self._names)
-        self._first, self._began = 0, 0.0
+        self._first = 0
+        self._began = 0.0
         self._fields.update(zip(self._names, (self._batch_begin, self._batch_end), strict=True))
 
     def remove(self) -> None:
@@ -26,7 +31,8 @@ class StepsOnly:
         self._fields.update(self._earlier)
 
     def _batch_begin(self, batch: int, logs: Any = None) -> None:
-        self._first, self._began = batch, time.perf_counter()
+        self._first = batch
+        self._began = time.perf_counter()
         self._begin(batch, logs)
 
     def _batch_end(self, batch: int, logs: Any = None) -> None:

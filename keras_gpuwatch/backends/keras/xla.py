@@ -7,6 +7,9 @@ from keras_gpuwatch.backends.private import private
 
 
 def refuses_xla_for_any_model() -> bool:
-    """Keras 3 does so under op determinism and on Apple's GPUs. We ask it about an empty model."""
+    """Whether Keras would turn XLA off even for an empty model.
+
+    Keras 3 does so under op determinism and on Apple's GPUs.
+    """
     supports = private(sys.modules.get("keras.src.trainers.trainer"), "model_supports_jit")
     return supports is not None and not supports(SimpleNamespace(_flatten_layers=tuple))

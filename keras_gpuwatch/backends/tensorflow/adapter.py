@@ -100,7 +100,9 @@ class TensorFlowAdapter(Adapter):
         self._overrides.remove()
         self._kept = None
         self._iterator = self._function = lambda: None
-        self._in_graph, self._eager_method, self._get_value = None, "", None
+        self._in_graph = None
+        self._eager_method = ""
+        self._get_value = None
 
     def shapes(self, batch: Any) -> Shapes:
         if isinstance(batch, (tuple, dict)):
@@ -119,7 +121,8 @@ class TensorFlowAdapter(Adapter):
         if not has_started():
             return None
         variables = getattr(self.model(), "variables", ())
-        names = [(v if isinstance(v, tf.Variable) else v.value).device for v in variables]
+        tensors = [part if isinstance(part, tf.Variable) else part.value for part in variables]
+        names = [tensor.device for tensor in tensors]
         names = names or [device.name for device in tf.config.list_logical_devices()]
         gpu = next((name for name in names if _ASYNCHRONOUS in name), None)
         return CopyFence(gpu) if gpu else None
@@ -136,7 +139,9 @@ class TensorFlowAdapter(Adapter):
             return Worker()
         cluster = resolver.cluster_spec().as_dict()
         chiefs = len(cluster.get("chief", ()))
-        rank = resolver.task_id + (chiefs if resolver.task_type == "worker" else 0)
+        rank = resolver.task_id
+        if resolver.task_type == "worker":
+            rank += chiefs
         job = json.dumps(cluster, sort_keys=True) + os.environ.get("SLURM_JOB_ID", "")
         return Worker(rank, chiefs + len(cluster.get("worker", ())), job)
 
@@ -155,7 +160,10 @@ class TensorFlowAdapter(Adapter):
         return True if by_flag or tf.config.optimizer.get_jit() else None
 
     def eager_check(self) -> Callable[[], bool | None]:
-        """Each eager tensor takes the next id, and an eager step makes many for each weight."""
+        """Return what tells whether the next step made many eager tensors.
+
+        Each eager tensor takes the next id, and an eager step makes many for each weight.
+        """
         weights = len(getattr(self.model(), "trainable_variables", ()))
         many = 10 * max(weights, 4) if weights else 100
         first = pywrap_tfe.TFE_Py_UID()
@@ -171,11 +179,13 @@ class TensorFlowAdapter(Adapter):
     def _meet(self, function: Any, iterator: Any) -> None:
         """Work out how `function` fetches from `iterator`, and so how that can be timed."""
         self.release()
-        self._deterministic, self._is_stock = is_op_determinism_enabled(), is_keras_own(function)
+        self._deterministic = is_op_determinism_enabled()
+        self._is_stock = is_keras_own(function)
         is_local = isinstance(iterator, tf.data.Iterator)
         if not is_local and not isinstance(iterator, tf.distribute.DistributedIterator):
             return
-        self._iterator, self._function = weakref.ref(iterator), weakly(function)
+        self._iterator = weakref.ref(iterator)
+        self._function = weakly(function)
         if not self.is_validating():
             self._training_iterator = weakref.ref(iterator, self.on_iterator_freed)
             self._main_function = self._function
@@ -192,11 +202,14 @@ class TensorFlowAdapter(Adapter):
             self._time_in_graph(iterator, is_local)
 
     def _time_in_graph(self, iterator: Any, is_local: bool) -> None:
+        """Make the stand-in for an iterator that a traced function fetches from."""
         relays = self._relays = self._relays or _relays.set(self.model(), Relays())
         self._fetches_several = self.spe > 1 or not is_local
         if self.dtypes is None:
             specs = tf.nest.flatten(iterator.element_spec)
-            self.dtypes = tuple(dtype_name(s) for s in specs if private(s, "shape.rank") != 0)
+            self.dtypes = tuple(
+                dtype_name(part) for part in specs if private(part, "shape.rank") != 0
+            )
         if not is_local:
             spec = TimedIteratorSpec(
                 private(iterator, "_type_spec"), relays.log, self._deterministic
@@ -209,11 +222,15 @@ class TensorFlowAdapter(Adapter):
                 self._keep_batches(relays, iterator)
 
     def _keep_batches(self, relays: Relays, iterator: Any) -> None:
-        """A batch never leaves the graph, so it takes a second relay to show it to `on_batch`."""
+        """Make a second relay, which shows each batch to `on_batch`.
+
+        Otherwise a batch never leaves the graph.
+        """
         with ignoring(Exception):  # which costs only the fingerprints
             if kept := relays.kept_batch(iterator.element_spec):
                 relay = relays.around(iterator, self._deterministic, False, kept)
-                vars(iterator)[_KEEPING_RELAY], self._kept = relay, kept
+                vars(iterator)[_KEEPING_RELAY] = relay
+                self._kept = kept
 
     def _offer_kept_batch(self) -> None:
         kept, self._unread = self._unread, None
@@ -222,26 +239,33 @@ class TensorFlowAdapter(Adapter):
             self.on_batch(tensors)
 
     def fetched(self, calls: int, fetch_s: float, returned: float) -> tuple[Fetches, Fetches]:
-        """Reading the graph's log costs more than all else, so a run of calls shares a reading."""
+        """Return the fetches as the graph logged them, if they were made there.
+
+        Reading the graph's log costs more than all else, so a run of calls shares a reading.
+        """
         if self._unread is not None:
             self._offer_kept_batch()
         entered, self._entered = self._entered, None
         if entered is None or self._relays is None:
             return super().fetched(calls, fetch_s, returned)
-        logged, earlier = self._relays.log.take(self._fetches_several), Fetches(calls)
+        logged = self._relays.log.take(self._fetches_several)
+        earlier = Fetches(calls)
         batches, samples, fetch_s = logged[:3]
         size = samples_in(logged.shapes)
         if calls and batches:
             batches = int(batches > calls)  # or the open call has found no batch
-            samples, fetch_s = (size or 0) * batches, logged.last_fetch_s * batches
+            samples = (size or 0) * batches
+            fetch_s = logged.last_fetch_s * batches
             earlier_samples = size and logged.samples - samples
             earlier = Fetches(calls, earlier_samples, self._latest.shapes, logged.fetch_s - fetch_s)
+        if not batches:
+            return earlier, Fetches(0)
         latest = Fetches(batches, size and samples, logged.shapes, fetch_s)
         if batches > 1:
             began = float(now()) - (self.clock() - entered)
             moments = [*(at - began for at in logged.moments), returned - entered]
             return earlier, latest._replace(overlapped=Overlapped._make(moments), launched=entered)
-        return earlier, latest._replace(launched=entered + fetch_s) if batches else Fetches(0)
+        return earlier, latest._replace(launched=entered + fetch_s)
 
     def _next(self, *_: Any, **__: Any) -> Any:
         iterator, began = self._iterator(), self.clock()

@@ -25,7 +25,10 @@ def _labels(*names: str | None) -> tuple[str, ...]:
 
 
 def has_started() -> bool:
-    """Until then, listing logical devices would freeze the user's device configuration."""
+    """Whether TensorFlow has set up its devices.
+
+    Until then, listing logical devices would freeze the user's device configuration.
+    """
     return private(context.context_safe(), "_context_handle") is not None
 
 
@@ -91,7 +94,7 @@ def accelerator(label: str) -> Accelerator:
 
 
 def _limit_mib(label: str) -> float | None:
-    """What TensorFlow settled on at its start: what was free then, less a reserve."""
+    """Return the memory that TensorFlow settled on at its start: what was free, less a reserve."""
     eager = private_module("tensorflow.python.pywrap_tfe")
     lists = private_module("tensorflow.python.client.pywrap_tf_session")
     memory_bytes = private(lists, "TF_DeviceListMemoryBytes")
@@ -114,7 +117,9 @@ def _memory(label: str, limit_mib: float | None) -> dict[str, float]:
     except ValueError:  # an allocator that keeps no statistics
         return {}
     values = {"allocator_used_mib": info["current"] / MIB, "allocator_peak_mib": info["peak"] / MIB}
-    return {**values, "allocator_limit_mib": limit_mib} if limit_mib else values
+    if limit_mib:
+        values["allocator_limit_mib"] = limit_mib
+    return values
 
 
 def cpu_scope() -> str | None:
@@ -141,11 +146,7 @@ def framework() -> Framework:
     if sys.platform == "win32":
         libraries = _dlls(build)
     else:
-        libraries = [
-            f"lib{name}.so.{cuda_major or ''}" for name in ("cudart", "cublas", "cublasLt")
-        ]
-        libraries += ["libcufft.so", "libcusolver.so", "libcusparse.so"]
-        libraries += [f"libcudnn.so.{cudnn_major or ''}"]
+        libraries = _shared_objects(cuda_major, cudnn_major)
     return dataclasses.replace(
         facts,
         cuda_major=cuda_major,
@@ -155,15 +156,28 @@ def framework() -> Framework:
     )
 
 
+def _shared_objects(cuda_major: int | None, cudnn_major: int | None) -> list[str]:
+    """Return how the names of the libraries begin that TensorFlow needs on Linux."""
+    names = [f"lib{name}.so.{cuda_major or ''}" for name in ("cudart", "cublas", "cublasLt")]
+    names += ["libcufft.so", "libcusolver.so", "libcusparse.so"]
+    return [*names, f"libcudnn.so.{cudnn_major or ''}"]
+
+
 def _dlls(build: dict[str, Any]) -> list[str]:
-    """The build's own `cudart_dll_name` is of a file that CUDA 11 does not have."""
+    """Return the libraries that TensorFlow needs on Windows.
+
+    The build's own `cudart_dll_name` is of a file that CUDA 11 does not have.
+    """
     names = ("cudart", "cublas", "cublasLt", "cufft", "curand", "cusolver", "cusparse", "cudnn")
     versions = {name: build.get(f"{name.removesuffix('Lt')}_version") for name in names}
     return [name + version.strip('"') + ".dll" for name, version in versions.items() if version]
 
 
 def _build_info() -> dict[str, Any]:
-    """Recent wheels keep their CUDA versions only in a header."""
+    """Return what TensorFlow was built with.
+
+    Recent wheels keep their CUDA versions only in a header.
+    """
     found = {}
     for header in Path(tf.sysconfig.get_include()).glob("external/*/cuda/cuda/cuda_config.h"):
         with contextlib.suppress(OSError):

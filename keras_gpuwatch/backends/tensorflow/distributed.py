@@ -18,7 +18,8 @@ _logs: "weakref.WeakValueDictionary[int, GraphLog]" = weakref.WeakValueDictionar
 
 class TimedIterator(tf.data.Iterator):  # type: ignore[misc]
     def __init__(self, inner: Any, spec: "TimedIteratorSpec") -> None:
-        self.inner, self._spec = inner, spec
+        self.inner = inner
+        self._spec = spec
 
     @property
     def element_spec(self) -> Any:
@@ -47,10 +48,15 @@ for _method in (TimedIterator.__next__, TimedIterator.get_next, TimedIterator.ge
 
 
 class TimedIteratorSpec(tf.TypeSpec):  # type: ignore[misc]
-    """`deterministic` is part of the type, so that turning determinism on makes a new trace."""
+    """The type of a `TimedIterator`.
+
+    `deterministic` is part of the type, so that turning determinism on makes a new trace.
+    """
 
     def __init__(self, inner: Any, log: GraphLog, deterministic: bool) -> None:
-        self._inner, self.log, self._deterministic = inner, log, deterministic
+        self._inner = inner
+        self.log = log
+        self._deterministic = deterministic
         _logs[id(log)] = log
 
     @property

@@ -54,10 +54,14 @@ class GraphLog:
         self._sums = [0.0, 0.0, 0.0]
 
     def take(self, several: bool) -> GraphFetches:
-        """Return what was written since the last time. `several` says that a call may fetch more
-        than once. Only then are the moments of the first fetch known, which costs a reset."""
+        """Return what was written since the last time.
+
+        `several` says that a call may fetch more than once. Only then are the moments of the first
+        fetch known, which costs a reset.
+        """
         sums, last, least = self._read().numpy().tolist()
-        before, self._sums = self._sums, [sums[_ONE], sums[_SAMPLES], sums[_SECONDS]]
+        before = self._sums
+        self._sums = [sums[_ONE], sums[_SAMPLES], sums[_SECONDS]]
         batches, samples, fetch_s = (new - old for new, old in zip(self._sums, before, strict=True))
         if several:
             self.reset()
@@ -79,7 +83,7 @@ class GraphLog:
         optional = isinstance(result, tf.experimental.Optional)
         tensors = tf.nest.flatten(result, expand_composites=True)
         with tf.device("/CPU:0"):
-            with tf.control_dependencies([t for t in tensors if tf.is_tensor(t)]):
+            with tf.control_dependencies([tensor for tensor in tensors if tf.is_tensor(tensor)]):
                 ready = now()
 
             def log() -> bool:
@@ -110,6 +114,7 @@ def now() -> Any:
 
 
 def _shape_vector(batch: Any) -> Any:
+    """Trace the part of a row that holds a batch's shapes. Replicas' rows are added up."""
     pieces: list[Any] = []
     used = 0
     for leaf in tf.nest.flatten(batch):
@@ -122,19 +127,20 @@ def _shape_vector(batch: Any) -> Any:
             break
         sizes, *others = [_sizes(replica, rank) for replica in replicas]
         if others:
-            sizes = tf.stack(
-                [sum(one[0] for one in (sizes, *others)), *tf.unstack(sizes, rank)[1:]]
-            )
+            rows = sum(replica_sizes[0] for replica_sizes in (sizes, *others))
+            sizes = tf.stack([rows, *tf.unstack(sizes, rank)[1:]])
         pieces += [[rank], sizes]
         used += rank + 1
     return tf.cast(tf.concat([*pieces, [0] * (_SHAPE_SLOTS - used)], 0), tf.float64)
 
 
 def _shapes_in(vector: list[float]) -> Shapes:
-    shapes, rest = [], [int(value) for value in vector]
-    while rest and rest[0]:
-        shapes.append(tuple(size if size >= 0 else None for size in rest[1 : rest[0] + 1]))
-        rest = rest[rest[0] + 1 :]
+    """Read the shapes back from what `_shape_vector` wrote."""
+    shapes = []
+    rest = [int(value) for value in vector]
+    while rest and (rank := rest[0]):
+        shapes.append(tuple(size if size >= 0 else None for size in rest[1 : rank + 1]))
+        rest = rest[rank + 1 :]
     return tuple(shapes)
 
 

@@ -37,9 +37,13 @@ _SIZES = {
 
 
 def describe_pipeline(dataset: Any, continues: bool = False) -> Loader:
+    """Return a pipeline's stages. `continues` says that an epoch may stop before its end."""
     found = stage_nodes(dataset)
     feeds = _consumers(found)
-    stages = [replace(describe_stage(node, n), feeds=feeds.get(n)) for n, node in enumerate(found)]
+    stages = [
+        replace(describe_stage(node, position), feeds=feeds.get(position))
+        for position, node in enumerate(found)
+    ]
     options = dataset.options()
     untuned = options.autotune.enabled is False
     return Loader(
@@ -70,7 +74,7 @@ def _consumers(found: list[Any]) -> dict[int, int]:
 
 
 def _op_types(graph: Any) -> tuple[str, ...]:
-    """With those of the functions that it calls, in place of the calls."""
+    """Return the types of a graph's ops, with those of called functions in place of the calls."""
     types = {op.type for op in graph.get_operations()}
     if not types.isdisjoint(_CALLS):
         functions = graph.as_graph_def().library.function
@@ -79,9 +83,15 @@ def _op_types(graph: Any) -> tuple[str, ...]:
 
 
 def kind_of(node: Any) -> str:
+    """Return a stage's kind, such as "Map", whether or not it is parallel."""
     kind = type(node).__name__.strip("_").replace("Dataset", "").removeprefix("Parallel")
     is_generator = kind == "FlatMap" and _function_name(function_of(node)) == "flat_map_fn"
     return "Generator" if is_generator else kind
+
+
+def _graph_of(node: Any) -> Any:
+    """Return the traced graph of a stage's function, or None if it has no function."""
+    return private(node, "_map_func.function.graph", "_predicate.function.graph")
 
 
 def function_of(node: Any) -> Any:
@@ -101,8 +111,9 @@ def inputs_of(node: Any) -> list[Any]:
 
 
 def describe_stage(node: Any, position: int | None = None) -> Stage:
-    kind, function = kind_of(node), _function_name(function_of(node))
-    graph = private(node, "_map_func.function.graph", "_predicate.function.graph")
+    kind = kind_of(node)
+    function = _function_name(function_of(node))
+    graph = _graph_of(node)
     ops = graph.get_operations() if graph else []
     frame, helper = _added_at(ops[0].traceback) if ops else (None, None)
     where = frame and place(frame.filename, frame.lineno)
@@ -126,19 +137,20 @@ def describe_stage(node: Any, position: int | None = None) -> Stage:
 
 
 def traced_site(node: Any) -> Site | None:
-    """The user's call that added a stage, by the stack on which its function was traced."""
-    graph = private(node, "_map_func.function.graph", "_predicate.function.graph")
-    frame, helper = _added_at(graph.get_operations()[0].traceback) if graph else (None, None)
-    return (
-        None if helper or not frame else Site(frame.filename, kind_of(node).lower(), frame.lineno)
-    )
+    """Return the user's call that added a stage, by the stack on which its function was traced."""
+    graph = _graph_of(node)
+    if not graph:
+        return None
+    frame, helper = _added_at(graph.get_operations()[0].traceback)
+    if helper or not frame:
+        return None
+    return Site(frame.filename, kind_of(node).lower(), frame.lineno)
 
 
 def held_by(value: Any) -> list[Any] | None:
     """The user's objects that one of TensorFlow's leads to. None if its attributes say that."""
     if isinstance(value, tf.data.Dataset):
-        graph = private(value, "_map_func.function.graph", "_predicate.function.graph")
-        called = private(graph, "_py_funcs_used_in_graph")
+        called = private(_graph_of(value), "_py_funcs_used_in_graph")
         return [
             *inputs_of(value),
             function_of(value),
@@ -161,8 +173,10 @@ def as_copy_of(node: Any, copy: Any) -> Any:
 
 
 def _added_at(stack: Any) -> tuple[Any, str | None]:
-    """From the stack on which a stage's function was traced: the user's frame, and the function
-    that they called there, unless that was a method of `Dataset`."""
+    """Return the user's frame in the stack on which a stage's function was traced.
+
+    With it comes the function that they called there, unless that was a method of `Dataset`.
+    """
     frames = list(stack)
     for position in reversed(range(len(frames) - 1)):
         frame, called = frames[position : position + 2]
@@ -178,7 +192,10 @@ def _element_mib(spec: Any) -> float | None:
 
 
 def _count(node: Any) -> int | None:
-    """This reads no data. Inside a graph it would add an op, so there it is left unknown."""
+    """Return the number of a stage's elements, if TensorFlow knows it.
+
+    This reads no data. Inside a graph it would add an op, so there it is left unknown.
+    """
     if not tf.executing_eagerly():
         return None
     count = int(node.cardinality())
@@ -192,7 +209,8 @@ def _function_name(function: Any) -> str | None:
 
 
 def _integer(value: Any) -> int | None:
-    value = tf.get_static_value(value) if tf.is_tensor(value) else value
+    if tf.is_tensor(value):
+        value = tf.get_static_value(value)
     return None if value is None else int(value)
 
 

@@ -47,6 +47,8 @@ class KeptBatch:
 
 
 class Relays:
+    """Makes one model's relays, and keeps the log and the traced functions that they share."""
+
     def __init__(self) -> None:
         self.log = GraphLog()
         self._functions: list[tuple[tuple[Any, ...], Any]] = []  # by what they were made for
@@ -68,7 +70,8 @@ class Relays:
         `several` says that one call of the train function may fetch more than once. With `kept`,
         the relay also leaves each batch there.
         """
-        handle, spec = private(iterator, "_iterator_resource"), iterator.element_spec
+        handle = private(iterator, "_iterator_resource")
+        spec = iterator.element_spec
         if handle is None or "CPU" not in handle.device:
             return None
         options = tf.data.Options()
@@ -91,6 +94,7 @@ class Relays:
     def _function(
         self, spec: Any, deterministic: bool, several: bool, kept: KeptBatch | None
     ) -> Any:
+        """Return the traced function with which a relay fetches. Each is traced only once."""
         for made_for, function in self._functions:
             if made_for == (spec, deterministic, several, kept):
                 return function

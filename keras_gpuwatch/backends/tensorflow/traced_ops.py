@@ -14,7 +14,7 @@ _DEPTH = 6  # of the functions that Keras wraps around its step
 
 
 class TracedOps:
-    """Only reads traces that exist, and makes none.
+    """Finds where an op was made. It only reads traces that exist, and makes none.
 
     Args:
         function: The model's train, test or predict function.
@@ -38,7 +38,10 @@ class TracedOps:
 
 
 def _graphs_under(function: Any) -> list[Any]:
-    """The innermost function's come first, as that is the step itself."""
+    """Return the graphs traced for a function, and for those that it wraps.
+
+    The innermost function's come first, as that is the step itself.
+    """
     graphs: list[Any] = []
     level = [function]
     for _ in range(_DEPTH):

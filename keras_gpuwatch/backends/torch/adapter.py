@@ -33,7 +33,7 @@ class TorchAdapter(Adapter):
     def fence(self) -> Fence | None:
         if not torch.cuda.is_initialized():
             return None
-        devices = [p.device for p in getattr(self.model(), "parameters", list)()]
+        devices = [weight.device for weight in getattr(self.model(), "parameters", list)()]
         if not devices:
             return _EventFence(torch.cuda.current_device())
         return next((_EventFence(device) for device in devices if device.type == "cuda"), None)

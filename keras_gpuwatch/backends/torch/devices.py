@@ -77,6 +77,11 @@ def framework() -> Framework:
     on_cpu = os.getenv("KERAS_TORCH_DEVICE", "").lower().startswith("cpu")
     # Keras has asked whether CUDA starts. Asking first would spoil later forks.
     failed = "keras" in sys.modules and not on_cpu and not torch.cuda.is_available()
+    gpus = None
+    if started:
+        gpus = torch.cuda.device_count()
+    elif failed:
+        gpus = 0
     return Framework(
         "torch",
         str(torch.__version__),
@@ -84,7 +89,7 @@ def framework() -> Framework:
         cuda_major=int(torch.version.cuda.split(".")[0]) if torch.version.cuda else None,
         oldest_capability=min(capabilities, default=None),
         newest_capability=max(capabilities, default=None),
-        gpus=torch.cuda.device_count() if started else 0 if failed else None,
+        gpus=gpus,
         kept_on_cpu_by="KERAS_TORCH_DEVICE=cpu" if on_cpu else None,
     )
 
@@ -94,7 +99,9 @@ def list_gpus() -> list[str]:
         return ["MPS:0"]
     if torch.cuda.is_available():
         return [f"GPU:{ordinal}" for ordinal in range(torch.cuda.device_count())]
-    return ["XPU:0"] if hasattr(torch, "xpu") and torch.xpu.is_available() else []
+    if hasattr(torch, "xpu") and torch.xpu.is_available():
+        return ["XPU:0"]
+    return []
 
 
 def multiply() -> tuple[tuple[str, ...], float]:

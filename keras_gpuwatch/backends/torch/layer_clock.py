@@ -14,6 +14,7 @@ from typing import Any
 
 from keras_gpuwatch.backends.keras.layers import timed_parts
 from keras_gpuwatch.backends.overrides import Overrides
+from keras_gpuwatch.backends.torch.profiler import TRACE_FILE, step_name
 from keras_gpuwatch.measure.captures import FETCH
 from keras_gpuwatch.measure.step import leaves
 
@@ -24,7 +25,9 @@ class LayerClock:
     name = "torch"
 
     def __init__(self, model: Callable[[], Any]) -> None:
-        self._model, self._overrides, self._folder = model, Overrides(), ""
+        self._model = model
+        self._overrides = Overrides()
+        self._folder = ""
         self._events: list[tuple[str, str, float, float]] = []
         self._nodes: set[Any] = set()  # of the open step's backward pass
         self._began = 0.0
@@ -36,7 +39,7 @@ class LayerClock:
 
     def marker(self, step: int, batches: int) -> contextlib.AbstractContextManager[Any]:
         self._nodes = set()
-        return self._range(f"ProfilerStep#{step}" + (f" x{batches}" if batches > 1 else ""))
+        return self._range(step_name(step, batches))
 
     def fetch_marker(self) -> contextlib.AbstractContextManager[Any]:
         return self._range(FETCH)
@@ -48,7 +51,7 @@ class LayerClock:
             {"ph": "X", "cat": category, "name": name, "ts": 1e6 * at, "dur": 1e6 * (end - at)}
             for category, name, at, end in self._events.copy()
         ]
-        with open(os.path.join(self._folder, "steps.pt.trace.json"), "w", encoding="utf-8") as file:
+        with open(os.path.join(self._folder, TRACE_FILE), "w", encoding="utf-8") as file:
             json.dump({"traceEvents": events}, file)
 
     @contextlib.contextmanager
@@ -60,11 +63,15 @@ class LayerClock:
             self._events.append((_RANGE, name, began, time.perf_counter()))
 
     def _call(self, scope: str, method: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """Each new node of the backward pass stands for one op of the forward pass, too."""
+        """Time a part's method, and hook into the backward pass of what it computed.
+
+        Each new node of the backward pass stands for one op of the forward pass, too.
+        """
         with self._range(f"keras:{scope}"):
             result = method(*args, **kwargs)
             now = time.perf_counter()
-        pending, nodes = [getattr(one, "grad_fn", None) for one in leaves(result)], self._nodes
+        pending = [getattr(tensor, "grad_fn", None) for tensor in leaves(result)]
+        nodes = self._nodes
         while pending:
             node = pending.pop()
             if node is None or node in nodes or hasattr(node, "variable"):  # a weight's outlives us

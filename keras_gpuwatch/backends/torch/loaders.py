@@ -8,13 +8,17 @@ import torch
 
 
 def with_workers(loader: Any, workers: int) -> Any:
-    """The copy has none of the loader's persistent workers."""
+    """Return a copy with that many workers, and none of the loader's persistent ones."""
     twin = copy.copy(loader)
-    fields = vars(twin)
-    fields.update(
-        num_workers=workers, prefetch_factor=(loader.prefetch_factor or 2) if workers else None
+    prefetch_factor = None
+    if workers:
+        prefetch_factor = loader.prefetch_factor or 2
+    vars(twin).update(
+        num_workers=workers,
+        prefetch_factor=prefetch_factor,
+        persistent_workers=loader.persistent_workers and workers > 0,
+        _iterator=None,
     )
-    fields.update(_iterator=None, persistent_workers=loader.persistent_workers and workers > 0)
     return twin
 
 
@@ -26,15 +30,16 @@ def with_batch_size(loader: Any, size: int) -> Any:
 
 
 def with_one_batch(loader: Any, times: int) -> Any:
-    """It makes one batch that many times, of items that depend only on the dataset's length."""
-    twin, count = with_workers(loader, 0), len(loader.dataset)
+    """Return a copy that makes one batch that many times. Its items depend only on the length."""
+    twin = with_workers(loader, 0)
+    count = len(loader.dataset)
     items = random.Random(0).sample(range(count), min(loader.batch_size, count))
     vars(twin).update(batch_sampler=[items] * times, timeout=0)
     return twin
 
 
 def with_first_items(loader: Any, count: int) -> Any:
-    """None where a sampler of the user's own chooses the items."""
+    """Return a copy with only the first items, or None if the user's own sampler chooses them."""
     plain = torch.utils.data.RandomSampler, torch.utils.data.SequentialSampler
     if type(loader.sampler) not in plain or loader.batch_size is None:
         return None

@@ -15,12 +15,22 @@ from keras_gpuwatch.backends.overrides import Overrides
 from keras_gpuwatch.backends.private import private
 from keras_gpuwatch.measure.captures import FETCH, ProfilerBusy
 
+TRACE_FILE = "steps.pt.trace.json"
+
+
+def step_name(step: int, batches: int) -> str:
+    """Return the name that marks a call of the train function in a trace."""
+    if batches > 1:
+        return f"ProfilerStep#{step} x{batches}"
+    return f"ProfilerStep#{step}"
+
 
 class TorchProfiler:
     name = "torch"
 
     def __init__(self, model: Callable[[], Any]) -> None:
-        self._model, self._overrides = model, Overrides()
+        self._model = model
+        self._overrides = Overrides()
         self._profile: Any = None
         self._folder = ""
 
@@ -48,7 +58,7 @@ class TorchProfiler:
         self._mark_parts(self._model())
 
     def marker(self, step: int, batches: int) -> AbstractContextManager[Any]:
-        return _range(f"ProfilerStep#{step}" + (f" x{batches}" if batches > 1 else ""))
+        return _range(step_name(step, batches))
 
     def fetch_marker(self) -> AbstractContextManager[Any]:
         return _range(FETCH)
@@ -59,7 +69,7 @@ class TorchProfiler:
             profile.stop()
         finally:
             self._overrides.remove()
-        profile.export_chrome_trace(os.path.join(self._folder, "steps.pt.trace.json"))
+        profile.export_chrome_trace(os.path.join(self._folder, TRACE_FILE))
 
     def _mark_parts(self, model: Any) -> None:
         for owner, method, scope in timed_parts(model):

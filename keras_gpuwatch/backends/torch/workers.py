@@ -16,7 +16,8 @@ def _has_workers(iterator: Any) -> bool:
 
 class WorkerWaits:
     def __init__(self, adapter: Adapter) -> None:
-        self._adapter, self._overrides = adapter, Overrides()
+        self._adapter = adapter
+        self._overrides = Overrides()
         self._queue: Any = None
 
     def follow(self, iterator: Any) -> None:
