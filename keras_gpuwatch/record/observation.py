@@ -1,7 +1,9 @@
 """What a fit consumes and computes, as far as it was looked at. It is never stored."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
+
+from keras_gpuwatch.record.changes import Data
 
 BATCH_SIZE = "the batch size"  # a key of `Observation.settings`
 
@@ -49,6 +51,7 @@ class Callback:
     code: Code | None = None  # None if all of it is Keras's
     conduct: Conduct | None = None  # None if it was not rehearsed
     hooks_batches: bool = False
+    serves_search: bool = False  # whether it holds what builds the models, as a tuner's does
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,10 @@ class Stream:
     def is_random(self) -> bool:
         return self.has_random_stage or self.passes[-1].drew_random
 
+    def is_made_like(self, other: "Stream") -> bool:
+        """Whether the same code makes the samples of both, and delivers them in the same way."""
+        return (self.code.digest, self.delivery) == (other.code.digest, other.delivery)
+
 
 @dataclass(frozen=True)
 class Run:
@@ -124,7 +131,7 @@ class Computation:
 
 @dataclass(frozen=True)
 class Observation:
-    """None means that a part was not looked at, since a change cannot touch it."""
+    """All that was seen of one fit. A part is None if it was not looked at."""
 
     settings: dict[str, str] = field(default_factory=dict)  # by name, such as "the epochs"
     layers: tuple[Part, ...] = ()
@@ -142,3 +149,11 @@ class Observation:
     validation: Stream | None = None
     computation: Computation | None = None
     obstacle: str | None = None  # why it could not be looked at
+
+    def stream(self, which: Data) -> Stream | None:
+        return self.training if which == "training" else self.validation
+
+    def with_stream(self, which: Data, stream: Stream) -> "Observation":
+        if which == "training":
+            return replace(self, training=stream)
+        return replace(self, validation=stream)

@@ -187,13 +187,13 @@ class ScriptCalls:
         fits_timed = sum(len(line.models) for line in self._lines.values())
         window_s = call_time.window_of(self._order.seconds, fits_timed)
         timed = call_time.time_fit(job, window_s, self._has_read(job))
+        if self._order.precedent is None:  # this reads, and the witness then puts the data back
+            call = replace(call, samples=job.samples())
         if self._order.observes:
             began = time.monotonic()
             deadline = began + self._order.seconds + _STEPS_TO_OBSERVE * timed.step_s
             self._witness.observe(job, timed.step_s, deadline)
             call = replace(call, observing_s=time.monotonic() - began)
-        if self._order.precedent is None:
-            call = replace(call, samples=job.samples())
         return replace(call, time=timed.time, logs=timed.logs, on_gpu=job.is_on_gpu())
 
     def _watch_or_search(self, job: Job, call: Call, line: _CallingLine, later: LaterCalls) -> Call:

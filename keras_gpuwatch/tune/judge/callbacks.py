@@ -36,7 +36,10 @@ def compare_callbacks(before: Observation, after: Observation) -> Iterator[Evide
             old.remove(callback)
             new.remove(twin)
             yield from _hook_frequency(twin, before, after)
-    old, new = ([c for c in side if not _is_passive(c)] for side in (old, new))
+    if any(callback.serves_search for callback in (*old, *new)):
+        why = "the tuner has other settings or results, so it may choose other models"
+        yield Evidence("unknown", f"{why}. {_SETTLE}")
+    old, new = _not_passive(old), _not_passive(new)
     if len(old) == len(new):
         for was, now in zip(old, new, strict=True):
             yield from _edited(was, now)
@@ -96,6 +99,10 @@ def _with_code(observation: Observation) -> list[Callback]:
 
 def _is_passive(callback: Callback) -> bool:
     return callback.conduct is not None and callback.conduct.is_passive
+
+
+def _not_passive(callbacks: list[Callback]) -> list[Callback]:
+    return [callback for callback in callbacks if not _is_passive(callback)]
 
 
 def _hook_frequency(

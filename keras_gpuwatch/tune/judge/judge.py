@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from keras_gpuwatch.diagnosis.sameness import losses
 from keras_gpuwatch.diagnosis.sameness.evidence import Evidence, in_same_order
+from keras_gpuwatch.record.changes import Data
 from keras_gpuwatch.record.observation import Observation, Stream
 from keras_gpuwatch.record.trials import Sameness
 from keras_gpuwatch.tune.judge import callbacks, settings
@@ -46,9 +47,8 @@ def evidence(before: Observation, after: Observation) -> Iterator[Evidence]:
     yield from _of_model(before, after, is_same_validation=not of_validation)
 
 
-def _of_data(before: Observation, after: Observation, which: str) -> Iterator[Evidence]:
-    old: Stream | None = getattr(before, which)
-    new: Stream | None = getattr(after, which)
+def _of_data(before: Observation, after: Observation, which: Data) -> Iterator[Evidence]:
+    old, new = before.stream(which), after.stream(which)
     if old is None or new is None:
         return
     same_form = _has_same_form(before, after)
@@ -58,7 +58,7 @@ def _of_data(before: Observation, after: Observation, which: str) -> Iterator[Ev
         yield from (found._replace(topic=topic) for found in compare_loaders(old, new))
     elif not has_same_order(old.passes[0], new.passes[0]):
         yield Evidence("unknown", "the samples have another form and another order")
-    if (old.code.digest, old.delivery) != (new.code.digest, new.delivery):
+    if not old.is_made_like(new):
         yield from callbacks.steering_of_data(after, which)
 
 

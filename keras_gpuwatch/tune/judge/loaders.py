@@ -9,12 +9,19 @@ from typing import Any
 
 import numpy as np
 
-from keras_gpuwatch.diagnosis.sameness.evidence import Evidence, are_close, identities
+from keras_gpuwatch.diagnosis.sameness.evidence import (
+    Evidence,
+    are_close,
+    identities,
+    in_same_order,
+)
 from keras_gpuwatch.record.observation import Pass, Stream
+from keras_gpuwatch.tune.judge.samples import EIGHT_BITS, relative_change
 from keras_gpuwatch.tune.judge.settings import replaced_fraction
 
 
 def compare_loaders(before: Stream, after: Stream) -> Iterator[Evidence]:
+    """Yield what leaves it open whether an edited loader makes the samples that it made."""
     if before.code.digest == after.code.digest:
         return
     is_partial = before.is_shortened or before.is_cut
@@ -34,17 +41,29 @@ def compare_loaders(before: Stream, after: Stream) -> Iterator[Evidence]:
 
 
 def _other_replay(before: Stream, after: Stream, seen_alike: bool) -> Iterator[Evidence]:
-    assert before.replay and after.replay
-    old = [*before.passes, before.replay]
+    """Yield what it means that the same draws gave other samples."""
+    old, new = before.replay, after.replay
+    assert old and new
     if seen_alike and before.shuffle_reach is None and not _is_augmented(before):
         yield Evidence("different", "the samples differ later in the data, or in a later epoch")
-    elif not _are_among([*after.passes, after.replay], old):
+        return
+    if _are_among([*after.passes, new], [*before.passes, old]):
+        return
+    change = relative_change(old.inputs, new.inputs)
+    if change <= EIGHT_BITS and _have_same_labels(old, new):
+        why = f"from the same random draws, the samples' values move by about {100 * change:.1g}%"
+        yield Evidence("different", why)
+    else:
         yield Evidence(
             "unknown",
             "from the same random draws, the edited loader makes other samples. It may have "
             "another augmentation, or only draw in another order. Keep the order of its draws, or "
             "compare full runs from several seeds",
         )
+
+
+def _have_same_labels(first: Pass, second: Pass) -> bool:
+    return first.batch_sizes == second.batch_sizes and in_same_order(first.labels, second.labels)
 
 
 def _is_augmented(stream: Stream) -> bool:

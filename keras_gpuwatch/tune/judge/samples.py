@@ -1,6 +1,7 @@
 """Compares the samples that two versions consume: which, with what labels, and how varied."""
 
 import collections
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -19,7 +20,7 @@ from keras_gpuwatch.record.observation import Pass, Stream
 from keras_gpuwatch.tune.judge.draws import compare_draws
 
 _LEAST_SAMPLES = 16  # for a statement about order
-_EIGHT_BITS = 0.01  # of a norm
+EIGHT_BITS = 0.01  # of a norm: the most that storing a sample in 8 bits moves it
 _MOST_MATCHED = 2000
 _MOST_CLASSES, _LEAST_IN_CLASS = 100, 30
 
@@ -107,10 +108,14 @@ def topic_of_values(before: Stream, after: Stream) -> str | None:
         old, new = before.replay.inputs, after.replay.inputs
     else:
         old, new = (np.sort(stream.passes[0].inputs[:, :1], axis=0) for stream in (before, after))
-    is_slight = (
-        len(old) == len(new) and np.abs(old - new)[:, -1].sum() <= _EIGHT_BITS * old[:, 0].sum()
-    )
-    return "eight_bits" if is_slight else None
+    return "eight_bits" if relative_change(old, new) <= EIGHT_BITS else None
+
+
+def relative_change(old: Any, new: Any) -> float:
+    """Return about how far paired samples have moved, as a share of their norm."""
+    if len(old) != len(new) or not old[:, 0].any():
+        return math.inf
+    return float(np.abs(old - new)[:, -1].sum() / old[:, 0].sum())
 
 
 def has_same_order(first: Pass, second: Pass) -> bool:

@@ -17,6 +17,7 @@ from keras_gpuwatch.tune.live.fit_runner import FitRunner
 from keras_gpuwatch.tune.live.job import Job, clause_of
 from keras_gpuwatch.tune.observe import streams
 from keras_gpuwatch.tune.observe.fit_settings import settings_of, with_schedule
+from keras_gpuwatch.tune.observe.last_read import LastRead
 from keras_gpuwatch.tune.observe.reach import has_own_code
 from keras_gpuwatch.tune.observe.rehearsal import rehearse
 from keras_gpuwatch.tune.observe.replay import batches_for
@@ -32,7 +33,7 @@ class Reference:
 
     is_slow: bool = False  # whether its steps are, so that runs have fewer
     on_gpu: bool = False
-    pace: tuple[float, int] | None = None  # of a loader known to be slow: a batch's time and size
+    pace: streams.Pace | None = None  # of a loader that is known to be slow
     extents: streams.Extents = field(default_factory=dict)
     seen: dict[Data, streams.Seen] = field(default_factory=dict)
     weights: dict[str, list[Any]] | None = None
@@ -40,9 +41,10 @@ class Reference:
 
 
 class Observer:
-    """`reference` is filled in by looking at the original, here or in another process.
+    """Observes one version of a fit, or judges changes to it.
 
     Args:
+        reference: It is filled in by looking at the original, here or in another process.
         seconds: For one pass over the original's data.
     """
 
@@ -77,25 +79,28 @@ class Observer:
             pass_on_interruption(error)
             return Sameness("unknown", f"They could not be compared: {clause_of(error)}.")
 
-    def whole(self, is_original: bool, first_epoch: int, deadline: float) -> Observation:
-        """Observe all of one version of a script's fit."""
-        job, found = self._job, Observation()
+    def whole(
+        self, is_original: bool, first_epoch: int, deadline: float, last: LastRead | None = None
+    ) -> Observation:
+        """Observe all of one version of a script's fit.
+
+        Args:
+            last: What this run of the script has read for an earlier fit.
+        """
+        job = self._job
         assert job.weights is not None
+        found = Observation()
         try:
             found = with_schedule(self._settings(first_epoch=first_epoch), job.model)
             found = replace(found, weights=weights_of(job.model, job.weights))
-            if is_original:
-                self._see_original(deadline)
-                seen = self.reference.seen
-            else:
-                seen = streams.observe(job, (), self.reference.extents, deadline)
+            seen = self._read(is_original, deadline, last or LastRead())
             if not (seen and self.reference.seen):
                 return replace(found, obstacle="the batches could not be compared")
             for which, part in seen.items():
-                stream = self._with_replay(part.stream, which, (), deadline)
-                if which == "training":
-                    stream = streams.with_remade_batch(job, stream, deadline)
-                found = replace(found, **{which: stream})  # type: ignore[arg-type]
+                stream = part.stream
+                if is_original or not self._is_made_alike(which, stream):
+                    stream = self._with_replay(stream, which, (), deadline)
+                found = found.with_stream(which, stream)
             if is_original:
                 return replace(found, computation=self._original_computation(deadline))
             if self.reference.weights and job.weights.adopt(self.reference.weights):
@@ -107,7 +112,31 @@ class Observer:
             pass_on_interruption(error)
             return replace(found, obstacle=f"the fit could not be observed: {clause_of(error)}")
 
+    def _read(self, is_original: bool, deadline: float, last: LastRead) -> dict[Data, streams.Seen]:
+        """Read this version's data, unless an earlier fit had the very same."""
+        job, reference = self._job, self.reference
+        if last.stands_for(job) and (is_original or last.extents == reference.extents):
+            seen, extents = last.seen, last.extents
+        elif is_original:
+            seen, extents = streams.observe_original(job, self._seconds, deadline, reference.pace)
+        else:
+            seen, extents = streams.observe(job, (), reference.extents, deadline), reference.extents
+        if is_original:
+            reference.seen, reference.extents = seen, extents
+        training = seen.get("training")
+        if training and (is_original or not self._is_made_alike("training", training.stream)):
+            remade = streams.with_remade_batch(job, training.stream, deadline)
+            seen["training"] = replace(training, stream=remade)
+        last.note(job, seen, extents)
+        return seen
+
+    def _is_made_alike(self, which: Data, stream: Stream) -> bool:
+        """Whether the edit leaves that data's loader alone, so that its draws need no check."""
+        original = self.reference.seen.get(which)
+        return original is not None and original.stream.is_made_like(stream)
+
     def _settings(self, changes: Sequence[Change] = (), first_epoch: int = 0) -> Observation:
+        """Describe the fit with those changes, and rehearse each of the user's callbacks once."""
         job = self._job
         if not isinstance(job.runner, FitRunner) or job.weights is None:
             return Observation()
@@ -141,14 +170,14 @@ class Observer:
         seen: dict[Data, streams.Seen],
         deadline: float,
     ) -> tuple[Observation, Observation]:
-        """Draws are replayed only where a change has touched what makes the samples."""
+        """Add both versions' data. Draws are replayed only where a change touches the samples."""
         for which in self.reference.seen.keys() & seen.keys():
             old, new = self.reference.seen[which].stream, seen[which].stream
             if old.code != new.code:
                 old = self._with_replay(old, which, (), deadline)
                 new = self._with_replay(new, which, changes, deadline)
-            before = replace(before, **{which: old})  # type: ignore[arg-type]
-            after = replace(after, **{which: new})  # type: ignore[arg-type]
+            before = before.with_stream(which, old)
+            after = after.with_stream(which, new)
         return before, after
 
     def _with_replay(

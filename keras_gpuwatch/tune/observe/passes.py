@@ -6,15 +6,17 @@ from typing import Any
 
 from keras_gpuwatch.backends.randomness import seed_globally
 from keras_gpuwatch.console import ignoring
-from keras_gpuwatch.record.observation import Pass
 from keras_gpuwatch.tune.live import fit_setup
+from keras_gpuwatch.tune.live.object_state import ObjectState
 from keras_gpuwatch.tune.observe.reach import Reach
 from keras_gpuwatch.tune.observe.replay import replayed
-from keras_gpuwatch.tune.observe.sketch import on_host, sketch
+from keras_gpuwatch.tune.observe.sketch import on_host, pass_of, sketch
 from keras_gpuwatch.tune.observe.streams import shuffle_reach_of
 from keras_gpuwatch.tune.observe.trace import SeenPass
 
-_BATCHES, _ROWS, _MOST_S = 3, 256, 30.0
+_BATCHES = 3
+_ROWS = 256  # of arrays
+_MOST_S = 30.0
 
 
 def described(kind: str, place: str, model: Any, arguments: dict[str, Any]) -> SeenPass:
@@ -25,14 +27,24 @@ def described(kind: str, place: str, model: Any, arguments: dict[str, Any]) -> S
     return SeenPass(kind, place, code, is_shuffled=bool(shuffle_reach_of(data)))
 
 
+def state_to_restore(kind: str, model: Any, arguments: dict[str, Any]) -> ObjectState | None:
+    """Note the state of a loader that an `evaluate` is about to read for as long as time allows.
+
+    A seeded one draws by how many batches it has given, so that must not reach a later fit.
+    """
+    data = arguments.get("x")
+    if kind == "evaluate" and fit_setup.is_indexed(data):
+        return ObjectState([data], skip=[model])
+    return None
+
+
 def with_samples(seen: SeenPass, arguments: dict[str, Any]) -> SeenPass:
     """Add the first samples. This comes after the call, whose timing it would otherwise warm up."""
     data: Any = arguments.get("x")
     with ignoring(Exception):  # the judge then does without them
         if fit_setup.is_arrays(data):
             batch = fit_setup.first_rows((data, arguments.get("y")), _ROWS)
-            inputs, labels = sketch(on_host(batch))
-            return replace(seen, samples=Pass(inputs, labels, (len(inputs),)))
+            return replace(seen, samples=pass_of([sketch(on_host(batch))]))
         if fit_setup.is_indexed(data):
             seed_globally()
             data.on_epoch_end()  # its order must not depend on how far the call got

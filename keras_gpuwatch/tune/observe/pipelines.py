@@ -1,5 +1,6 @@
 """Tells what makes a tf.data pipeline's samples from what only delivers them."""
 
+import itertools
 import re
 from typing import Any
 
@@ -25,21 +26,27 @@ _DRAWING_OPS = re.compile("(Stateless)?(Random|Truncated|Multinomial)(?!Get)")
 def making_of(node: Any) -> list[Any]:
     """Return what decides a pipeline's samples, apart from their order."""
     found: list[Any] = []
-    batching: list[Any] = []
-    for stage in stage_nodes(node):
+    batch = None  # a `batch` that the stages so far could as well have come before
+    stages = stage_nodes(node)
+    for stage, following in itertools.zip_longest(stages, stages[1:]):
         kind = kind_of(stage)
-        if kind == "Cache" and any(describe_stage(s).is_random for s in stage_nodes(stage)):
+        if kind == "Cache" and any(describe_stage(up).is_random for up in stage_nodes(stage)):
             found.append("frozen")
-        if kind in _DELIVERING:
+        if kind in _DELIVERING or _is_part_of_unbatch(stage, following):
             continue
-        if batching and not _draws_for_each_sample(stage):
-            found, batching = found + batching, []
-        values = [kind, function_of(stage), *_arguments(stage)]
-        if kind == "Batch":  # it makes no difference on which side of it such a stage is
-            batching = values
+        if batch is not None and _undoes(stage, batch):
+            batch = None
+            continue
+        if batch is not None and not _draws_for_each_sample(stage):
+            found += _work_of(batch)
+            batch = None
+        if kind == "Batch":
+            batch = stage
         else:
-            found += values
-    return found + batching
+            found += _work_of(stage)
+    if batch is not None:
+        found += _work_of(batch)
+    return found
 
 
 def shuffle_reach(dataset: Any) -> int:
@@ -68,6 +75,22 @@ def one_by_one(dataset: Any) -> Any:
     options.autotune.enabled = False
     options.experimental_optimization.apply_default_optimizations = False
     return rebuild.rebuilt(dataset, edit).with_options(options)
+
+
+def _work_of(stage: Any) -> list[Any]:
+    return [kind_of(stage), function_of(stage), *_arguments(stage)]
+
+
+def _is_part_of_unbatch(stage: Any, following: Any) -> bool:
+    """Whether it is the `map` with which TensorFlow begins each `unbatch`."""
+    if (kind_of(stage), kind_of(following)) != ("Map", "Unbatch"):
+        return False
+    return str(getattr(function_of(stage), "__module__", "")).startswith("tensorflow.")
+
+
+def _undoes(stage: Any, batch: Any) -> bool:
+    """Whether `stage` gives back the very elements that `batch` was given."""
+    return kind_of(stage) == "Unbatch" and not describe_stage(batch).drops_remainder
 
 
 def _arguments(stage: Any) -> list[Any]:

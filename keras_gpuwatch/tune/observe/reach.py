@@ -24,6 +24,7 @@ from keras_gpuwatch.backends.keras.layers import every_layer, is_keras
 from keras_gpuwatch.backends.keras.loaders import is_a
 from keras_gpuwatch.backends.places import is_users
 from keras_gpuwatch.backends.randomness import random_generator
+from keras_gpuwatch.keeping.store import Store
 from keras_gpuwatch.record.observation import Code
 from keras_gpuwatch.tune.observe.parts import config_of, is_configured, is_variable
 from keras_gpuwatch.tune.observe.source import outline_of
@@ -119,6 +120,8 @@ class Reach:
             return self._generator(value)
         if random_generator(value) is not None or is_keras(value, "SeedGenerator"):
             return ["random generator"]
+        if isinstance(value, Store):  # it holds only what the code around it has made
+            return ["store"]
         if is_variable(value):
             self.held.add(id(value))
         if (array := _as_array(value)) is not None:

@@ -18,7 +18,7 @@ from keras_gpuwatch.record.observation import Pass
 from keras_gpuwatch.tune.live import fit_setup
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
 from keras_gpuwatch.tune.live.remembered import Remembered
-from keras_gpuwatch.tune.observe.sketch import on_host, sketch
+from keras_gpuwatch.tune.observe.sketch import on_host, pass_of, sketch
 
 _LEAST_BATCHES, _MOST_BATCHES = 3, 64
 _MOST_EPOCHS = 200
@@ -52,8 +52,7 @@ def replayed(data: Any, count: int, epochs: int, deadline: float) -> Pass | None
                 return None
             rows.append(sketch(on_host(batch)))
         if rows:
-            inputs, labels = map(np.concatenate, zip(*rows, strict=True))
-            return Pass(inputs, labels, tuple(len(first) for first, _ in rows))
+            return pass_of(rows)
     return None
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from keras_gpuwatch.measure.step import dtype_name, leaves, samples_in, shapes_of
+from keras_gpuwatch.record.observation import Pass
 
 _COLUMNS = 4  # the norm, the sum, and two sums with fixed random weights
 
@@ -52,6 +53,13 @@ def sketch(batch: Any) -> tuple[Any, Any]:
     return _rows(_tables(inputs, count), count), _rows(tables, count)
 
 
+def pass_of(sketches: list[tuple[Any, Any]], drew_random: bool = False) -> Pass:
+    """Join what `sketch` gave for each of some batches."""
+    inputs, labels = zip(*sketches, strict=True)
+    sizes = tuple(map(len, inputs))
+    return Pass(np.concatenate(inputs), np.concatenate(labels), sizes, drew_random)
+
+
 def _tables(tensors: Any, count: int) -> list[Any]:
     if isinstance(tensors, dict):
         tensors = [tensors[key] for key in sorted(tensors)]
@@ -75,7 +83,10 @@ def _numbers(values: Any) -> Any:
             zlib.crc32(one if isinstance(one, bytes) else str(one).encode()) for one in values.flat
         ]
         return (np.array(checks, "float64") % 65521).reshape(values.shape)
-    return np.nan_to_num(values.astype("float64"), copy=False, posinf=1e30, neginf=-1e30)
+    numbers = values.astype("float64")
+    if np.isfinite(numbers).all():  # which is several times as quick as mending them
+        return numbers
+    return np.nan_to_num(numbers, copy=False, posinf=1e30, neginf=-1e30)
 
 
 def _as_classes(table: Any) -> Any:

@@ -20,14 +20,18 @@ from keras_gpuwatch.tune.orders import Order
 
 if TYPE_CHECKING:
     from keras_gpuwatch.tune.live.job import Job
+    from keras_gpuwatch.tune.observe.last_read import LastRead
 
 _PASSES_IN_ALL = 30  # one pass over the data gets this share of the seconds
-_LEAST_PASS_S, _MOST_PASS_S = 0.2, 2.0
+_LEAST_PASS_S = 0.2
+_MOST_PASS_S = 2.0
 # Observing takes a few seconds. To give up sooner than this would only waste the whole run.
 _LEAST_ALLOWED_S = 45.0
 
 
 class Witness:
+    """Is told of each Keras call that the script makes, and keeps a `Trace` of them."""
+
     def __init__(self, order: Order) -> None:
         self._order = order
         self._fits: list[SeenFit] = []
@@ -36,6 +40,7 @@ class Witness:
         self._hand_overs = 0  # since then
         self._before_first_fit: frozenset[Mark] = frozenset()
         self._before_last_fit: frozenset[Mark] = frozenset()
+        self._last_read: LastRead | None = None
         self._marks: Marks | None = None
         if order.edit:
             run = os.path.join(order.scratch, f"run-{order.launched_at}")
@@ -49,7 +54,8 @@ class Witness:
         self._before_last_fit = self._noted()
         if not self._fits:
             self._before_first_fit = self._before_last_fit
-        self._first_epoch, self._hand_overs = arguments.get("initial_epoch", 0), 0
+        self._first_epoch = arguments.get("initial_epoch", 0)
+        self._hand_overs = 0
         found = Observation()
         if self._order.observes:
             from keras_gpuwatch.tune.observe.fit_settings import glance_at
@@ -62,6 +68,7 @@ class Witness:
 
     def observe(self, job: "Job", step_s: float, deadline: float) -> None:
         """Observe the fit that was last glanced at. The first run leaves the reference."""
+        from keras_gpuwatch.tune.observe.last_read import LastRead
         from keras_gpuwatch.tune.observe.observer import Observer
 
         order = self._order
@@ -74,9 +81,10 @@ class Witness:
                 reference = pickle.load(file)
         else:
             return
-        seconds = min(max(order.seconds / _PASSES_IN_ALL, _LEAST_PASS_S), _MOST_PASS_S)
         deadline = max(deadline, time.monotonic() + _LEAST_ALLOWED_S)
-        found = Observer(job, reference, seconds).whole(is_first_run, self._first_epoch, deadline)
+        self._last_read = self._last_read or LastRead()
+        observer = Observer(job, reference, self._pass_s())
+        found = observer.whole(is_first_run, self._first_epoch, deadline, self._last_read)
         self._fits[-1] = replace(self._fits[-1], observation=found)
         job.objects.restore()
         if is_first_run:
@@ -88,12 +96,16 @@ class Witness:
         self, kind: str, model: Any, arguments: dict[str, Any], place: str
     ) -> Iterator[None]:
         """Note what an `evaluate` or a `predict` is given."""
-        seen = None
-        if self._order.observes and place not in self._passes:
+        seen = state = None
+        if self._order.observes:
             from keras_gpuwatch.tune.observe import passes
 
-            seen = passes.described(kind, place, model, arguments)
+            state = passes.state_to_restore(kind, model, arguments)
+            if place not in self._passes:
+                seen = passes.described(kind, place, model, arguments)
         yield
+        if state:
+            state.restore()
         if seen:
             self._passes[place] = passes.with_samples(seen, arguments)
         if self._order.task == "measure":  # a call that is cut short draws as often as time allows
@@ -115,6 +127,11 @@ class Witness:
     def trace(self) -> Trace:
         between = self._before_last_fit - self._before_first_fit
         return Trace(tuple(self._fits), self._noted(), between, tuple(self._passes.values()))
+
+    def _pass_s(self) -> float:
+        """Return the time for one pass over the data, which is less for each further fit."""
+        number = 1 + sum(fit.observation is not None for fit in self._fits)
+        return max(min(self._order.seconds / _PASSES_IN_ALL, _MOST_PASS_S) / number, _LEAST_PASS_S)
 
     def _noted(self) -> frozenset[Mark]:
         if self._marks is None:
