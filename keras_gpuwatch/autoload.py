@@ -107,7 +107,8 @@ def _is_helper_process() -> bool:
 def _flag_module() -> Any:
     """None while calls are not watched. It is imported late, to keep Python's start quick."""
     flag = options.flag()
-    if options.is_suspended() or flag is False or not (flag if _enabled is None else _enabled):
+    is_wanted = flag if _enabled is None else _enabled
+    if options.is_suspended() or flag is False or not is_wanted:
         return None
     return _imported_flag_module()
 

@@ -43,7 +43,9 @@ class Options:
     epoch_logs: bool | None = None
 
     def over(self, other: "Options") -> "Options":
-        return replace(other, **{k: v for k, v in vars(self).items() if v is not None})
+        """Return `other` with the options that are given here in place of its own."""
+        given = {name: value for name, value in vars(self).items() if value is not None}
+        return replace(other, **given)
 
 
 _DEFAULTS = Options("logs", "auto", "auto", 1, False)
@@ -140,8 +142,10 @@ def parse_profile_steps(value: Any) -> ProfileSteps:
     try:
         pairs = _text_pairs(value) if isinstance(value, str) else _value_pairs(value)
         for first, last in pairs:
-            if not 1 <= first <= last:
-                raise ValueError("a range runs backwards" if first > last else "a step is below 1")
+            if first > last:
+                raise ValueError("a range runs backwards")
+            if first < 1:
+                raise ValueError("a step is below 1")
     except ValueError as why:
         raise ValueError(f"profile_steps={value!r} is not valid: {why}. {_PROFILE_FORMS}") from None
     merged: list[tuple[int, int]] = []
@@ -183,9 +187,10 @@ def _value_pairs(value: Any) -> list[tuple[int, int]]:
         return [(step, step)] if step else []
     if not isinstance(value, (list, tuple)):
         raise ValueError("its type is not one of those accepted")
-    nested = all(isinstance(item, (list, tuple)) for item in value)
+    is_list_of_pairs = all(isinstance(item, (list, tuple)) for item in value)
+    items = value if is_list_of_pairs else [value]
     pairs = []
-    for item in value if nested else [value]:
+    for item in items:
         steps = [step for step in map(_integer, item) if step is not None]
         if len(item) != 2 or len(steps) != 2:
             raise ValueError(f"{item!r} is not a pair of steps")

@@ -28,9 +28,15 @@ def run(arguments: Namespace) -> int:
     if rows and reading.between_steps_ms:
         rows += (LayerTime("between steps", "other", reading.between_steps_ms),)
     if arguments.json:
-        values = {"path": str(file), **reading.figures(), "note": " ".join(notes) or None}
-        values |= {"capture_ms": reading.capture_ms, "gpus": reading.cards, "layer_times": rows}
-        values["costly_ops"] = reading.costly_ops
+        values = {
+            "path": str(file),
+            **reading.figures(),
+            "note": " ".join(notes) or None,
+            "capture_ms": reading.capture_ms,
+            "gpus": reading.cards,
+            "layer_times": rows,
+            "costly_ops": reading.costly_ops,
+        }
         show(json.dumps(encode(values), indent=2))
         return 0
     said = [textwrap.wrap(printable(note), 100) for note in notes]
@@ -46,12 +52,11 @@ def _figures(reading: Reading) -> list[str]:
         ("Input wait, of a step", words.percent(reading.input_wait_share)),
         ("GPU busy, of a step", words.percent(reading.gpu_busy_share)),
     ]
-    if reading.cards[1:] or not reading.steps:
+    if len(reading.cards) > 1 or not reading.steps:
         figures.append(("Whole capture", words.milliseconds(reading.capture_ms)))
-        figures += [
-            (f"GPU {one.index}", f"{one.kernels:,} kernels, busy {words.milliseconds(one.busy_ms)}")
-            for one in sorted(reading.cards, key=lambda card: card.index)
-        ]
+        for card in sorted(reading.cards, key=lambda card: card.index):
+            busy = words.milliseconds(card.busy_ms)
+            figures.append((f"GPU {card.index}", f"{card.kernels:,} kernels, busy {busy}"))
     return columns(figures, 2)
 
 

@@ -82,7 +82,10 @@ def run(arguments: Namespace) -> int:
 def _backend() -> str:
     """The one that KERAS_BACKEND names, if it is installed, or else the first that is."""
     known = ["tensorflow", "jax", "torch"]
-    for name in sorted(known, key=lambda one: one != os.environ.get("KERAS_BACKEND")):
+    chosen = os.environ.get("KERAS_BACKEND")
+    if chosen in known:
+        known.insert(0, chosen)
+    for name in known:
         if importlib.util.find_spec(name) and importlib.util.find_spec("keras"):
             return name
     raise ImportError(MISSING_FRAMEWORK)

@@ -33,19 +33,20 @@ def write_page(file: str, page: str) -> None:
 
 
 def _show_latest(arguments: Namespace) -> None:
-    fit, stored = open_latest(arguments.dir)
-    report, state = stored, state_of(stored, fit.paths)
-    account = account_of(stored.fit_id, accounts_beside(fit.run_dir))
+    fit, report = open_latest(arguments.dir)
+    state = state_of(report, fit.paths)
+    account = account_of(report.fit_id, accounts_beside(fit.run_dir))
     if arguments.html:
         write_page(arguments.html, page_html(report, fit.name, state, account))
     if arguments.json:
-        show(json.dumps(stored.to_dict(), indent=2))
+        show(json.dumps(report.to_dict(), indent=2))
     elif arguments.html:
         show(printable(f"Wrote {arguments.html}: {fit.name}"))
     else:
         # The logs may have moved since the fit.
         folder = files.resolve(arguments.dir)
-        folder = files.split(folder)[0] if folder.endswith(".json") else folder
+        if folder.endswith(".json"):
+            folder = files.split(folder)[0]
         settings = replace(report.environment.settings, log_dir=folder)
         report = replace(report, environment=replace(report.environment, settings=settings))
         show(terminal.summary(report, every_finding=True, state=state))

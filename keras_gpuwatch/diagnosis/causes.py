@@ -65,12 +65,16 @@ class Cause:
 
 def findings(report: Report, causes: Iterable[Cause]) -> tuple[Finding, ...]:
     """Return them gravest first, then by seconds. Of those about each card, the first is kept."""
-    kept: dict[object, Finding] = {}
-    for finding in ranked(
-        _finding(report, cause) for cause in _one_for_the_wait(report, list(causes))
-    ):
-        kept.setdefault(finding.id if "gpu" in finding.evidence else id(finding), finding)
-    return tuple(kept.values())
+    found = [_finding(report, cause) for cause in _one_for_the_wait(report, list(causes))]
+    kept = []
+    about_a_card: set[str] = set()
+    for finding in ranked(found):
+        if "gpu" in finding.evidence:
+            if finding.id in about_a_card:
+                continue
+            about_a_card.add(finding.id)
+        kept.append(finding)
+    return tuple(kept)
 
 
 def _one_for_the_wait(report: Report, causes: list[Cause]) -> list[Cause]:

@@ -84,13 +84,14 @@ RULES: tuple[Callable[[Report], Iterator[Cause]], ...] = (
 
 def diagnose(report: Report) -> Report:
     """Return `report` with its verdict and findings."""
-    fed = input_stats(report)
-    competes = fed is not None and fed.takes is not None
+    stats = input_stats(report)
+    competes = stats is not None and stats.takes is not None
     report = replace(report, input_wait_is_lower_bound=competes, memory=memory.with_peak(report))
     step_ms = report.step_ms.compute or report.step_ms.total
     report = replace(report, layer_times=scaled_to(report.layer_times, step_ms))
     report = replace(report, verdict=_verdict(report), forecast=forecast(report))
-    return replace(report, findings=findings(report, (c for rule in RULES for c in rule(report))))
+    causes = [cause for rule in RULES for cause in rule(report)]
+    return replace(report, findings=findings(report, causes))
 
 
 class Overhead(NamedTuple):
@@ -134,7 +135,9 @@ def _verdict(report: Report) -> Verdict:
     serious_s = thresholds.INPUT_CRITICAL_SHARE * working_s(report)
     if input_s >= max(serious_s, *lost):
         return "input_bound"
-    time, dispatch_s = report.time_s, dispatch.dispatch_s(report)
-    work_s = ((time.other if time.compute is None else time.compute) or 0.0) - dispatch_s
+    steps_s = report.time_s.compute
+    if steps_s is None:  # the steps were not split, so they are inside "other"
+        steps_s = report.time_s.other or 0.0
+    work_s = steps_s - dispatch.dispatch_s(report)
     is_overhead = sum(lost) > work_s or input_s >= serious_s
     return "overhead_bound" if is_overhead else "compute_bound"

@@ -47,8 +47,10 @@ def used_gpus(report: Report) -> list[Gpu]:
 
 def reading(gpu: Gpu, name: str) -> Stat | None:
     """The metric, if it has enough samples to go by."""
-    stat, is_utilization = gpu.readings.get(name), name == "utilization_pct"
-    least = thresholds.MIN_UTILIZATION_SAMPLES if is_utilization else thresholds.MIN_SAMPLES
+    least = thresholds.MIN_SAMPLES
+    if name == "utilization_pct":
+        least = thresholds.MIN_UTILIZATION_SAMPLES
+    stat = gpu.readings.get(name)
     return stat if stat and stat.samples >= least else None
 
 
@@ -76,7 +78,9 @@ def listed(names: "list[str] | tuple[str, ...]", most: int = 4) -> str:
     items = [f"`{name}`" for name in names[:most]]
     if len(names) > most:
         items.append(f"{len(names) - most} more")
-    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))
+    if len(items) < 2:
+        return "".join(items)
+    return f"{', '.join(items[:-1])} and {items[-1]}"
 
 
 def batch_shape(report: Report) -> str | None:

@@ -52,9 +52,8 @@ def _avoidable(report: Report, forecast: Forecast) -> str:
     clauses = []
     for seconds, part in losses[:2]:
         if seconds >= thresholds.MENTION_SHARE * forecast.total_s:
-            how = (
-                "at least" if part == "input_wait" and report.input_wait_is_lower_bound else "about"
-            )
+            is_lower_bound = part == "input_wait" and report.input_wait_is_lower_bound
+            how = "at least" if is_lower_bound else "about"
             clauses.append(f"{how} {roughly(seconds)} go to {_SPENT[part]}")
     return f", of which {' and '.join(clauses)}" if clauses else ""
 

@@ -23,8 +23,10 @@ _HOST_CORES = 2  # about the most that a model on a GPU keeps busy
 
 
 def competition(loader: Loader, load: Load | None, on_gpu: bool) -> Competition | None:
-    """What a loader that works beside the step visibly takes from it. That slows compute, and no
-    fetch waits for it, so the wait that was measured is then a lower bound."""
+    """Return what a loader that works beside the step visibly takes from it.
+
+    That slows compute, and no fetch waits for it, so the measured wait is then a lower bound.
+    """
     if load is None or loader.in_memory or not loader.overlapped:
         return None
     if not loader.processes and (load.loader_gil_share or 0.0) >= thresholds.GIL_COMPETES:
@@ -36,7 +38,9 @@ def competition(loader: Loader, load: Load | None, on_gpu: bool) -> Competition 
 
 
 def _loader_cores(load: Load, on_gpu: bool) -> float:
-    return max(load.loader_cores or 0.0, load.process_cores - _HOST_CORES if on_gpu else 0.0)
+    """Return the cores that the loader keeps busy: beside a GPU, all that the model does not."""
+    left_over = load.process_cores - _HOST_CORES if on_gpu else 0.0
+    return max(load.loader_cores or 0.0, left_over)
 
 
 @dataclass(frozen=True)
@@ -98,17 +102,18 @@ class InputStats:
 
     @property
     def is_gil_bound(self) -> bool:
-        share = (self.load.loader_gil_share if self.load else None) or 0.0
+        if self.load is None:
+            return False
+        share = self.load.loader_gil_share or 0.0
         at_work = 1.0 if self.loader.overlapped else self.batch_ms / self.step_ms
         return share >= max(thresholds.GIL_BOUND * at_work, thresholds.STARVED)
 
     @property
     def is_saturated(self) -> bool:
         """Whether the cores are full, and the loader needs them."""
-        full = (
-            self.load is not None and self.busy_cores >= thresholds.CPU_SATURATED * self.load.cores
-        )
-        return full and not self.loader_sleeps
+        if self.load is None or self.loader_sleeps:
+            return False
+        return self.busy_cores >= thresholds.CPU_SATURATED * self.load.cores
 
     @property
     def competition(self) -> Competition | None:
@@ -118,8 +123,11 @@ class InputStats:
 
     @property
     def takes(self) -> Competition | None:
-        """What the loader takes from the steps. A starved model on a CPU rests so much that the
-        mean has cores to spare, and yet they may be full whenever it works."""
+        """What the loader takes from the steps.
+
+        A starved model on a CPU rests so much that the mean has cores to spare, and yet they may
+        be full whenever it works.
+        """
         load, loader = self.load, self.loader
         if self.competition or load is None or loader.in_memory or not loader.overlapped:
             return self.competition
@@ -190,11 +198,9 @@ class InputStats:
         detail = self.report.time_detail
         if detail.epochs > 1:
             return (detail.epoch_start_wait_s or 0.0) / (detail.epochs - 1)
-        return (
-            (detail.first_step_wait_s or 0.0)
-            if self.loader.stages and not self.starts_once
-            else 0.0
-        )
+        if self.loader.stages and not self.starts_once:
+            return detail.first_step_wait_s or 0.0
+        return 0.0
 
     @property
     def starts_once(self) -> bool:
@@ -210,14 +216,12 @@ class InputStats:
         in_steps_s = self.wait_s - (report.time_detail.input_restart_s or 0.0)
         later_steps = max(report.steps - epochs * batches, 1)
         usual_s = batches * max(in_steps_s - self.start_s * epochs, 0.0) / later_steps
-        is_slow = self.start_s >= thresholds.REFILL_STEPS * (
-            usual_s + batches * self.busy_ms / 1000
-        )
-        # A slow pipeline is slow to start too. Then its stage is the cause.
-        is_stage = report.inputs.slow_stage and not self.stage_that_fills
-        return (
-            min((self.start_s - usual_s) * epochs, self.wait_s) if is_slow and not is_stage else 0.0
-        )
+        usual_step_s = usual_s + batches * self.busy_ms / 1000
+        if self.start_s < thresholds.REFILL_STEPS * usual_step_s:
+            return 0.0
+        if report.inputs.slow_stage and not self.stage_that_fills:
+            return 0.0  # a slow pipeline is slow to start too, and its stage is the cause
+        return min((self.start_s - usual_s) * epochs, self.wait_s)
 
     @property
     def stage_that_fills(self) -> Stage | None:
@@ -283,15 +287,24 @@ def input_stats(report: Report) -> InputStats | None:
         return None
     if detail.steady_steps < thresholds.LEAST_STEADY_STEPS:
         return None
-    times_ms = step.total, step.input_wait, detail.fetch_ms or step.input_wait
-    wait_s = report.time_s.input_wait or 0.0
-    return InputStats(report, inputs.loader, inputs.load, *times_ms, wait_s, epoch_steps(report))
+    return InputStats(
+        report,
+        inputs.loader,
+        inputs.load,
+        step_ms=step.total,
+        wait_ms=step.input_wait,
+        fetch_ms=detail.fetch_ms or step.input_wait,
+        wait_s=report.time_s.input_wait or 0.0,
+        batches=epoch_steps(report),
+    )
 
 
 def validating_s(report: Report) -> float:
     """Validation's own time. It compiles no less for being shorter, and stalls at random."""
     validation = report.time_detail.validation
-    apart_s = (validation.recompile_s or 0.0) + (validation.stalls_s or 0.0) if validation else 0.0
+    apart_s = 0.0
+    if validation:
+        apart_s = (validation.recompile_s or 0.0) + (validation.stalls_s or 0.0)
     return max((report.time_s.validation or 0.0) - apart_s, 0.0)
 
 
@@ -302,10 +315,17 @@ def validation_stats(report: Report) -> InputStats | None:
     if not (validation and validation.steps and validation.input_wait_s and loader and spent_s):
         return None
     wait_s = min(validation.input_wait_s, spent_s)
-    step_ms, wait_ms = (1000 * seconds / validation.steps for seconds in (spent_s, wait_s))
-    batches = validation.steps / validation.runs
+    wait_ms = 1000 * wait_s / validation.steps
     return InputStats(
-        report, loader, None, step_ms, wait_ms, wait_ms, wait_s, batches, "validation"
+        report,
+        loader,
+        load=None,
+        step_ms=1000 * spent_s / validation.steps,
+        wait_ms=wait_ms,
+        fetch_ms=wait_ms,
+        wait_s=wait_s,
+        batches=validation.steps / validation.runs,
+        data="validation",
     )
 
 

@@ -22,9 +22,8 @@ class LastingFindings:
         self._missed = {_key(old): self._missed.get(_key(old), 0) + 1 for old in gone}
         kept = [old for old in gone if self._missed[_key(old)] < _REPORTS]
         current = list(report.findings)
-        if any(
-            map(_explains_the_wait, kept)
-        ):  # the wait has one cause, to which its finding points
+        # The wait has one cause, to which its finding points.
+        if any(map(_explains_the_wait, kept)):
             current = [new for new in current if new.part != "input_wait"]
             kept += [old for old in self._shown if old.part == "input_wait" and old not in gone]
         self._shown = ranked([*current, *kept])

@@ -89,10 +89,10 @@ def _hidden(machine: Machine, framework: Framework) -> Iterator[Obstacle]:
     value = machine.cuda_visible_devices
     if machine.visible_cards == 0 and value is not None:
         deliberate = value.strip().lower() in ("", "-1", "none", "nodevfiles")
+        effect = "hides every GPU" if deliberate else "is not a valid list of this machine's GPUs"
         yield Obstacle(
             "hidden",
-            f'`CUDA_VISIBLE_DEVICES="{value}"` '
-            + ("hides every GPU" if deliberate else "is not a valid list of this machine's GPUs"),
+            f'`CUDA_VISIBLE_DEVICES="{value}"` {effect}',
             "Unset `CUDA_VISIBLE_DEVICES`, or set it to 0. Under a job scheduler, ask for a GPU.",
             deliberate,
         )
@@ -102,12 +102,9 @@ def _hidden(machine: Machine, framework: Framework) -> Iterator[Obstacle]:
 
 
 def _driver(machine: Machine, framework: Framework) -> Iterator[Obstacle]:
-    install = (
-        "install the NVIDIA driver"
-        if machine.system == "Windows"
-        else "install the NVIDIA driver (under WSL2, on Windows itself), "
-        "and start any container with `--gpus all`"
-    )
+    install = "install the NVIDIA driver"
+    if machine.system != "Windows":
+        install += " (under WSL2, on Windows itself), and start any container with `--gpus all`"
     if machine.system == "Darwin":
         reason = "macOS has no CUDA, and no support for an Apple GPU was found"
         yield Obstacle("macos", reason, _ON_A_MAC[framework.backend])
@@ -126,53 +123,65 @@ def _driver(machine: Machine, framework: Framework) -> Iterator[Obstacle]:
 
 
 def _installation(machine: Machine, framework: Framework) -> Iterator[Obstacle]:
+    """Yield what is wrong with the framework's build, for this machine's driver and cards."""
     name = f"{NAMES[framework.backend]} {framework.version}"
     if framework.built_for_cuda is False:
-        had_cuda = framework.backend == "tensorflow" and _release(framework) <= [2, 10]
-        if machine.system == "Windows" and framework.backend != "torch" and not had_cuda:
-            fix = "Train inside WSL2, or use `KERAS_BACKEND=torch` with a CUDA build of torch."
-            yield Obstacle("native_windows", f"{name} has no GPU support on native Windows", fix)
-        elif machine.system == "Windows" and had_cuda:
-            fix = 'Replace it with `pip install "tensorflow<2.11"`.'
-            yield Obstacle("cpu_build", f"this {name} was built without CUDA", fix)
-        else:
-            yield Obstacle("cpu_build", f"this {name} was built without CUDA", reinstall(framework))
+        yield _built_without_cuda(machine, framework, name)
         return
     needed, offered = framework.cuda_major, machine.driver_cuda_major
     if needed and offered and offered < needed:
         series = _DRIVER_FOR_CUDA.get(needed)
+        target = f" to {series} or later" if series else ""
         yield Obstacle(
             "old_driver",
             f"{name} needs CUDA {needed}, and driver {machine.driver_version} stops at {offered}",
-            f"Upgrade the NVIDIA driver{f' to {series} or later' if series else ''}, "
-            f"or install a build for CUDA {offered}.",
+            f"Upgrade the NVIDIA driver{target}, or install a build for CUDA {offered}.",
         )
     best = max((card.compute_capability or 0 for card in machine.cards), default=0)
     if framework.oldest_capability and 0 < best < framework.oldest_capability:
-        fix = f"Install an older {NAMES[framework.backend]} that was built for this card."
-        if needed == 13 and framework.backend != "tensorflow" and best >= _OLDEST_FOR_CUDA_12:
-            fix = "Install this release's build for CUDA 12, from Get Started on pytorch.org."
-            if framework.backend == "jax":
-                fix = (
-                    "Run `pip uninstall jax-cuda13-plugin jax-cuda13-pjrt`, then "
-                    f'`pip install "jax[cuda12]=={framework.version}"`.'
-                )
         yield Obstacle(
             "old_card",
             f"the card has compute capability {best}, and {name} needs "
             f"{framework.oldest_capability}",
-            fix,
+            _fix_for_old_card(framework, best),
         )
     if framework.missing_libraries:
-        by_hand = machine.system == "Windows" or (needed or 12) < 12  # before `[and-cuda]`
-        variable = "PATH" if machine.system == "Windows" else "LD_LIBRARY_PATH"
         yield Obstacle(
             "missing_libraries",
             f"{name} cannot find {', '.join(framework.missing_libraries)}",
-            f"Install CUDA {needed or 11} and cuDNN, and add their libraries to `{variable}`."
-            if by_hand
-            else reinstall(framework),
+            _fix_for_libraries(machine, framework),
         )
+
+
+def _built_without_cuda(machine: Machine, framework: Framework, name: str) -> Obstacle:
+    reason = f"this {name} was built without CUDA"
+    if machine.system != "Windows" or framework.backend == "torch":
+        return Obstacle("cpu_build", reason, reinstall(framework))
+    if framework.backend == "tensorflow" and _release(framework) <= [2, 10]:
+        return Obstacle("cpu_build", reason, 'Replace it with `pip install "tensorflow<2.11"`.')
+    fix = "Train inside WSL2, or use `KERAS_BACKEND=torch` with a CUDA build of torch."
+    return Obstacle("native_windows", f"{name} has no GPU support on native Windows", fix)
+
+
+def _fix_for_old_card(framework: Framework, capability: float) -> str:
+    cuda_12_would_do = framework.cuda_major == 13 and capability >= _OLDEST_FOR_CUDA_12
+    if not cuda_12_would_do or framework.backend == "tensorflow":
+        return f"Install an older {NAMES[framework.backend]} that was built for this card."
+    if framework.backend == "jax":
+        return (
+            "Run `pip uninstall jax-cuda13-plugin jax-cuda13-pjrt`, then "
+            f'`pip install "jax[cuda12]=={framework.version}"`.'
+        )
+    return "Install this release's build for CUDA 12, from Get Started on pytorch.org."
+
+
+def _fix_for_libraries(machine: Machine, framework: Framework) -> str:
+    needed = framework.cuda_major
+    pip_has_them = machine.system != "Windows" and (needed or 12) >= 12  # as in `[and-cuda]`
+    if pip_has_them:
+        return reinstall(framework)
+    variable = "PATH" if machine.system == "Windows" else "LD_LIBRARY_PATH"
+    return f"Install CUDA {needed or 11} and cuDNN, and add their libraries to `{variable}`."
 
 
 def _unexplained(framework: Framework) -> Obstacle:

@@ -52,4 +52,7 @@ def is_undecided(trial: Trial) -> bool:
 
 def trial_against(report: Report, finding: Finding) -> Trial | None:
     trials = report.trials.trials if report.trials else ()
-    return next((one for one in trials if one.id == finding.trial and speaks_against(one)), None)
+    for trial in trials:
+        if trial.id == finding.trial and speaks_against(trial):
+            return trial
+    return None

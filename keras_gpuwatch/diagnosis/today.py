@@ -21,7 +21,7 @@ def judged_today(report: Report) -> Report:
     """A fix that `try` measured stays as it was measured."""
     if not is_judged_anew(report):
         return report
-    measured = {one.id: one for one in report.findings if one.speedup_basis == "measured"}
+    measured = {old.id: old for old in report.findings if old.speedup_basis == "measured"}
 
     def as_measured(finding: Finding) -> Finding:
         if (old := measured.get(finding.id)) is None:

@@ -39,8 +39,12 @@ def code_at(text: str | None, function: str | None, place: str | None) -> str:
 
 def op_name(op: CostlyOp) -> str:
     """Such as "`MatMul` on (32, 64) and (64, 10), from train.py:7"."""
-    shape = f" on {op.shape}" if op.shape else ""
-    return f"`{op.name}`{shape}" + (f", from {op.place}" if op.place else "")
+    name = f"`{op.name}`"
+    if op.shape:
+        name += f" on {op.shape}"
+    if op.place:
+        name += f", from {op.place}"
+    return name
 
 
 def costliest_op(report: Report, owner: str | None) -> str:

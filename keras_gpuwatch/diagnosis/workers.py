@@ -53,7 +53,11 @@ def _own_delay_ms(report: Report) -> float:
 
 def _straggler(slowest: Report, reports: Sequence[Report]) -> Finding | None:
     step = slowest.step_ms
-    others = [r for r in reports if r is not slowest and r.step_ms.input_wait is not None]
+    others = [
+        report
+        for report in reports
+        if report is not slowest and report.step_ms.input_wait is not None
+    ]
     if not step.total or step.input_wait is None or not others:
         return None
     typical = sorted(others, key=_own_delay_ms)[(len(others) - 1) // 2]

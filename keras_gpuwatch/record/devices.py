@@ -133,3 +133,8 @@ class Devices:
     # Filled where the machine has an NVIDIA GPU and the model trains on the CPU.
     machine: Machine | None = None
     framework: Framework | None = None
+
+    @property
+    def name(self) -> str:
+        """Such as "GPU 0, GeForce RTX 2060", or "". Format 1 stores that inside `summary`."""
+        return (self.summary or "").partition(" on ")[2]

@@ -210,7 +210,9 @@ class Report:
                 f"({FORMAT_VERSION}); upgrade keras-gpuwatch"
             )
         report = decode(cls, values)
-        steps = [report.step_ms, *(ms for w in report.timeline for ms in (w.mean_ms, w.max_ms))]
+        steps = [report.step_ms]
+        for window in report.timeline:
+            steps += [window.mean_ms, window.max_ms]
         if not all(step.is_possible() for step in steps):
             raise ReportError("a step's parts are longer than the step")
         return report

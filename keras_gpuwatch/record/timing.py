@@ -76,6 +76,11 @@ class Recompiles:
     for_new_shapes: int | None = None  # of `count`
     padding_ms: float | None = None  # filled up to 0.1.11
 
+    @property
+    def batch_axis_varies(self) -> bool:
+        """Whether what varies first is the number of samples. Format 1 stores that as text."""
+        return bool(self.varying) and self.varying[0].startswith("axis 0 ")
+
 
 @dataclass(frozen=True)
 class Validation:

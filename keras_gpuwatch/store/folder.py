@@ -50,7 +50,8 @@ class RunFolder:
         if not path:
             name = f"events.out.tfevents.{time.time_ns() // 10**9}.{socket.gethostname()}"
             path = files.join(self.path or "", f"{name}.{os.getpid()}.{self._event_files:06}")
-            self._event_files, records = self._event_files + 1, file_header() + records
+            self._event_files += 1
+            records = file_header() + records
         if files.is_remote(path):
             files.replace(path, records)
             return

@@ -8,7 +8,7 @@ import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from keras_gpuwatch.console import warn
 from keras_gpuwatch.diagnosis.today import is_judged_anew, judged_today
@@ -76,8 +76,9 @@ def read_report(path: str, brief: bool = False) -> Report:
         data = files.read(path, MAX_REPORT_BYTES + 1)
         if len(data) > MAX_REPORT_BYTES:
             raise ReportError(f"it is over the limit of {MAX_REPORT_BYTES // 2**20} MiB")
-        values = json.loads(_without_timeline(data) if brief else data)
-        return _brief(values, data) if brief else Report.from_dict(values)
+        if brief:
+            return _brief(data)
+        return Report.from_dict(json.loads(data))
     except (OSError, ReportError) as error:
         raise ReportError(f"cannot read {path}: {error}") from None
     except ArithmeticError:
@@ -86,8 +87,9 @@ def read_report(path: str, brief: bool = False) -> Report:
         raise ReportError(f"cannot read {path}: it is truncated or not JSON") from None
 
 
-def _brief(values: Any, data: bytes) -> Report:
-    """It has today's verdict and findings. Only `slowdown` needs the timeline for that."""
+def _brief(data: bytes) -> Report:
+    """Return a report with only its main figures, and with today's verdict and findings."""
+    values = json.loads(_without_timeline(data))
     if not isinstance(values, dict):
         return Report.from_dict(values)
     main = {key: values[key] for key in _BRIEF & values.keys()}
@@ -96,8 +98,9 @@ def _brief(values: Any, data: bytes) -> Report:
             main[part] = {key: values[part][key]}
     if not is_judged_anew(report := Report.from_dict(main)):
         return report
-    slowed = any(finding.id == "slowdown" for finding in report.findings)
-    today = judged_today(Report.from_dict(json.loads(data) if slowed else values))
+    if any(finding.id == "slowdown" for finding in report.findings):
+        values = json.loads(data)  # only this finding needs the timeline
+    today = judged_today(Report.from_dict(values))
     return replace(
         report, verdict=today.verdict, findings=today.findings, environment=Environment()
     )
@@ -196,8 +199,9 @@ def stamp(fit: StoredFit) -> object:
 @functools.lru_cache(maxsize=20_000)
 def _listed(fit: StoredFit, _: object) -> Listed:
     try:
-        several = len(fit.paths) > 1
-        return Listed(fit, read_fit(fit.paths) if several else read_report(fit.paths[0], True))
+        if len(fit.paths) > 1:
+            return Listed(fit, read_fit(fit.paths))
+        return Listed(fit, read_report(fit.paths[0], brief=True))
     except ReportError as error:
         return Listed(fit, None, str(error).rpartition(": ")[2])
 
@@ -211,8 +215,10 @@ def _start(fit: StoredFit) -> tuple[bool, str] | None:
     for path in fit.paths:
         with contextlib.suppress(OSError, ReportError):
             is_file = files.is_remote(path) or os.path.isfile(path)
-            if head := _HEAD.search(files.read(path, 256) if is_file else b""):
-                return head[2] != b"kind" or head[3] == b"fit", head[1].decode("latin-1")
+            if is_file and (head := _HEAD.search(files.read(path, 256))):
+                started_at, next_key, value = head.groups()
+                is_fit = next_key != b"kind" or value == b"fit"  # the oldest reports have no kind
+                return is_fit, started_at.decode("latin-1")
             report = read_report(path, brief=True)
             return report.kind == "fit", report.started_at
     return None

@@ -12,7 +12,9 @@ from keras_gpuwatch.views import blocks, summary, words
 _LINES_SHOWN = 6
 
 
-class Row(NamedTuple):
+class TimeRow(NamedTuple):
+    """One row of the account's table."""
+
     label: str
     seconds: float
     share: float  # of the script
@@ -39,11 +41,11 @@ def section(
     return blocks.Section(title, [blocks.Table((), lines), *new[:most_findings], *remarks])
 
 
-def rows(account: Account) -> list[Row]:
+def rows(account: Account) -> list[TimeRow]:
     """The costliest lines come in the script's order, and the rest share a row."""
 
-    def row(label: str, seconds: float, is_part: bool = False, remark: str = "") -> Row:
-        return Row(label, seconds, words.share_of(seconds, account.total_s), is_part, remark)
+    def row(label: str, seconds: float, is_part: bool = False, remark: str = "") -> TimeRow:
+        return TimeRow(label, seconds, words.share_of(seconds, account.total_s), is_part, remark)
 
     costliest = sorted(account.calls, key=lambda calls: -calls.total_s)[:_LINES_SHOWN]
     outer = [calls for calls in account.calls if calls.inside is None]
@@ -70,7 +72,10 @@ def notes(account: Account) -> list[str]:
         found.append("Calls ran on several threads at once, so the shares add up to over 100%.")
     for calls in account.calls:
         if calls.later_findings and _is_much(account, calls.total_s):
-            later = (f"`{id}` ({_counted(n, 'call')})" for id, n in calls.later_findings.items())
+            later = (
+                f"`{finding_id}` ({_counted(count, 'call')})"
+                for finding_id, count in calls.later_findings.items()
+            )
             found.append(
                 f"Later calls at {calls.place} had findings that the first did not: "
                 f"{', '.join(later)}. Each has its own report in TensorBoard."
@@ -118,7 +123,7 @@ def _label(calls: CallTotals) -> str:
 
 
 def _counted(count: int, thing: str) -> str:
-    return f"{count:,} {thing}{'s' * (count != 1)}"
+    return f"1 {thing}" if count == 1 else f"{count:,} {thing}s"
 
 
 def _is_much(account: Account, seconds: float, share: float = thresholds.MENTION_SHARE) -> bool:

@@ -106,9 +106,9 @@ def _fits_under(root: str) -> list[StoredFit]:
 
 
 def _label(fit: StoredFit, name: str, root: str) -> str:
-    return (
-        "/".join(filter(None, [name, relative(fit.run_dir, root)])) or files.split(fit.run_dir)[1]
-    )
+    """Return the name of a fit's run: its path from the log folder on, or else its own folder."""
+    path = "/".join(filter(None, [name, relative(fit.run_dir, root)]))
+    return path or files.split(fit.run_dir)[1]
 
 
 def is_inside(path: str, root: str) -> bool:

@@ -14,6 +14,18 @@ from keras_gpuwatch.record.codec import encode
 from keras_gpuwatch.record.report import Finding, Report
 from keras_gpuwatch.views import words
 
+_KEYS_OF_A_SIDE = (
+    "fit_id",
+    "started_at",
+    "complete",
+    "verdict",
+    "steps",
+    "samples_per_s",
+    "step_ms",
+    "input_wait_share",
+    "time_s",
+)
+
 
 def compare(old: Report, new: Report, max_slowdown: float | None = None) -> dict[str, Any]:
     """Return the comparison as JSON values."""
@@ -69,8 +81,7 @@ def _fall_pct(speedup: float | None) -> float | None:
 
 
 def _side(report: Report) -> dict[str, Any]:
-    keys = "fit_id started_at complete verdict steps samples_per_s step_ms input_wait_share time_s"
-    return {key: getattr(report, key) for key in keys.split()}
+    return {key: getattr(report, key) for key in _KEYS_OF_A_SIDE}
 
 
 def _findings(report: Report, other: Report, *, shared: bool) -> list[Finding]:

@@ -57,8 +57,9 @@ class Conclusions:
         """A note on whose judgement this is, where another release stored the report."""
         version = stored_by(self.report)
         if self.stored is None:
-            theirs = f"These findings are those that keras-gpuwatch {version} stored."
-            return None if version == __version__ else theirs
+            if version == __version__:
+                return None
+            return f"These findings are those that keras-gpuwatch {version} stored."
         found = ", ".join(finding.id for finding in self.stored.findings) or "none"
         return (
             f"This is today's judgement of the readings that keras-gpuwatch {version} stored. "

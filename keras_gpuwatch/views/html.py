@@ -2,8 +2,9 @@
 
 import base64
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from importlib import resources
+from typing import Any
 
 from keras_gpuwatch.views import patches
 from keras_gpuwatch.views.blocks import (
@@ -49,28 +50,16 @@ def _all(blocks: Iterable[Block]) -> Html:
 
 
 def _block(block: Block) -> Html | None:
-    match block:
-        case Heading():
-            return _heading(block)
-        case Row():
-            return _row(block)
-        case Table():
-            return _table(block)
-        case Bar():
-            return _bar(block)
-        case Bars():
-            return _bars(block)
-        case Patch():
-            return _patch(block)
-        case Card():
-            return _card(block)
-        case Chart():
-            return _chart(block)
-        case Section():
-            title = tag("h2.jp-toc-ignore", block.title)
-            return tag("section", title, _all(block.blocks), **_key(block))
-        case Fold():
-            return tag("details", tag("summary", block.title), _all(block.blocks), **_key(block))
+    return _DRAW[type(block)](block)
+
+
+def _section(section: Section) -> Html:
+    title = tag("h2.jp-toc-ignore", section.title)
+    return tag("section", title, _all(section.blocks), **_key(section))
+
+
+def _fold(fold: Fold) -> Html:
+    return tag("details", tag("summary", fold.title), _all(fold.blocks), **_key(fold))
 
 
 def _key(block: Section | Fold) -> dict[str, str]:
@@ -234,3 +223,17 @@ def _chart(chart: Chart) -> Html:
         "figcaption", tag("b", chart.title), _legend(chart.legend), tag("span.note", "by step")
     )
     return tag("figure", caption, tag("div.scroll", draw(chart)))
+
+
+_DRAW: dict[type[Block], Callable[[Any], Html | None]] = {
+    Heading: _heading,
+    Row: _row,
+    Table: _table,
+    Bar: _bar,
+    Bars: _bars,
+    Patch: _patch,
+    Card: _card,
+    Chart: _chart,
+    Section: _section,
+    Fold: _fold,
+}

@@ -11,7 +11,13 @@ class Html(str):
 
 def join(*children: str | None) -> Html:
     """Escape plain strings, keep `Html` as it is, and leave out None."""
-    return Html("".join(c if isinstance(c, Html) else _text(c) for c in children if c is not None))
+    pieces: list[str] = []
+    for child in children:
+        if isinstance(child, Html):
+            pieces.append(child)
+        elif child is not None:
+            pieces.append(_text(child))
+    return Html("".join(pieces))
 
 
 def tag(name: str, *children: str | None, **attributes: str) -> Html:

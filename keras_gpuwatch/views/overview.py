@@ -81,8 +81,8 @@ def cells(row: Listed, run: str, turn: str = "") -> list[Cell]:
     return [
         *named,
         Cell(call),
-        Cell((report.devices.summary or "").partition(" on ")[2] or words.UNAVAILABLE),
-        Cell(words.started(report).removesuffix(" UTC")),
+        Cell(report.devices.name or words.UNAVAILABLE),
+        Cell(words.date_and_time(report.started_at)),
         Cell(found.state.phase, remark=last_step),
         Cell(found.report.verdict),
         Cell(found.first.id if found.first else "none"),

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable
 
+from keras_gpuwatch.console import printable
 from keras_gpuwatch.record.devices import Devices
-from keras_gpuwatch.views.markdown import escape_markdown
 
-__all__ = ["escape_markdown", "placement_markdown"]
+# Entities rather than backslashes: TensorBoard's Markdown does not know `\<`, among others.
+_ENTITIES = {ord(char): f"&#{ord(char)};" for char in "\\`*_[]<>&|#!~$"}
 
 
 def placement_markdown(devices: Devices) -> str:
@@ -43,3 +44,8 @@ def placement_markdown(devices: Devices) -> str:
 def _table(headings: tuple[str, ...], rows: Iterable[tuple[str, ...]]) -> str:
     lines = [headings, ("---",) * len(headings), *(map(escape_markdown, row) for row in rows)]
     return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def escape_markdown(text: str) -> str:
+    """Return `text` on one line, to be shown as it is inside a sentence or a table cell."""
+    return printable(text).translate(_ENTITIES)

@@ -47,18 +47,18 @@ class GPUWatchPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         return base_plugin.FrontendMetadata(es_module_path="/index.js", tab_name="GPUWatch")
 
     def get_plugin_apps(self) -> dict[str, Any]:
-        routes = {
-            **{
-                f"/{name}": functools.partial(_static, name, "text/javascript") for name in _SCRIPTS
-            },
-            "/view.css": functools.partial(_static, "view.css", "text/css"),
-            "/view": self._view,
-        }
+        routes: dict[str, Any] = {"/view": self._view}
+        routes["/view.css"] = functools.partial(_static, "view.css", "text/css")
+        for name in _SCRIPTS:
+            routes[f"/{name}"] = functools.partial(_static, name, "text/javascript")
         return {path: wrappers.Request.application(route) for path, route in routes.items()}
 
     def _view(self, request: Any) -> Any:
-        """Answer with the choices, and with what `show` names: nothing for the latest fit, "all",
-        a run's key for its latest fit, a fit's key, or two of those with a comma between."""
+        """Answer with the choices, and with what the parameter `show` names.
+
+        That is nothing for the latest fit, "all", a run's key for its latest fit, a fit's key, or
+        two of those with a comma between.
+        """
         entries, wanted = self._catalog.entries(wait_s=1.0), request.args.get("show", "")
         answer: dict[str, Any] = {"run": "", "fits": [], "fit": "", "searching": entries is None}
         if newest := _find(entries or [], ""):
@@ -69,7 +69,7 @@ class GPUWatchPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
             content = {"header": overview.HEADER, "rows": [_row(entry) for entry in entries]}
         else:
             chosen = [_find(entries, key) for key in wanted.split(",")[:2]]
-            content = {"html": self._render(chosen)}
+            content = {"html": self._html_of(chosen)}
             if len(chosen) == 1 and (shown := chosen[0]):
                 of_its_run = (entry for entry in entries if entry.label == shown.label)
                 fits = [(entry.key, str(entry.fit.number)) for entry in of_its_run]
@@ -81,13 +81,12 @@ class GPUWatchPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
             answer.update(content)
         return http_util.Respond(request, answer, "application/json")
 
-    def _render(self, chosen: list[Entry | None]) -> str:
+    def _html_of(self, chosen: list[Entry | None]) -> str:
         found = tuple(filter(None, chosen))
         if len(found) < len(chosen):
             return _gone()
         stamps = tuple(stamp(entry.fit) for entry in found)
-        states = tuple(e.listed.report and state_of(e.listed.report, e.fit.paths) for e in found)
-        phases = tuple(state and state.phase for state in states)
+        phases = tuple(map(_phase, found))
         return _render(found, self._by_spec, _accounts(found[0]), (stamps, phases))
 
 
@@ -98,11 +97,19 @@ def _find(entries: list[Entry], key: str) -> Entry | None:
     return next(fits, found[0] if found else None)
 
 
+def _phase(entry: Entry) -> str | None:
+    report = entry.listed.report
+    return state_of(report, entry.fit.paths).phase if report else None
+
+
 def _accounts(entry: Entry) -> tuple[str, ...]:
-    paths = accounts_beside(entry.fit.run_dir)
-    below = (path for path in paths if path.startswith(files.join(entry.root, "")))
+    """Return the account files beside a fit, without any that lie outside its log folder."""
     return tuple(
-        p for p in below if is_inside(p, entry.root) and is_inside(files.split(p)[0], entry.root)
+        path
+        for path in accounts_beside(entry.fit.run_dir)
+        if path.startswith(files.join(entry.root, ""))
+        and is_inside(path, entry.root)
+        and is_inside(files.split(path)[0], entry.root)
     )
 
 
@@ -177,7 +184,7 @@ def _locate(entry: Entry, by_spec: bool, capture: Capture) -> Row:
     *parents, session = re.split(r"[/\\]", capture.path.rstrip("/\\"))
     # Above plugins/profile is the worker's folder, if there are several.
     taken_in = parents[-3] if len(parents) > 2 else None
-    folder = next((f for f in folders if files.split(f)[1] == taken_in), folders[0])
+    folder = next((path for path in folders if files.split(path)[1] == taken_in), folders[0])
     if capture.profiler == "torch":
         return note(f"The Profile tab cannot read torch's captures. See `{capture.path}`.")
     try:

@@ -32,7 +32,8 @@ def state_of(report: Report, paths: Sequence[str] = ()) -> State:
     last_step = words.moment(report.last_step_at) if report.last_step_at else None
     if report.ended_early:
         return State("Ended early", last_step)
-    if (written := updated or (started and started + report.time_s.total)) is None:
+    written = updated or (started and started + report.time_s.total)
+    if written is None:
         return State("Incomplete", last_step)
     if time.time() - written > _CLOCKS_AGREE_S or _silent_s(paths) > _FILE_SILENT_S:
         # The oldest reports, which have no `updated_at`, did not note an exception either.

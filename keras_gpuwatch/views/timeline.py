@@ -206,7 +206,8 @@ def _steps(first: int, last: int) -> str:
 def _split(ms: StepMs) -> str:
     parts = (("input wait", ms.input_wait), ("compute", ms.compute), ("other", ms.other))
     split = ", ".join(f"{name} {words.milliseconds(value)}" for name, value in parts)
-    return words.milliseconds(ms.total) + ("" if ms.input_wait is None else f" ({split})")
+    total = words.milliseconds(ms.total)
+    return total if ms.input_wait is None else f"{total} ({split})"
 
 
 def _ms_tick(ms: float) -> str:

@@ -121,6 +121,7 @@ def call(report: Report) -> str:
 
 
 def _of_whole(report: Report, seconds: float) -> str:
+    """Return a share for the headline, which after `try` says that the fit was cut short."""
     whole = "the short fit that was measured" if report.trials else f"the {call(report)}"
     return f"{percent(share_of(seconds, report.time_s.total))} of {whole}"
 
@@ -175,7 +176,7 @@ def look_inside(report: Report) -> str | None:
     """A fit whose time is all compute is not known to be fine."""
     if report.verdict != "compute_bound" or report.layer_times or report.ended_early:
         return None
-    if note := next((one.note for one in reversed(report.captures) if one.note), None):
+    if note := next((capture.note for capture in reversed(report.captures) if capture.note), None):
         return note
     how = f"For time by layer, {how_to_profile(report)}."
     return " ".join(
@@ -219,11 +220,17 @@ def fused_notes(rows: Sequence[LayerTime]) -> list[str]:
 def memory_parts(report: Report) -> list[tuple[str, float]]:
     """In MiB. With a peak, they add up to that."""
     held = report.memory
-    names = {"weights": held.weights_mib, "gradients": held.gradients_mib}
-    names |= {"optimizer state": held.optimizer_mib, "the batch": held.batch_mib}
-    parts = [(name, mib) for name, mib in names.items() if mib]
+    sizes = {
+        "weights": held.weights_mib,
+        "gradients": held.gradients_mib,
+        "optimizer state": held.optimizer_mib,
+        "the batch": held.batch_mib,
+    }
+    parts = [(name, mib) for name, mib in sizes.items() if mib]
     rest_mib = (held.peak_mib or 0.0) - sum(mib for _, mib in parts)
-    return [*parts, ("activations and the rest", rest_mib)] if parts and rest_mib > 0 else parts
+    if parts and rest_mib > 0:
+        parts.append(("activations and the rest", rest_mib))
+    return parts
 
 
 def memory_sentence(report: Report) -> str | None:
@@ -271,13 +278,14 @@ def captured_steps(capture: Capture, between: str) -> str:
 def captured(capture: Capture) -> str:
     """Such as " (104 ms per step, input wait 94 ms)", as far as the capture tells."""
     step_ms, wait = capture.step_ms, capture.input_wait_share
-    figures = [
-        step_ms and f"{milliseconds(step_ms)} per step",
-        step_ms and wait is not None and f"input wait {milliseconds(wait * step_ms)}",
-        capture.gpu_busy_share is not None and f"GPU busy {percent(capture.gpu_busy_share)}",
-    ]
-    known = ", ".join(figure for figure in figures if isinstance(figure, str))
-    return f" ({known})" if known else ""
+    figures = []
+    if step_ms:
+        figures.append(f"{milliseconds(step_ms)} per step")
+        if wait is not None:
+            figures.append(f"input wait {milliseconds(wait * step_ms)}")
+    if capture.gpu_busy_share is not None:
+        figures.append(f"GPU busy {percent(capture.gpu_busy_share)}")
+    return f" ({', '.join(figures)})" if figures else ""
 
 
 def started(report: Report) -> str:
@@ -285,7 +293,12 @@ def started(report: Report) -> str:
 
 
 def moment(in_utc: str) -> str:
-    return f"{in_utc[:19].replace('T', ' ')} UTC"
+    """Return a stored time with its zone, such as "2026-03-01 13:49:02 UTC"."""
+    return f"{date_and_time(in_utc)} UTC"
+
+
+def date_and_time(in_utc: str) -> str:
+    return in_utc[:19].replace("T", " ")
 
 
 def duration(seconds: float | None) -> str:
@@ -351,7 +364,11 @@ def gain(speedup: float | None) -> str:
 
 def times(factor: float) -> str:
     """Such as "1.12x", "3.4x" or "29x"."""
-    return f"{factor:,.{2 if factor < 1.495 else 1 if factor < 9.95 else 0}f}x"
+    if factor < 1.495:
+        return f"{factor:,.2f}x"
+    if factor < 9.95:
+        return f"{factor:,.1f}x"
+    return f"{factor:,.0f}x"
 
 
 def finding_summary(finding: Finding) -> str:
@@ -398,14 +415,23 @@ def settings(report: Report) -> dict[str, str]:
         "loader stages": ", ".join(map(_stage, loader.stages)) or None,
     }
     del values["log_dir"]  # differs between any two runs, and says nothing about speed
-    known = {name: value for name, value in values.items() if value is not None}
-    return {
-        k: (", ".join(v) or "none") if isinstance(v, tuple) else str(v) for k, v in known.items()
-    }
+    return {name: _setting(value) for name, value in values.items() if value is not None}
+
+
+def _setting(value: object) -> str:
+    if isinstance(value, tuple):
+        return ", ".join(value) or "none"
+    return str(value)
 
 
 def _stage(stage: Stage) -> str:
-    calls = "AUTOTUNE" if stage.parallel_calls == -1 else stage.parallel_calls
-    details = [stage.name or stage.function, stage.fixed_size, calls and f"parallel={calls}"]
-    listed = ", ".join(str(detail) for detail in details if detail)
-    return f"{stage.kind}({listed})" if listed else stage.kind
+    """Return a stage with its arguments, such as "Map(decode, parallel=AUTOTUNE)"."""
+    details = [stage.name or stage.function]
+    if stage.fixed_size:
+        details.append(str(stage.fixed_size))
+    if stage.parallel_calls == -1:
+        details.append("parallel=AUTOTUNE")
+    elif stage.parallel_calls:
+        details.append(f"parallel={stage.parallel_calls}")
+    arguments = ", ".join(filter(None, details))
+    return f"{stage.kind}({arguments})" if arguments else stage.kind

@@ -12,5 +12,8 @@ from keras_gpuwatch.record.codec import encode
 def run(arguments: Namespace) -> int:
     """Print the answer. Return 0 if there is one, even a no, and 1 if there is none."""
     answer = conclude(examine())
-    show(json.dumps(encode(answer), indent=2) if arguments.json else render(answer))
+    if arguments.json:
+        show(json.dumps(encode(answer), indent=2))
+    else:
+        show(render(answer))
     return 1 if answer.will_use_gpu is None else 0

@@ -92,9 +92,10 @@ def _probe(subject: str, timeout_s: float, found: dict[str, Any]) -> str | None:
         for line in out.read().decode(errors="replace").splitlines():
             with contextlib.suppress(ValueError):
                 found.update(json.loads(line.partition(MARK)[2]))
-        last_words = errors.read().decode(errors="replace").strip().splitlines()[-1:]
+        error_lines = errors.read().decode(errors="replace").strip().splitlines()
     if found.get("timed_out"):
         return f"no answer in {timeout_s:.0f} s"
     if not child.returncode:
         return None
-    return str(found.pop("error", None) or [*last_words, f"exit code {child.returncode}"][0])[:300]
+    last_words = error_lines[-1] if error_lines else f"exit code {child.returncode}"
+    return str(found.pop("error", None) or last_words)[:300]

@@ -97,12 +97,10 @@ def _failed_product(facts: Facts, framework: Framework) -> Obstacle:
 def _notes(facts: Facts) -> Iterator[str]:
     machine, framework = facts.machine, facts.framework
     if machine.system != "Darwin":
-        yield (
-            "An integrated Intel or AMD GPU is never used, and has no number here. "
-            "Task Manager counts it, so its GPU 1 is often this GPU 0."
-            if machine.system == "Windows"
-            else "An integrated Intel or AMD GPU is never used, and has no number here."
-        )
+        note = "An integrated Intel or AMD GPU is never used, and has no number here."
+        if machine.system == "Windows":
+            note += " Task Manager counts it, so its GPU 1 is often this GPU 0."
+        yield note
     if machine.system == "Windows" and facts.listed:
         yield "Task Manager's default graphs miss CUDA work: look at `nvidia-smi` instead."
     if framework and facts.listed and facts.product_on and is_newer_than_build(machine, framework):
@@ -145,8 +143,9 @@ def render(answer: Answer) -> str:
 def _rows(facts: Facts) -> Iterator[tuple[str, str]]:
     machine, framework = facts.machine, facts.framework
     if framework:
-        build = f"built for CUDA {framework.cuda_major or ''}".strip()
-        build = build if framework.built_for_cuda else "built without CUDA"
+        build = "built without CUDA"
+        if framework.built_for_cuda:
+            build = f"built for CUDA {framework.cuda_major or ''}".strip()
         yield "Backend", f"{NAMES[facts.backend]} {framework.version}, {build}"
     if facts.keras_version:
         yield "Keras", facts.keras_version
@@ -177,13 +176,14 @@ def _watching_rows(facts: Facts) -> Iterator[tuple[str, str]]:
 
 def _card(card: Gpu, facts: Facts) -> str:
     labels = [gpu.label for gpu in facts.listed if gpu.index == card.index]
-    parts = [
-        card.name,
-        card.memory_total_mib and f"{card.memory_total_mib:,.0f} MiB",
-        card.compute_capability and f"compute capability {card.compute_capability}",
-        labels and f"{NAMES[facts.backend]}'s {' and '.join(labels)}",
-    ]
-    return ", ".join(str(part) for part in parts if part) or "unnamed"
+    parts = [card.name]
+    if card.memory_total_mib:
+        parts.append(f"{card.memory_total_mib:,.0f} MiB")
+    if card.compute_capability:
+        parts.append(f"compute capability {card.compute_capability}")
+    if labels:
+        parts.append(f"{NAMES[facts.backend]}'s {' and '.join(labels)}")
+    return ", ".join(filter(None, parts)) or "unnamed"
 
 
 def _wrapped(text: str, lead: str) -> list[str]:

@@ -132,7 +132,9 @@ def validation_heavy(report: Report) -> Iterator[Cause]:
     hooks_s = sum(callback.in_hooks_s("on_test_") for callback in report.time_detail.callbacks)
     advice, lost_s = _less_validation(report, validation, spent_s), spent_s + hooks_s
     if stats is not None and waits and (faster := _faster_validation(stats)):
-        summary, advice, lost_s = f"{summary} {faster[0]}", faster[1], wait_s + starting_s
+        why, advice = faster
+        summary += f" {why}"
+        lost_s = wait_s + starting_s
         summary += costliest_lines(lines_of(report, "validation_input"), wait_s)
     elif starting_s > max(wait_s, work_s) and validation.runs > 1:
         advice = _quicker_start(report, validation, spent_s)
@@ -206,7 +208,7 @@ def _less_validation(report: Report, validation: Validation, spent_s: float) -> 
         return advice
     readers = report.environment.settings.validation_readers
     steps = max(validation.steps // validation.runs // _too_long_by(report, spent_s), 1)
-    subset = f"{steps} batch{'es' if steps != 1 else ''}"
+    subset = "1 batch" if steps == 1 else f"{steps} batches"
     text = f"Validate on a fixed, random subset of {subset}. Its figures are noisier"
     if readers:
         text += f", so {listed(readers)} may act in another epoch"
@@ -242,7 +244,7 @@ def short_epochs(report: Report) -> Iterator[Cause]:
         how = f"a shuffled `tf.data.Dataset` of your arrays that ends in `.repeat({passes})`"
     yield Cause(
         "short_epochs",
-        f"An epoch has only {steps:.3g} step{'s' if steps != 1 else ''}, so ending one and "
+        f"An epoch has only {_steps(steps)}, so ending one and "
         f"starting the next takes {of_whole(report, lost_s)}.",
         Advice(
             f"Put {passes} passes in each epoch, with {how} and "
@@ -271,10 +273,14 @@ def short_calls(report: Report) -> Iterator[Cause]:
         yield Cause(
             "short_calls",
             f"`{calls.kind}` was called {calls.count:,} times in a loop ({calls.place}), for "
-            f"{steps:.3g} step{'s' if steps != 1 else ''} each. At least {share:.0%} of those "
+            f"{_steps(steps)} each. At least {share:.0%} of those "
             "calls' time is their set-up.",
             Advice(fix),
             min(setup_s, working_s(report)),
             Cost.FAULT,
             evidence={"place": calls.place, "calls": calls.count, "setup_share": share},
         )
+
+
+def _steps(mean: float) -> str:
+    return "1 step" if mean == 1 else f"{mean:.3g} steps"

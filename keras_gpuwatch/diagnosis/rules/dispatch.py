@@ -40,7 +40,9 @@ def dispatch_s(report: Report) -> float:
     is_low = (gpu_busy_pct(report) or 0.0) < thresholds.BUSY_PCT
     explains = idle_s <= thresholds.DISPATCH_EXPLAINS * estimate_s
     is_much = idle_s >= (1 - thresholds.BUSY_PCT / 100) * all_s
-    return idle_s if is_low and is_much and explains and not _is_idle_otherwise(report) else 0.0
+    if is_low and is_much and explains and not _is_idle_otherwise(report):
+        return idle_s
+    return 0.0
 
 
 def _is_mostly_starting(report: Report, starting_ms: float) -> bool:
@@ -120,21 +122,7 @@ def small_steps(report: Report) -> Iterator[Cause]:
     settings, lost_s = report.environment.settings, dispatch_s(report)
     if settings.eager or lost_s < thresholds.WARNING_SHARE * working_s(report):
         return
-    size = f" (it is {settings.batch_size})" if settings.batch_size else ""
-    change = Advice(f"Use a larger batch size{size}, which changes no result.")
-    if report.kind == "fit":
-        fewer = "which means fewer optimizer steps, so the learning rate may need tuning"
-        change = (
-            unless_refused(model.steps_per_execution, report)
-            or unless_refused(model.batch_size, report)
-            or Advice(f"Use a larger batch size{size}, {fewer}.")
-        )
-    if settings.batch_size == 1 and report.kind == "fit" and (shape := batch_shape(report)):
-        change = Advice(
-            f"A batch holds a single sample: it is {shape}. Unless you meant that, put 32 or more "
-            f"in each, {fewer}.",
-            "batch_size" if unless_refused(model.batch_size, report) else None,
-        )
+
     compute_ms, busy_pct = report.step_ms.compute or 0.0, gpu_busy_pct(report)
     summary = (
         f"A step computes for only {compute_ms:.2g} ms, which is little more than Keras usually "
@@ -149,12 +137,32 @@ def small_steps(report: Report) -> Iterator[Cause]:
     yield Cause(
         "small_steps",
         summary,
-        change,
+        _larger_steps(report),
         lost_s,
         Cost.ESTIMATE,
         Part.STEP,
         evidence,
         owned_s=compute_s(report),
+    )
+
+
+def _larger_steps(report: Report) -> Advice:
+    """Return how to put more work into each step."""
+    batch_size = report.environment.settings.batch_size
+    size = f" (it is {batch_size})" if batch_size else ""
+    if report.kind != "fit":
+        return Advice(f"Use a larger batch size{size}, which changes no result.")
+    fewer = "which means fewer optimizer steps, so the learning rate may need tuning"
+    if batch_size == 1 and (shape := batch_shape(report)):
+        return Advice(
+            f"A batch holds a single sample: it is {shape}. Unless you meant that, put 32 or more "
+            f"in each, {fewer}.",
+            "batch_size" if unless_refused(model.batch_size, report) else None,
+        )
+    return (
+        unless_refused(model.steps_per_execution, report)
+        or unless_refused(model.batch_size, report)
+        or Advice(f"Use a larger batch size{size}, {fewer}.")
     )
 
 
@@ -197,7 +205,8 @@ def recompiling(report: Report) -> Iterator[Cause]:
         (validation.recompiles, validation.recompile_s or 0.0),
     ]
     found = [(recompiles, seconds) for recompiles, seconds in parts if recompiles]
-    count, lost_s = sum(one.count for one, _ in found), sum(seconds for _, seconds in found)
+    count = sum(recompiles.count for recompiles, _ in found)
+    lost_s = sum(seconds for _, seconds in found)
     if count < thresholds.LEAST_RECOMPILES or not is_worth(report, lost_s):
         return
     costliest = max(found, key=lambda part: part[1])[0]
@@ -212,16 +221,19 @@ def recompiling(report: Report) -> Iterator[Cause]:
     elif report.environment.settings.traces_all_lengths and is_on_cpu(report):
         return  # those steps were slow for their size, or by chance
     else:
-        summary += ", for new input shapes." + (f" What varies is {varying[0]}." if varying else "")
+        summary += ", for new input shapes."
+        if varying:
+            summary += f" What varies is {varying[0]}."
         fix = (
             "Pad that axis to one size, or to a few, and mask the padding if the layers take a "
             "mask. Those that take none read it too, which changes what they learn."
         )
-        if varying and varying[0].startswith("axis 0 "):
+        if costliest.batch_axis_varies:
             fix = "Give every batch the same number of samples, by carrying the rest to the next."
     if validation.recompiles:
         summary += f" Of those, {validation.recompiles.count} were in validation."
-        fix += " Do so for the validation data" + (" too." if len(found) > 1 else ".")
+        too = " too" if len(found) > 1 else ""
+        fix += f" Do so for the validation data{too}."
     advice = Advice(fix)
     if report.environment.settings.auto_jit:
         advice = Advice(

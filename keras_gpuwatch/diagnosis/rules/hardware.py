@@ -18,20 +18,27 @@ def gpu_unused(report: Report) -> Iterator[Cause]:
         return
     causes = why_no_gpu(machine, framework)
     cause = next((cause for cause in causes if cause.deliberate), causes[0])
-    cost = Cost.FAULT if cause.id == "placed_on_cpu" else Cost.BLOCKER
-    name = (machine.cards[0].name if machine.cards else None) or "GPU"
+    name = "GPU"
+    if machine.cards and machine.cards[0].name:
+        name = machine.cards[0].name
     fix = cause.fix
+    cost = Cost.BLOCKER
+    owned_s = compute_s(report)
     if cause.id == "placed_on_cpu":
         fix += f" {next_steps.command(report, 'doctor')} checks that the GPU works."
+        cost = Cost.FAULT
+    if cause.deliberate:
+        cost = Cost.REMARK
+        owned_s = 0.0
     yield Cause(
         "gpu_unused",
         f"The model runs on the CPU and not on this machine's {name}, because {cause.reason}.",
         Advice(fix),
-        0.0 if cause.deliberate else compute_s(report) * thresholds.LOSS_CPU_FOR_GPU,
-        Cost.REMARK if cause.deliberate else cost,
+        owned_s * thresholds.LOSS_CPU_FOR_GPU,
+        cost,
         evidence={"causes": [cause.id for cause in causes], "gpus": len(machine.cards)},
         lies_in="compute",
-        owned_s=0.0 if cause.deliberate else compute_s(report),
+        owned_s=owned_s,
     )
 
 
@@ -54,7 +61,10 @@ def weights_on_cpu(report: Report) -> Iterator[Cause]:
         Advice(f"{fix}, unless these weights are too large for the GPU."),
         compute_s(report) * thresholds.LOSS_CPU_FOR_GPU * on_cpu_pct / 100,
         Cost.FAULT,
-        evidence={"weights_on_cpu_pct": on_cpu_pct, "layers": [one.name for one in layers[:10]]},
+        evidence={
+            "weights_on_cpu_pct": on_cpu_pct,
+            "layers": [layer.name for layer in layers[:10]],
+        },
         lies_in="compute",
         owned_s=compute_s(report),
     )

@@ -52,14 +52,14 @@ def input_bound(report: Report) -> Iterator[Cause]:
             f"The model waits for input at least {waited}. The input also {_TAKES[stats.takes]}, "
             "and that is counted as compute."
         )
-    change, cost = Advice(_first_aid(stats), "ready_batches"), Cost.BOUND
+    advice, cost = Advice(_first_aid(stats), "ready_batches"), Cost.BOUND
     if stats.loader.in_memory and (report.inputs.batch_mib or math.inf) < 1:
         summary += " Keras takes that long to hand over each batch, however small it is."
         cost = Cost.ESTIMATE  # its fix shortens more than the wait
-        change = unless_refused(steps_per_execution, report) or Advice(
+        advice = unless_refused(steps_per_execution, report) or Advice(
             "Use larger batches. In training, the learning rate may then need tuning."
         )
-    yield Cause("input_bound", summary, change, stats.lost_s, cost, Part.INPUT, evidence)
+    yield Cause("input_bound", summary, advice, stats.lost_s, cost, Part.INPUT, evidence)
 
 
 def fewer_bytes(report: Report) -> str | None:
@@ -67,18 +67,16 @@ def fewer_bytes(report: Report) -> str | None:
     shapes = report.inputs.batch_shapes
     values = [math.prod(filter(None, shape)) for shape in shapes]
     is_wide = len(shapes) > 1 and (shapes[-1][-1] or 0) >= thresholds.MANY_CLASSES
-    if is_wide and shapes[-1][1:] and values[-1] > 2 * sum(values[:-1]):
+    if is_wide and len(shapes[-1]) > 1 and values[-1] > 2 * sum(values[:-1]):
         return (
             f"Most of a batch is its labels, of the shape {shapes[-1]}. If they are one-hot, pass "
             "class numbers and use the loss `sparse_categorical_crossentropy`."
         )
     is_large = (report.inputs.batch_mib or math.inf) >= 1
     is_table = bool(shapes) and len(shapes[0]) < 3
-    return (
-        FEWER_BYTES
-        if is_large and not is_table and "float" in (report.inputs.batch_dtype or "")
-        else None
-    )
+    if is_large and not is_table and "float" in (report.inputs.batch_dtype or ""):
+        return FEWER_BYTES
+    return None
 
 
 def _first_aid(stats: InputStats) -> str:
@@ -165,9 +163,9 @@ def reads_per_byte(stats: InputStats) -> float:
     if load is None or not batch_mib or stats.loader.processes:
         return 0.0
     rate = load.file_read_mib_per_s or 0.0
-    return (
-        rate * stats.step_ms / 1000 / batch_mib if rate >= thresholds.HEAVY_READ_MIB_PER_S else 0.0
-    )
+    if rate < thresholds.HEAVY_READ_MIB_PER_S:
+        return 0.0
+    return rate * stats.step_ms / 1000 / batch_mib
 
 
 def is_serial_by_lock(stats: InputStats) -> bool:
@@ -200,8 +198,8 @@ def wasted_reads(report: Report) -> Iterator[Cause]:
     if locked:
         summary += " Threads cannot help: h5py has one lock for all of them."
     evidence = {"bytes_read_per_byte": ratio or None, "locked": locked}
-    change = Advice(fix)
-    yield Cause("wasted_reads", summary, change, stats.lost_s, part=Part.INPUT, evidence=evidence)
+    advice = Advice(fix)
+    yield Cause("wasted_reads", summary, advice, stats.lost_s, part=Part.INPUT, evidence=evidence)
 
 
 def slow_storage(report: Report) -> Iterator[Cause]:

@@ -30,12 +30,13 @@ def rnn_not_cudnn(report: Report) -> Iterator[Cause]:
     traits = _traits_on_gpu(report)
     if traits is None or not traits.off_cudnn or not any(gpu.uuid for gpu in used_gpus(report)):
         return  # only an NVIDIA card has cuDNN
-    arguments = list(dict.fromkeys(one for note in traits.off_cudnn for one in note.arguments))
+    at_fault = (argument for note in traits.off_cudnn for argument in note.arguments)
+    arguments = list(dict.fromkeys(at_fault))
     names = list(dict.fromkeys(argument.partition("=")[0] for argument in arguments))
     fix = ", and ".join(_INSTEAD.get(name, f"remove `{name}`") for name in names)
-    fix = f"{fix[0].upper()}{fix[1:]}" + (
-        "." if _SAME_MODEL.issuperset(names) else ". That changes the model, and what it learns."
-    )
+    fix = f"{fix[0].upper()}{fix[1:]}."
+    if not _SAME_MODEL.issuperset(names):
+        fix += " That changes the model, and what it learns."
     on_jax = report.environment.settings.backend == "jax"
     if on_jax:
         fix += " Time both ways: on JAX, XLA's own loop can be the faster one."
@@ -68,12 +69,18 @@ def xla_disabled(report: Report) -> Iterator[Cause]:
     loss = thresholds.LOSS_CPU_FOR_GPU if on_jax else thresholds.LOSS_NO_XLA
     random = [note.name for note in traits.without_xla if note.kind.startswith(_AUGMENTING)]
     fixed = [note.name for note in traits.without_xla if note.name not in random]
-    moves = (to_pipeline(names, names is random) for names in (random, fixed) if names)
+    fixes = []
+    if random:
+        fixes.append(to_pipeline(random, augments=True))
+    if fixed:
+        fixes.append(to_pipeline(fixed, augments=False))
+    if not on_jax:
+        fixes.append("Time both ways: XLA can also be slower.")
+    turn = "turns" if len(traits.without_xla) == 1 else "turn"
     yield Cause(
         "xla_disabled",
-        f"{_named(traits.without_xla)} turn{'s' if len(traits.without_xla) == 1 else ''} XLA off "
-        "for the whole model.",
-        Advice(" ".join(moves) + ("" if on_jax else " Time both ways: XLA can also be slower.")),
+        f"{_named(traits.without_xla)} {turn} XLA off for the whole model.",
+        Advice(" ".join(fixes)),
         compute_s(report) * loss,
         Cost.ESTIMATE if on_jax else Cost.REMARK,
         Part.STEP,
@@ -107,16 +114,16 @@ def precision(report: Report) -> Iterator[Cause]:
         return
     if best == "float32":
         fix = 'Call `keras.mixed_precision.set_global_policy("float32")` before building the model.'
-        change = Advice(
-            fix + (" Results then have 7 digits, not 16." if dtype == "float64" else "")
-        )
+        if dtype == "float64":
+            fix += " Results then have 7 digits, not 16."
+        advice = Advice(fix)
     else:
-        change = mixed_precision(report)
+        advice = mixed_precision(report)
     evidence = {"dtype_policy": policy, "compute_capability": capability}
     yield Cause(
         "precision",
         summary,
-        change,
+        advice,
         compute_s(report) * loss,
         cost,
         Part.STEP,

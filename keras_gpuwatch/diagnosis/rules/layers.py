@@ -44,10 +44,12 @@ def to_pipeline(names: list[str], augments: bool) -> str:
 
 def costly_layers(report: Report) -> Iterator[Cause]:
     traits, step_ms = report.devices.model, sum(row.total_ms for row in report.layer_times)
-    for row in report.layer_times if traits and step_ms else ():
+    if traits is None or not step_ms:
+        return
+    for row in report.layer_times:
         share = row.total_ms / step_ms
         lost_s = share * compute_s(report)
-        if share < thresholds.COSTLY_PART or not is_worth(report, lost_s) or traits is None:
+        if share < thresholds.COSTLY_PART or not is_worth(report, lost_s):
             continue
         if (found := _waste(report, traits, row)) is not None:
             why, fix = found
@@ -125,8 +127,11 @@ def _subject(traits: ModelTraits, row: LayerTime) -> str:
 def _waste(report: Report, traits: ModelTraits, row: LayerTime) -> tuple[str, str] | None:
     """Why the row costs more than it should, and the fix. A merely large layer has neither."""
     in_python, loops = _is_in_python(row), _loops_over_items(report, row)
-    why = ", in Python code inside the step" if in_python else ""
-    why = why or (", in a loop over the batch's items" if loops else "")
+    why = ""
+    if in_python:
+        why = ", in Python code inside the step"
+    elif loops:
+        why = ", in a loop over the batch's items"
     # Before 0.4.0, whatever lay outside all scopes was put down to the metrics.
     is_known = (
         traits.own_metrics or report.costly_ops or report.environment.settings.backend == "torch"
@@ -182,11 +187,12 @@ def small_ops(report: Report) -> Iterator[Cause]:
         if (found := _many_ops(report, traits, alike[0])) is not None:
             why, advice, cost = found
             names = [row.name for row in alike]
-            subject = f"layers {listed(names)} take" if alike[1:] else f"layer `{names[0]}` takes"
-            count = (
-                f" That is at least {ops:,} ops in a step." if ops >= thresholds.LOOP_TURNS else ""
-            )
-            summary = f"The {kind} {subject} {share:.0%} of a step's compute, {why}.{count}"
+            subject = f"layer `{names[0]}` takes"
+            if len(names) > 1:
+                subject = f"layers {listed(names)} take"
+            summary = f"The {kind} {subject} {share:.0%} of a step's compute, {why}."
+            if ops >= thresholds.LOOP_TURNS:
+                summary += f" That is at least {ops:,} ops in a step."
             evidence = {"layers": names, "kind": kind, "ops": ops}
             yield Cause("small_ops", summary, advice, lost_s, cost, Part.STEP, evidence)
 
@@ -251,7 +257,7 @@ def frozen_layers(report: Report) -> Iterator[Cause]:
     if part is None or not frozen_ms or epochs < 2 or comes_out == "fresh":
         return
     share = frozen_ms / sum(row.total_ms for row in rows)
-    is_one_pass = loader.continues and not any(one.kind == "Repeat" for one in loader.stages)
+    is_one_pass = loader.continues and not any(stage.kind == "Repeat" for stage in loader.stages)
     if share < thresholds.FROZEN_SHARE or is_one_pass:
         return
     # They run once more, and smaller batches also shorten what lies around the layers.
@@ -287,13 +293,15 @@ def _comes_out(report: Report) -> str | None:
     if any(stage.is_random for stage in loader.stages):
         return "fresh"
     is_all_seen = loader.kind in ("arrays", "tf.data")
-    return (
-        "same" if is_all_seen and not any(stage.calls_python for stage in loader.stages) else None
-    )
+    if is_all_seen and not any(stage.calls_python for stage in loader.stages):
+        return "same"
+    return None
 
 
 def _once(report: Report, part: FrozenPart) -> str:
-    model = name if (name := report.source.model or "").isidentifier() else "model"
+    model = report.source.model or ""
+    if not model.isidentifier():
+        model = "model"
     text = (
         f"Compute their output once. Split the model after {listed(part.last)}, call the first "
         "part's `predict` on the data, and fit the second part on that, with the same layers."

@@ -24,11 +24,11 @@ def python_loader(report: Report) -> Iterator[Cause]:
     has_no_room = stats.is_saturated or stats.competition == "cores" or stats.workers_keep_up
     if (has_no_room and not gil_bound) or is_serial_by_lock(stats) or _wait_mostly_grew(stats):
         return
-    if (change := more_workers(stats)) is not None:
+    if (advice := more_workers(stats)) is not None:
         yield Cause(
             "gil_bound_loader" if stats.is_gil_bound else "serial_loader",
             describe(stats),
-            change,
+            advice,
             lost_s,
             part=Part.INPUT,
             evidence={
@@ -62,11 +62,12 @@ def slow_restart(report: Report) -> Iterator[Cause]:
     if stats is None or detail.epochs < 2 or stats.stage_that_fills:
         return
     loader, hooks_s = stats.loader, detail.loader_hooks_s or 0.0
-    lost_s, is_hook = (detail.input_restart_s or 0.0) + stats.refill_s, False
-    if hooks_s >= detail.epochs * thresholds.SLOW_START_S and is_worth(report, hooks_s):
-        lost_s, is_hook = hooks_s, True
-    elif stats.is_starved or lost_s < thresholds.INPUT_CRITICAL_SHARE * working_s(report):
-        return  # slow workers are slow to finish their queue, too
+    is_hook = hooks_s >= detail.epochs * thresholds.SLOW_START_S and is_worth(report, hooks_s)
+    lost_s = hooks_s
+    if not is_hook:
+        lost_s = (detail.input_restart_s or 0.0) + stats.refill_s
+        if stats.is_starved or lost_s < thresholds.INPUT_CRITICAL_SHARE * working_s(report):
+            return  # slow workers are slow to finish their queue, too
     if is_hook:
         fix = "Do less in its `on_epoch_end` and `on_epoch_begin`, where that time goes."
     elif loader.kind == "DataLoader" and loader.processes and not loader.persistent:

@@ -57,11 +57,12 @@ def _smaller_batch(report: Report, size: int | None, parts: int = 2) -> str:
             "smaller image, or make the model smaller. Either changes what it learns."
         )
     divide = "Halve the batch size" if parts == 2 else f"Divide the batch size by {parts} or more"
-    divide += f" (it is {size})" if size else ""
+    if size:
+        divide += f" (it is {size})"
     if report.kind != "fit":
         return f"{divide}, which changes no result."
     # Under `MirroredStrategy`, Keras raises at the first step that accumulates.
-    is_mirrored = any(one and one.under_strategy for one in (traits, failure))
+    is_mirrored = (traits and traits.under_strategy) or (failure and failure.under_strategy)
     if settings.keras2 or settings.loop == "custom" or is_mirrored or settings.replicas > 1:
         return f"{divide}. The optimizer then takes {parts} steps for each that it takes now."
     return (
@@ -71,9 +72,12 @@ def _smaller_batch(report: Report, size: int | None, parts: int = 2) -> str:
 
 
 def memory_pressure(report: Report) -> Iterator[Cause]:
-    change = Advice(_smaller_batch(report, report.environment.settings.batch_size))
-    for gpu in used_gpus(report) if report.out_of_memory is None else ():
-        retries, used = (gpu.readings.get(f"allocator_{name}") for name in ("retries", "used_mib"))
+    if report.out_of_memory is not None:
+        return
+    advice = Advice(_smaller_batch(report, report.environment.settings.batch_size))
+    for gpu in used_gpus(report):
+        retries = gpu.readings.get("allocator_retries")
+        used = gpu.readings.get("allocator_used_mib")
         peak, room = gpu.own_peak_mib or (used.max if used else 0.0), _limit_mib(report, gpu)
         # A count that stands still is from the first steps, when kernels are tried out.
         if retries and retries.last > retries.mean:
@@ -86,7 +90,7 @@ def memory_pressure(report: Report) -> Iterator[Cause]:
             yield Cause(
                 "memory_pressure",
                 summary,
-                change,
+                advice,
                 lost_s,
                 Cost.FAULT,
                 evidence=evidence,
@@ -103,7 +107,7 @@ def memory_pressure(report: Report) -> Iterator[Cause]:
             is_full = used.max >= thresholds.MEMORY_PEAK_SHARE * room
             evidence = {"gpu": gpu.index, "allocator_peak_mib": peak, "limit_mib": room}
             cost = Cost.FAULT if is_full else Cost.REMARK
-            yield Cause("memory_pressure", summary, change, 0.0, cost, evidence=evidence)
+            yield Cause("memory_pressure", summary, advice, 0.0, cost, evidence=evidence)
 
 
 def out_of_memory(report: Report) -> Iterator[Cause]:
@@ -111,23 +115,12 @@ def out_of_memory(report: Report) -> Iterator[Cause]:
     if failure is None:
         return
     on_gpu = is_on_gpu(report) and not failure.on_host
-    where = f"{'in validation after' if failure.in_validation else 'at'} step {failure.step:,}"
-    where = where if failure.step else "before the first step"
-    asked = f", asking for {_size(failure.asked_mib)}" if failure.asked_mib else ""
-    parts = [f"The {'GPU' if on_gpu else 'host'} ran out of memory {where}{asked}."]
     shape, earlier = failure.batch_shape, failure.earlier_shape
     grew = bool(shape and earlier and _items(shape) > _items(earlier))
-    if shape:
-        than = f", where the largest before it had {earlier}" if grew else ", as earlier ones had"
-        parts.append(f"The batch had the shape {shape}{than if earlier else ''}.")
-    if failed := next((one for one in failure.activations if one.failed), None):
-        parts.insert(1, f"That was for {_tensor(failed)}, of shape {failed.shape}.")
-    if others := [one for one in failure.activations if not one.failed][:3]:
-        largest = ", ".join(f"{_tensor(one)} ({_size(one.mib)})" for one in others)
-        parts.append(f"The largest {'other ' if failed else ''}tensors of known size: {largest}.")
-    others_mib = (
-        max((_others_mib(gpu) for gpu in used_gpus(report)), default=0.0) if on_gpu else 0.0
-    )
+    parts = [_where_it_ran_out(failure, on_gpu), *_what_took_it(failure, grew)]
+    others_mib = 0.0
+    if on_gpu:
+        others_mib = max(map(_others_mib, used_gpus(report)), default=0.0)
     if others_mib:
         parts.append(f"Other processes held at least {_size(others_mib)} of the card.")
     evidence = {
@@ -139,8 +132,38 @@ def out_of_memory(report: Report) -> Iterator[Cause]:
     }
     cards = (_limit_mib(report, gpu) or gpu.memory_total_mib or 0.0 for gpu in used_gpus(report))
     room_mib = max(cards, default=None) if on_gpu else failure.host_mib
-    change = Advice(_avoid(report, failure, grew, others_mib, room_mib))
-    yield Cause("out_of_memory", " ".join(parts), change, 0.0, Cost.BLOCKER, evidence=evidence)
+    advice = Advice(_avoid(report, failure, grew, others_mib, room_mib))
+    yield Cause("out_of_memory", " ".join(parts), advice, 0.0, Cost.BLOCKER, evidence=evidence)
+
+
+def _where_it_ran_out(failure: OutOfMemory, on_gpu: bool) -> str:
+    if not failure.step:
+        when = "before the first step"
+    elif failure.in_validation:
+        when = f"in validation after step {failure.step:,}"
+    else:
+        when = f"at step {failure.step:,}"
+    device = "GPU" if on_gpu else "host"
+    asked = f", asking for {_size(failure.asked_mib)}" if failure.asked_mib else ""
+    return f"The {device} ran out of memory {when}{asked}."
+
+
+def _what_took_it(failure: OutOfMemory, grew: bool) -> Iterator[str]:
+    """Yield sentences on the tensor that found no room, the batch and the largest tensors."""
+    failed = next((tensor for tensor in failure.activations if tensor.failed), None)
+    if failed:
+        yield f"That was for {_tensor(failed)}, of shape {failed.shape}."
+    shape, earlier = failure.batch_shape, failure.earlier_shape
+    if grew:
+        yield f"The batch had the shape {shape}, where the largest before it had {earlier}."
+    elif shape and earlier:
+        yield f"The batch had the shape {shape}, as earlier ones had."
+    elif shape:
+        yield f"The batch had the shape {shape}."
+    if others := [tensor for tensor in failure.activations if not tensor.failed][:3]:
+        largest = ", ".join(f"{_tensor(tensor)} ({_size(tensor.mib)})" for tensor in others)
+        which = "other tensors" if failed else "tensors"
+        yield f"The largest {which} of known size: {largest}."
 
 
 def _avoid(
@@ -190,10 +213,8 @@ def _items(shape: tuple[int | None, ...]) -> int:
 
 
 def _size(mib: float) -> str:
-    return (
-        f"{mib / 1024:,.1f} GiB"
-        if mib >= 1024
-        else f"{mib:,.0f} MiB"
-        if mib >= 10
-        else f"{mib:.2g} MiB"
-    )
+    if mib >= 1024:
+        return f"{mib / 1024:,.1f} GiB"
+    if mib >= 10:
+        return f"{mib:,.0f} MiB"
+    return f"{mib:.2g} MiB"

@@ -1,5 +1,6 @@
 """Mistakes in the data that change what is trained, whatever time they cost."""
 
+import math
 from collections.abc import Iterator
 
 from keras_gpuwatch.diagnosis import thresholds
@@ -112,7 +113,7 @@ def repeated_samples(report: Report) -> Iterator[Cause]:
             fix = "Each worker runs all of `__iter__`: split the stream by `get_worker_info()`."
     elif steps == samples.distinct and not is_one_batch:
         summary += " `steps_per_epoch` is that number of samples, but it counts batches."
-        whole = -(-samples.distinct * samples.batches // samples.read)
+        whole = math.ceil(samples.distinct * samples.batches / samples.read)
         fix = (
             f"Pass `steps_per_epoch={whole}`. An epoch is then one pass, so the same `epochs` "
             "train less: raise them if the loss is still falling."

@@ -67,7 +67,9 @@ def _is_hidden(seen: Padding) -> bool:
 
 
 def _mind(report: Report, seen: Padding) -> str:
-    notes = ["The model's `Input` needs `None` for that length."] * seen.sequences.fixed_length
+    notes = []
+    if seen.sequences.fixed_length:
+        notes.append("The model's `Input` needs `None` for that length.")
     if _is_hidden(seen):
         notes.append("The model masks the padding, so what it computes should stay the same.")
     elif ignoring := seen.sequences.ignore_masks:

@@ -55,12 +55,12 @@ def slow_stage(report: Report) -> Iterator[Cause]:
         "stage": stage.name or stage.function or stage.kind,
         "op": slow.op if slow else None,
     }
-    change = unless_unseen(stats, stage, stage_advice(stats, stage))
-    if stats.comes_out(stage) == "fresh" and change.settings.get("remedy") == "cache":
+    advice = unless_unseen(stats, stage, stage_advice(stats, stage))
+    if stats.comes_out(stage) == "fresh" and advice.settings.get("remedy") == "cache":
         summary += " The files before it are also decoded again in every epoch."
         rest = stages.do_beforehand(stats, stage).text
-        change = replace(change, text=f"{change.text} That leaves {stage_name(stage)}. {rest}")
-    yield Cause("slow_stage", summary, change, stats.lost_s, part=Part.INPUT, evidence=evidence)
+        advice = replace(advice, text=f"{advice.text} That leaves {stage_name(stage)}. {rest}")
+    yield Cause("slow_stage", summary, advice, stats.lost_s, part=Part.INPUT, evidence=evidence)
 
 
 def unless_unseen(stats: InputStats, stage: Stage, advice: Advice) -> Advice:
@@ -135,11 +135,13 @@ def shuffle_refill(report: Report) -> Iterator[Cause]:
     cached = unless_refused(cache, stats) if is_before and is_same else None
     cache_mib = cached.settings["cache_mib"] if cached else None
     is_small = cache_mib is not None and cache_mib <= thresholds.SMALL_CACHE_MIB
-    change = (moved or cached) if keeps_up and not is_small else (cached or moved)
+    advice = cached or moved
+    if moved and keeps_up and not is_small:
+        advice = moved
     yield Cause(
         "shuffle_refill",
         f"Each epoch begins by waiting {stats.start_s:.3g} s, while the shuffle buffer refills.",
-        change
+        advice
         or Advice(
             "Shuffle the file names or indices, all of them, before the stages that read and "
             "decode, and remove the later `shuffle`. Items that come from one file then stay "
@@ -153,8 +155,11 @@ def shuffle_refill(report: Report) -> Iterator[Cause]:
 
 
 def iterator_stall(report: Report) -> Iterator[Cause]:
-    """tf.data's autotuner can miss the signal to stop, and freeing the iterator then waits out
-    its sleep. It comes and goes between identical fits."""
+    """Find the time for which TensorFlow stalled while it freed an iterator.
+
+    tf.data's autotuner can miss the signal to stop, and freeing the iterator then waits out its
+    sleep. It comes and goes between identical fits.
+    """
     detail, validation = report.time_detail, report.time_detail.validation
     stalls, lost_s = detail.iterator_stalls or 0, recurring_stalls_s(report)
     if not is_worth(report, lost_s):

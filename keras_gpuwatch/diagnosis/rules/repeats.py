@@ -34,46 +34,62 @@ _KEEP_COUNT = (*ONE_FOR_ONE, "Shuffle")
 def extra_passes(report: Report) -> Iterator[Cause]:
     """Long epochs can be meant. A count of samples where Keras wants batches is not."""
     settings, inputs = report.environment.settings, report.inputs
+    if report.kind != "fit":
+        return
     checking_s = validating_s(report)
-    for argument, steps, loader, spent_s in (
-        (
-            "steps_per_epoch",
-            settings.steps_per_epoch,
-            inputs.loader,
-            working_s(report) - checking_s,
-        ),
-        ("validation_steps", settings.validation_steps, inputs.validation_loader, checking_s),
-    ):
-        if report.kind != "fit" or not steps or not loader or not (one := _one_pass(loader)):
-            continue
-        (samples, batches), trains = one, argument == "steps_per_epoch"
-        passes = steps / batches
-        lost_s, is_count = spent_s * (1 - 1 / passes), math.isclose(steps, samples, rel_tol=0.02)
-        least = thresholds.MANY_PASSES if trains and not is_count else 2
-        if batches < 2 or passes < least or not is_worth(report, lost_s):
-            continue
-        whole = math.ceil(batches)
-        summary = f"`{argument}` is {steps:,}"
-        summary += ", the number of samples, but it counts batches." if is_count else "."
-        summary += (
-            f" The data has {whole:,} batches, so each {'epoch' if trains else 'validation'} "
-            f"passes over it {passes:,.0f} times."
+    if settings.steps_per_epoch:
+        training_s = working_s(report) - checking_s
+        yield from _extra_passes(
+            report, "steps_per_epoch", settings.steps_per_epoch, inputs.loader, training_s
         )
-        fix = f"Pass `{argument}={whole}` to `fit`{at(report.source.place)}."
-        if trains:
-            fix += (
-                f" An epoch is then one pass, so the same `epochs` train 1/{passes:,.0f} as much. "
-                "Raise `epochs` if the loss is still falling."
-            )
-        is_fault = is_count or not (trains or any(stage.is_random for stage in loader.stages))
-        yield Cause(
-            "repeated_data",
-            summary,
-            Advice(fix, settings={argument: whole}),
-            lost_s,
-            Cost.BOUND if is_fault else Cost.REMARK,
-            evidence={"passes": passes},
+    if settings.validation_steps and inputs.validation_loader:
+        yield from _extra_passes(
+            report,
+            "validation_steps",
+            settings.validation_steps,
+            inputs.validation_loader,
+            checking_s,
         )
+
+
+def _extra_passes(
+    report: Report, argument: str, steps: int, loader: Loader, spent_s: float
+) -> Iterator[Cause]:
+    """Judge one argument of `fit`, which asks `loader` for `steps` batches."""
+    size = _one_pass(loader)
+    if size is None:
+        return
+    samples, batches = size
+    trains = argument == "steps_per_epoch"
+    passes = steps / batches
+    lost_s = spent_s * (1 - 1 / passes)
+    is_count = math.isclose(steps, samples, rel_tol=0.02)
+    least = thresholds.MANY_PASSES if trains and not is_count else 2
+    if batches < 2 or passes < least or not is_worth(report, lost_s):
+        return
+    whole = math.ceil(batches)
+    summary = f"`{argument}` is {steps:,}"
+    if is_count:
+        summary += ", the number of samples, but it counts batches"
+    each = "epoch" if trains else "validation"
+    summary += (
+        f". The data has {whole:,} batches, so each {each} passes over it {passes:,.0f} times."
+    )
+    fix = f"Pass `{argument}={whole}` to `fit`{at(report.source.place)}."
+    if trains:
+        fix += (
+            f" An epoch is then one pass, so the same `epochs` train 1/{passes:,.0f} as much. "
+            "Raise `epochs` if the loss is still falling."
+        )
+    is_fault = is_count or not (trains or any(stage.is_random for stage in loader.stages))
+    yield Cause(
+        "repeated_data",
+        summary,
+        Advice(fix, settings={argument: whole}),
+        lost_s,
+        Cost.BOUND if is_fault else Cost.REMARK,
+        evidence={"passes": passes},
+    )
 
 
 def _one_pass(loader: Loader) -> tuple[float, float] | None:
@@ -106,7 +122,7 @@ def _before_repeat(stats: InputStats) -> tuple[str, Advice] | None:
     stage = costly_stage(stats)
     if stage is None or stats.comes_out(stage) != "same":
         return None
-    repeats = any(one.kind == "Repeat" for one in stats.stages_after(stage))
+    repeats = any(later.kind == "Repeat" for later in stats.stages_after(stage))
     if not repeats or (advice := unless_refused(cache, stats)) is None:
         return None
     return f"After each `repeat`, {stage_name(stage)} makes the same items anew.", advice
@@ -137,6 +153,5 @@ def files_again(stats: InputStats) -> tuple[str, Advice] | None:
         f"random after that. An epoch's batches come to {in_mib(mib)}. "
         f"{trial_tells(report, 'that, and checks that training stays the same')}"
     )
-    return summary, unless_refused(keep_decoded, stats) or Advice(
-        fix, "keep_decoded", {"remedy": "keep_decoded"}
-    )
+    by_hand = Advice(fix, "keep_decoded", {"remedy": "keep_decoded"})
+    return summary, unless_refused(keep_decoded, stats) or by_hand

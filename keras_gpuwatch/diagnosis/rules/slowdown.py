@@ -27,7 +27,9 @@ def slowdown(report: Report) -> Iterator[Cause]:
     """Goes by samples per second, so that a growing batch is no slowdown."""
     # Workers have two queues' worth ready for a fit's start.
     ready = 2 * (thresholds.QUEUE_BATCHES + 2) if report.inputs.loader.workers else 0
-    windows = [w for w in report.timeline if w.samples_per_s and w.last_step > ready]
+    windows = [
+        window for window in report.timeline if window.samples_per_s and window.last_step > ready
+    ]
     seconds = [window.steps * (window.mean_ms.total or 0.0) / 1000 for window in windows]
     if (
         len(windows) < thresholds.SLOWDOWN_LEAST_WINDOWS
@@ -46,13 +48,10 @@ def slowdown(report: Report) -> Iterator[Cause]:
     part = max(growth, key=lambda part: growth[part])
     summary = f"Throughput fell from {early_rate:,.0f} to {late_rate:,.0f} samples/s over the run."
     # A queue that filled during compilation makes a quick start too, but only a short one.
-    brief = early[-1].last_step < thresholds.QUEUE_STEPS
-    if (
-        part == "input_wait"
-        and brief
-        and statistics.median(rates[quarter : 2 * quarter])
-        < ((1 + thresholds.MOVED_WITH_IT) * late_rate)
-    ):
+    is_brief = early[-1].last_step < thresholds.QUEUE_STEPS
+    second_rate = statistics.median(rates[quarter : 2 * quarter])
+    fell_at_once = second_rate < (1 + thresholds.MOVED_WITH_IT) * late_rate
+    if part == "input_wait" and is_brief and fell_at_once:
         return
     label, fix = _PARTS[part]
     early_ms, late_ms = _median_ms(early, part), _median_ms(late, part)

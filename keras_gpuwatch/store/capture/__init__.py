@@ -26,6 +26,7 @@ from keras_gpuwatch.store.capture.trace import CaptureError, TooLarge, Trace, le
 __all__ = ["CaptureError", "Reading", "TooLarge", "find_capture", "save_parts"]
 
 MAX_FILE_MIB = 128
+_MOST_HOST_OPS = 15
 _PARTS_FILE = "layers.json"
 _ENDINGS = (".xplane.pb", ".xplane.pb.gz", ".pt.trace.json", ".pt.trace.json.gz")
 _DAMAGE = (DecodeError, EOFError, zlib.error, ValueError, LookupError, TypeError, AttributeError)
@@ -51,10 +52,10 @@ def find_capture(path: Path) -> Path:
         return path
     if not path.is_dir():
         raise CaptureError(f"{str(path)!r} does not exist. Give a capture's folder or its file.")
-    found = [one for one in path.rglob("*") if one.name.endswith(_ENDINGS) and one.is_file()]
+    found = [file for file in path.rglob("*") if file.name.endswith(_ENDINGS) and file.is_file()]
     if not found:
         raise CaptureError(f"{str(path)!r} holds no capture (*.xplane.pb or *.pt.trace.json).")
-    return max(found, key=lambda one: one.stat().st_mtime)
+    return max(found, key=lambda file: file.stat().st_mtime)
 
 
 def save_parts(folder: Path, parts: ModelParts) -> None:
@@ -105,45 +106,54 @@ class Reading:
 
     def figures(self) -> dict[str, Any]:
         """The fields of a report's `Capture`."""
-        keys = ("steps", "step_ms", "input_wait_share", "gpu_busy_share")
-        note = _NO_KERNELS if self._lost_kernels else None
-        return {**{key: getattr(self, key) for key in keys}, "note": note}
+        return {
+            "steps": self.steps,
+            "step_ms": self.step_ms,
+            "input_wait_share": self.input_wait_share,
+            "gpu_busy_share": self.gpu_busy_share,
+            "note": _NO_KERNELS if self._lost_kernels else None,
+        }
 
     def notes(self) -> list[str]:
         """Say why figures are missing, or are not what they seem."""
         trace = self._trace
-        busiest = (
-            f"A step's GPU figures are those of the busiest, GPU {trace.cards[0].index}."
-            if trace.cards
-            else ""
-        )
-        notes = {
-            _NO_KERNELS: self._lost_kernels,
-            _NO_STEPS: not self._steps,
-            _GPU_STEPS: trace.marked_on_gpu,
-            f"Kernels ran on {len(trace.cards)} cards. {busiest}": trace.cards[1:] and self._steps,
-            "The capture is large, so only its first steps were read.": trace.is_partial,
-            "Input wait is unavailable, as the capture marks no fetch of a batch.": (
-                self._steps and not trace.fetches
-            ),
-            "Time by layer is unavailable, as no op in the steps carries a layer's name.": (
-                self._steps and not self.layer_times and not self._lost_kernels
-            ),
-        }
-        return [note for note, applies in notes.items() if applies]
+        notes = []
+        if self._lost_kernels:
+            notes.append(_NO_KERNELS)
+        if not self._steps:
+            notes.append(_NO_STEPS)
+        if trace.marked_on_gpu:
+            notes.append(_GPU_STEPS)
+        if self._steps and len(trace.cards) > 1:
+            notes.append(
+                f"Kernels ran on {len(trace.cards)} cards. A step's GPU figures are those of the "
+                f"busiest, GPU {trace.cards[0].index}."
+            )
+        if trace.is_partial:
+            notes.append("The capture is large, so only its first steps were read.")
+        if self._steps and not trace.fetches:
+            notes.append("Input wait is unavailable, as the capture marks no fetch of a batch.")
+        if self._steps and not self.layer_times and not self._lost_kernels:
+            notes.append(
+                "Time by layer is unavailable, as no op in the steps carries a layer's name."
+            )
+        return notes
 
     def slow_stage(self, stages: Sequence[Stage]) -> SlowStage | None:
         return slow_stage(self._trace.input, stages)
 
     def host_ops(self) -> tuple[OpTime, ...]:
         """The model's costliest ops on the host, apart from those that only launch kernels."""
+        if self._space is None or self._lost_kernels:
+            return ()
         ops = self._trace.ops
         launchers = {op.scope for op in ops if op.on_gpu}
         totals: dict[str, float] = collections.defaultdict(float)
-        for op in ops if self._space is not None and not self._lost_kernels else ():
+        for op in ops:
             if not op.on_gpu and op.type != "XLA" and op.scope not in launchers:
                 totals[op.type] += op.end - op.start
-        return tuple(OpTime(*item) for item in sorted(totals.items(), key=lambda i: -i[1])[:15])
+        costliest = sorted(totals.items(), key=lambda item: -item[1])[:_MOST_HOST_OPS]
+        return tuple(OpTime(name, ms) for name, ms in costliest)
 
     def for_profile_tab(self, first_step: int) -> bytes | None:
         """Return a mended copy of the capture, if XProf would show its steps wrongly."""

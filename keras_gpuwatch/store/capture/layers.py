@@ -87,15 +87,20 @@ def inside_steps(
     timed = _timed_alike(steps, ops, owners)
     rows = _rows(timed, owners, compute, len(steps) * trace.batches_per_marker)
     if trace.torch_calls and not trace.cards:
-        spans = [step.span for step in steps]
-        calls = (op for op in trace.torch_calls if any(a <= op.start < b for a, b in spans))
-        in_waits = [wait for step in steps for wait in step.waits]
-        timed = [
-            _Timed(op, op.end - op.start, 1)
-            for op in calls
-            if not any(a <= op.start < b for a, b in in_waits)
-        ]
+        timed = _torch_calls(steps, trace)
     return Inside(scaled_to(rows, mean_ms), _costliest(timed, owners, compute, complete))
+
+
+def _torch_calls(steps: list[CapturedStep], trace: Trace) -> list[_Timed]:
+    """Return torch's own ops that began in these steps, outside their waits for input."""
+    spans = [step.span for step in steps]
+    waits = [wait for step in steps for wait in step.waits]
+    return [
+        _Timed(op, op.end - op.start, 1)
+        for op in trace.torch_calls
+        if any(start <= op.start < end for start, end in spans)
+        and not any(start <= op.start < end for start, end in waits)
+    ]
 
 
 def _timed_alike(steps: list[CapturedStep], ops: list[Op], owners: "_Owners") -> list[_Timed]:
@@ -121,9 +126,11 @@ def _rows(
     for op, ms, times in timed:
         row, is_frozen = owners.of(op.scope, op.origin)
         _add(rows[row], op, ms, times)
-        rows[row].frozen += ms * is_frozen
+        if is_frozen:
+            rows[row].frozen += ms
         others = {owners.of(scope, Origin()).row for scope in op.fused} - {row, _UNASSIGNED}
-        rows[row].fused += ms * bool(others)
+        if others:
+            rows[row].fused += ms
         for name, _ in others:
             rows[row].fused_with[name] += ms
     if not rows.keys() - {_UNASSIGNED}:
@@ -172,13 +179,16 @@ def _add(sums: _Sums, op: Op, ms: float, times: int) -> None:
     if op.on_gpu:
         sums.kernels += times
     elif op.type == loops.TYPE:
-        sums.host, sums.unnamed_ops = sums.host + ms, sums.unnamed_ops + times * op.stands_for
+        sums.host += ms
+        sums.unnamed_ops += times * op.stands_for
         sums.turns = max(sums.turns, op.turn)
     else:
-        sums.host, sums.host_ops = sums.host + ms, sums.host_ops + times * op.stands_for
+        sums.host += ms
+        sums.host_ops += times * op.stands_for
     if not op.scope.endswith("/"):
         sums.calls[re.sub(r"_\d+\b", "", op.scope), op.on_gpu] += times
-    sums.python += ms if "PyFunc" in op.type or "_callback" in op.scope else 0.0
+    if "PyFunc" in op.type or "_callback" in op.scope:
+        sums.python += ms
 
 
 def _per_batch(row: _Row, sums: _Sums, batches: int) -> LayerTime:
@@ -204,18 +214,28 @@ def _shared_out(ops: list[Op], groups: list[tuple[int, _Row]]) -> list[float]:
     """
     count = len(ops)
     moments = [op.start for op in ops] + [op.end for op in ops]
-    running, credit = [0, 0], [0.0, 0.0]  # on the host and on the GPU; per op that ran throughout
-    times, before, last_group = [0.0] * count, 0.0, None
+    # Both are by whether the ops are on the GPU.
+    running = {False: 0, True: 0}
+    credit_ms = {False: 0.0, True: 0.0}  # what an op would have got that ran all the time
+    times = [0.0] * count
+    last_moment, last_group = 0.0, None
     for edge in sorted(range(2 * count), key=moments.__getitem__):
-        i, elapsed, where = edge % count, moments[edge] - before, 1 if running[1] else 0
-        if running[where]:
-            credit[where] += elapsed / running[where]
-        elif groups[i] == last_group:
-            times[i] += elapsed
-        before, last_group, on_gpu = moments[edge], groups[i], ops[i].on_gpu
-        change = 1 if edge < count else -1
-        running[on_gpu] += change
-        times[i] -= change * credit[on_gpu]
+        index = edge % count
+        elapsed = moments[edge] - last_moment
+        gpu_is_busy = running[True] != 0
+        if running[gpu_is_busy]:
+            credit_ms[gpu_is_busy] += elapsed / running[gpu_is_busy]
+        elif groups[index] == last_group:
+            times[index] += elapsed
+        last_moment, last_group = moments[edge], groups[index]
+        # An op gets the credit at its end, less the credit at its start.
+        on_gpu = ops[index].on_gpu
+        if edge < count:
+            running[on_gpu] += 1
+            times[index] -= credit_ms[on_gpu]
+        else:
+            running[on_gpu] -= 1
+            times[index] += credit_ms[on_gpu]
     return times
 
 
@@ -250,7 +270,9 @@ class _Owners:
 
     def _of(self, scope: str, origin: Origin) -> _Owner:
         path = _path(scope)
-        return (self._layer(path) if path else None) or _Owner(self._other(scope, path, origin))
+        if path and (layer := self._layer(path)):
+            return layer
+        return _Owner(self._other(scope, path, origin))
 
     def _other(self, scope: str, path: list[str], origin: Origin) -> _Row:
         parts = self._parts
@@ -266,19 +288,27 @@ class _Owners:
     def _layer(self, path: list[str]) -> _Owner | None:
         parts = self._parts
         if parts is None:
-            if self._has_model_scope:
-                is_layer = path[0] == self._model and len(path) > 1
-                return _Owner((path[1], "layer")) if is_layer else None
-            is_layer = self._special(path[0]) is None and "(" not in path[0]
-            return _Owner((path[0], "layer")) if is_layer else None
+            return self._guessed_layer(path)
         if self._has_model_scope or path[0] == parts.name:
             if _NUMBER.sub("", path[0]) == parts.name != path[0]:
                 path = [_NUMBER.sub("", part) for part in path]  # older Keras 3 numbers every scope
-            path = path[1:] if path[0] == parts.name else path
-        for name in (path[0], _NUMBER.sub("", path[0])) if path else ():
+            if path[0] == parts.name:
+                path = path[1:]
+        if not path:
+            return None
+        for name in (path[0], _NUMBER.sub("", path[0])):
             if name in parts.layers:
                 around = itertools.accumulate([name, *path[1:]], "{}/{}".format)
                 return _Owner((name, parts.layers[name]), not self._frozen.isdisjoint(around))
+        return None
+
+    def _guessed_layer(self, path: list[str]) -> _Owner | None:
+        """Return the layer of a scope, for a capture that was stored without its layers' names."""
+        if self._has_model_scope:
+            if path[0] == self._model and len(path) > 1:
+                return _Owner((path[1], "layer"))
+        elif self._special(path[0]) is None and "(" not in path[0]:
+            return _Owner((path[0], "layer"))
         return None
 
     @staticmethod

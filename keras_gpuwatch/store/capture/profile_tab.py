@@ -32,7 +32,8 @@ def show_true_steps(space: Any, steps: list[CapturedStep], first_step: int, batc
     marker, wait, work = _add(host.event_names, xplane.MARKER, _WAIT, "model")
     root, number = _add(host.stat_names, "_r", "step_num")
     line = host.lines.add(id=1, name=xplane.STEPS_LINE, timestamp_ns=int(steps[0].span.start * 1e6))
-    for position, (span, waits) in enumerate(part for one in steps for part in _cut(one, batches)):
+    shown = (part for step in steps for part in _cut(step, batches))
+    for position, (span, waits) in enumerate(shown):
         # XProf needs steps that do not touch, and whatever is in one strictly inside it.
         event = _event(line, marker, span, margin_ps=1)
         for name_id, value in ((root, 1), (number, first_step + position)):

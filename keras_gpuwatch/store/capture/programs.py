@@ -23,13 +23,20 @@ _HELPERS = re.compile(r"mem(set|cpy)|splitk|convertTensor|nchwToNhwc|nhwcToNchw"
 class Program:
     def __init__(self, data: bytes = b"") -> None:
         self._module = module = schema.Program.FromString(data).module
-        self._computations = {one.id: one.instructions for one in module.computations}
-        self._by_name = {one.name: one for all in self._computations.values() for one in all}
-        self._names = {one.id: name for name, one in self._by_name.items()}
+        self._computations = {
+            computation.id: computation.instructions for computation in module.computations
+        }
+        self._by_name = {
+            instruction.name: instruction
+            for instructions in self._computations.values()
+            for instruction in instructions
+        }
+        self._names = {instruction.id: name for name, instruction in self._by_name.items()}
         self._loops = {  # by each instruction in one: the copies there have no name of their own
             inner.name: name
             for name, loop in self._by_name.items()
-            for called in (loop.calls if loop.opcode in _CONTAINERS else ())
+            if loop.opcode in _CONTAINERS
+            for called in loop.calls
             for inner in self._computations.get(called, ())
         }
         self.scope, self.fused = functools.cache(self._scope), functools.cache(self._fused)
@@ -45,9 +52,12 @@ class Program:
 
     def _parts(self, instruction: Any) -> list[Any]:
         """The instruction, and the work that was fused into it."""
-        calls = instruction.calls if instruction.opcode == "fusion" else ()
-        inner = (one for called in calls for one in self._computations.get(called, ()))
-        return [instruction, *(one for one in inner if one.opcode not in _FREE)]
+        if instruction.opcode != "fusion":
+            return [instruction]
+        fused = (
+            part for called in instruction.calls for part in self._computations.get(called, ())
+        )
+        return [instruction, *(part for part in fused if part.opcode not in _FREE)]
 
     def _origin(self, name: str) -> Origin:
         """A fused op is called after its convolution or product, if it has one."""
@@ -75,24 +85,29 @@ class Program:
             frame_id = frame.caller_id
 
     def _fused(self, name: str) -> tuple[str, ...]:
-        parts = self._parts(self._by_name[name])[1:] if name in self._by_name else ()
-        return tuple(one.source.scope for one in parts if "/" in one.source.scope)
+        """Return the scopes of the work that was fused into an instruction."""
+        if name not in self._by_name:
+            return ()
+        parts = self._parts(self._by_name[name])[1:]
+        return tuple(part.source.scope for part in parts if "/" in part.source.scope)
 
     def _scope(self, name: str) -> str:
         """A fused op is named after its last part, but a convolution or product is what costs."""
         if (instruction := self._by_name.get(name)) is None:
             return ""
-        if (heavy := self._heavy_scope(instruction)) is not None:
-            heavy = heavy or self._gradient_scope(instruction)
+        heavy = self._heavy_scope(instruction)
+        if heavy == "":
+            heavy = self._gradient_scope(instruction)
         own: str = heavy or instruction.source.scope
-        scopes = collections.Counter(self.fused(name))
-        if "/" in own or scopes:
-            return own if "/" in own else scopes.most_common(1)[0][0]
+        if "/" in own:
+            return own
+        if scopes := collections.Counter(self.fused(name)):
+            return scopes.most_common(1)[0][0]
         return self.scope(self._loops[name]) if name in self._loops else own
 
     def _heavy_scope(self, instruction: Any) -> str | None:
         parts = self._parts(instruction)
-        return next((one.source.scope for one in parts if one.opcode in _HEAVY), None)
+        return next((part.source.scope for part in parts if part.opcode in _HEAVY), None)
 
     def _gradient_scope(self, gradient: Any) -> str:
         """On a CPU, the convolution that gives a kernel's gradient loses its name.
@@ -102,8 +117,11 @@ class Program:
         size, seen = math.prod(gradient.shape.lengths), {gradient.name, *self._operands(gradient)}
         queue = [gradient.name]
         for name in queue:
-            for other in (self._by_name[one] for one in self._neighbours[name] if one not in seen):
-                seen.add(other.name)
+            for neighbour in self._neighbours[name]:
+                if neighbour in seen:
+                    continue
+                seen.add(neighbour)
+                other = self._by_name[neighbour]
                 if (scope := self._heavy_scope(other)) and name != gradient.name:
                     return f"gradient_tape/{scope}"
                 if math.prod(other.shape.lengths) == size:

@@ -81,11 +81,13 @@ def _classes() -> dict[str, Any]:
         described = file.message_type.add(name=name)
         for key, (number, kind) in fields.items():
             label = field.LABEL_REPEATED if kind.startswith("*") else field.LABEL_OPTIONAL
-            added, kind = described.field.add(name=key, number=number, label=label), kind.strip("*")
-            if kind in _MESSAGES:
-                added.type, added.type_name = field.TYPE_MESSAGE, f".gpuwatch.{kind}"
+            added = described.field.add(name=key, number=number, label=label)
+            type_name = kind.removeprefix("*")
+            if type_name in _MESSAGES:
+                added.type = field.TYPE_MESSAGE
+                added.type_name = f".gpuwatch.{type_name}"
             else:
-                added.type = getattr(field, f"TYPE_{kind.upper()}")
+                added.type = getattr(field, f"TYPE_{type_name.upper()}")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(file)
     return {

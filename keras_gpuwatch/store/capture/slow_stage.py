@@ -79,7 +79,9 @@ def _users_stage(path: _Path, events: InputEvents, stages: Sequence[Stage]) -> S
     """Undo tf.data's rewrites: go by `name=`, else by position, else by the costliest op."""
     family, candidates, label = _family(path[-1]), _candidates(path, stages), events.labels[path]
     names = re.split(r"[(),]", label)
-    if family == "Map" and label.count("fused(") <= (path[-1] == "MapAndBatch"):
+    fusions_with_batch = 1 if path[-1] == "MapAndBatch" else 0
+    is_single_map = family == "Map" and label.count("fused(") <= fusions_with_batch
+    if is_single_map:
         named = [stage for stage in candidates if stage.name in names]
         traced = [other for other in events.stages if _family(other[-1]) == family]
         if named:

@@ -79,9 +79,11 @@ def _extent(lines: list[Any]) -> Span:
 def _keep_whole_steps(trace: Trace) -> int:
     """Drop the step that the device had reached where reading stopped. Return how many are left."""
     ops = (op for op in trace.ops if op.scope and op.on_gpu == bool(trace.cards))
-    if (reached := max(ops, default=None)) is not None:
-        trace.markers = [marker for marker in trace.markers if marker.end < reached.launched]
-    return len(trace.markers) if reached else 0
+    reached = max(ops, default=None)
+    if reached is None:
+        return 0
+    trace.markers = [marker for marker in trace.markers if marker.end < reached.launched]
+    return len(trace.markers)
 
 
 @dataclass(slots=True)
@@ -111,7 +113,8 @@ class _Host:
         self._launches: dict[int, float] = {}  # by the id that ties a kernel to its launch
         self._input: dict[str, _Calls] = {}
         self._markers: dict[str, list[Span]] = collections.defaultdict(list)  # by kind of step
-        self._fetches: dict[bool, list[Span]] = {True: [], False: []}  # True: the wait itself
+        self._fetch_ops: list[Span] = []
+        self._fetch_waits: list[Span] = []  # the wait itself, inside such an op
         self._jax_steps: list[Span] = []
         self._runs: dict[tuple[str, int], list[Op]] = collections.defaultdict(list)
 
@@ -134,7 +137,7 @@ class _Host:
                     trace.ops.append(Op(start, end, start, scope, kind, origin=Origin(kind)))
                 elif not in_input:
                     self._add(ops[name][1] if name in ops else name, Span(start, end), raw)
-        trace.fetches = merged([*self._fetches[True], *self._fetches[False]])
+        trace.fetches = merged([*self._fetch_waits, *self._fetch_ops])
         trace.input = self._input_events(min(last, self._until) - first)
         self._find_steps(last)
         if self._gpu:
@@ -147,7 +150,8 @@ class _Host:
     def _add_input(self, name: str, start: float, end: float, raw: Any) -> None:
         calls = self._input.get(name) or self._input.setdefault(name, _Calls(raw, start, start))
         calls.first, calls.last = min(calls.first, start), max(calls.last, start)
-        calls.count, calls.total = calls.count + 1, calls.total + end - start
+        calls.count += 1
+        calls.total += end - start
 
     def _add(self, name: str, span: Span, raw: Any) -> None:
         stats = self._stats(raw)
@@ -160,9 +164,11 @@ class _Host:
                 op = program.named(Op(*span, span.start, "", name), name)
                 self._runs[module, stats["run_id"]].append(op)
         elif fetch := _FETCH.fullmatch(name):
-            self._fetches[bool(fetch[1])].append(span)
+            spans = self._fetch_waits if fetch[1] else self._fetch_ops
+            spans.append(span)
         elif name in _TRAINING or "step_num" in stats:
-            self._markers[MARKER if name in _TRAINING else stats.get("graph_type", name)] += [span]
+            kind = MARKER if name in _TRAINING else stats.get("graph_type", name)
+            self._markers[kind].append(span)
             if type(batches := stats.get("batches")) is int and batches > 0:
                 self._trace.batches_per_marker = batches
         elif _JAX_STEP.fullmatch(name):
@@ -183,9 +189,13 @@ class _Host:
         if not trace.markers and self._gpu:
             trace.markers = gpu_planes.steps(self._gpu)
             trace.marked_on_gpu = bool(trace.markers)
-        starts = [fetch.start for fetch in merged(self._fetches[True] or self._fetches[False])]
-        by_fetch = list(map(Span, starts, [*starts[1:], last]))
-        trace.markers = trace.markers or (merged(self._jax_steps) if trace.runs_ahead else by_fetch)
+        if trace.markers:
+            return
+        if trace.runs_ahead:
+            trace.markers = merged(self._jax_steps)
+        else:
+            starts = [fetch.start for fetch in merged(self._fetch_waits or self._fetch_ops)]
+            trace.markers = list(map(Span, starts, [*starts[1:], last]))
 
     def _tie_runs_to_markers(self) -> None:
         trace = self._trace
@@ -197,7 +207,8 @@ class _Host:
         # Where reading stopped early, the host may be steps ahead of the runs.
         started = len(merged(self._jax_steps)) if trace.is_partial else len(runs)
         each = started / len(trace.markers) if trace.markers else 0
-        each = math.ceil(each) if trace.is_partial else each
+        if trace.is_partial:
+            each = math.ceil(each)
         if each not in (1, trace.batches_per_marker) or len(runs) > each * len(trace.markers):
             trace.markers = [Span(ops[0].start, max(op.end for op in ops)) for ops in runs]
             each = 1
