@@ -51,6 +51,7 @@ def disable() -> None:
 
 @functools.cache  # Python reads a virtual environment's .pth files twice
 def from_environment() -> None:
+    """Start what the environment asks for: a process under `try`, or watching by the flag."""
     with Console().guard("KERAS_GPUWATCH"):
         if os.environ.get("KERAS_GPUWATCH_TRY"):
             from keras_gpuwatch.tune.child import take_over
@@ -69,19 +70,21 @@ def _hook_keras() -> None:
 
 
 def _around_call(kind: Any, method: Any, model: Any, args: Any, kwargs: Any) -> Any:
+    """Run one call of `fit`, `evaluate` or `predict`, watched if calls are watched now."""
     if flag := _flag_module():
         return flag.around_call(kind, method, model, args, kwargs)
     return method(model, *args, **kwargs)
 
 
 def _on_begin(kind: Any, callback_list: Any) -> Any:
+    """Return the callback list that a call is to use, with the watcher if calls are watched."""
     if flag := _flag_module():
         return flag.on_begin(kind, callback_list)
     return callback_list
 
 
 def _say_if_nothing_was_watched() -> None:
-    """At the end of a script that imported Keras and ran to its end."""
+    """Say so, if a script imported Keras and ran to its end without a call to watch."""
     call_sites = sys.modules.get("keras_gpuwatch.watch.call_sites")
     if _enabled is False or hasattr(sys, "last_value") or notebook() is not None:
         return
@@ -105,7 +108,10 @@ def _is_helper_process() -> bool:
 
 
 def _flag_module() -> Any:
-    """None while calls are not watched. It is imported late, to keep Python's start quick."""
+    """Return `watch/flag.py`, or None while calls are not watched.
+
+    It is imported late, to keep Python's start quick.
+    """
     flag = options.flag()
     is_wanted = flag if _enabled is None else _enabled
     if options.is_suspended() or flag is False or not is_wanted:

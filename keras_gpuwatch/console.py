@@ -40,12 +40,13 @@ def tell(text: str) -> None:
 
 
 def notebook() -> Any:
-    """The IPython shell, if its output goes to a notebook."""
+    """Return the IPython shell, if its output goes to a notebook."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
     return shell if hasattr(shell, "kernel") else None
 
 
 def _encodable(text: str, stream: Any) -> str:
+    """Return `text` without the characters that `stream` cannot encode."""
     encoding = getattr(stream, "encoding", None) or "utf-8"
     if text.encode(encoding, "replace").decode(encoding) != text:
         return text.translate(_ASCII).encode(encoding, "replace").decode(encoding)
@@ -92,7 +93,7 @@ def pass_on_interruption(error: BaseException | None) -> None:
 
 @contextlib.contextmanager
 def ignoring(*kinds: type[Exception]) -> Iterator[None]:
-    """`contextlib.suppress` for the training thread, where a `TimeoutError` may be the user's."""
+    """Suppress these errors on the training thread, but not one that a signal handler raised."""
     try:
         yield
     except kinds as error:
@@ -167,10 +168,12 @@ class Console:
                     turn_off()
 
     def release(self) -> None:
+        """Say all that was held back, and hold nothing back from now on."""
         self.is_held = False
         self._say_unsaid()
 
     def _is_new(self, topic: str) -> bool:
+        """Return True for the first caller with this topic, on whichever thread."""
         mine = object()
         return self._topics.setdefault(topic, mine) is mine
 

@@ -29,7 +29,9 @@ class DefaultNumber(int):
     """The same, for a number."""
 
 
-AUTO, VERBOSE, EPOCH_LOGS = Default("auto"), DefaultNumber(1), DefaultNumber(False)
+AUTO = Default("auto")
+VERBOSE = DefaultNumber(1)
+EPOCH_LOGS = DefaultNumber(False)
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,8 @@ def resolve(given: Options) -> Options:
 def suspended() -> Iterator[None]:
     """Keep the flag from watching the calls made inside."""
     global _suspended
-    before, _suspended = _suspended, True
+    before = _suspended
+    _suspended = True
     try:
         yield
     finally:
@@ -112,7 +115,7 @@ def is_suspended() -> bool:
 
 
 def flag() -> bool | None:
-    """The value of KERAS_GPUWATCH: on, off, or None where it is unset or not valid."""
+    """Return the value of KERAS_GPUWATCH: on, off, or None where it is unset or not valid."""
     return _variable("KERAS_GPUWATCH", _parse_switch)
 
 
@@ -164,6 +167,7 @@ def format_profile_steps(steps: ProfileSteps) -> str:
 
 
 def _text_pairs(text: str) -> list[tuple[int, int]]:
+    """Return the ranges in text such as "10-14, 200", or raise `ValueError`."""
     if text.strip().lower() in ("", "0", "none"):
         return []
     if pair := re.fullmatch(r"\s*([0-9]+)\s*,\s*([0-9]+)\s*", text):
@@ -182,6 +186,7 @@ def _text_pairs(text: str) -> list[tuple[int, int]]:
 
 
 def _value_pairs(value: Any) -> list[tuple[int, int]]:
+    """Return the ranges in a step, a pair or a list of pairs, or raise `ValueError`."""
     step = 0 if value is None else _integer(value)
     if step is not None:
         return [(step, step)] if step else []
@@ -199,6 +204,7 @@ def _value_pairs(value: Any) -> list[tuple[int, int]]:
 
 
 def _integer(value: Any) -> int | None:
+    """Return a whole number of any type as an `int`, or None for anything else or a boolean."""
     try:
         return None if isinstance(value, bool) else operator.index(value)
     except TypeError:

@@ -16,6 +16,7 @@ from keras_gpuwatch.views.text import columns
 
 
 def run(arguments: Namespace) -> int:
+    """Print a capture's figures, its time by layer and its costliest ops."""
     try:
         file = find_capture(Path(arguments.path).expanduser())
         reading = Reading(file, complete=with_place)
@@ -63,7 +64,8 @@ def _figures(reading: Reading) -> list[str]:
 def _layers(rows: tuple[LayerTime, ...]) -> list[str]:
     table = [("Time by layer, per step", "", "forward", "backward", "ops")]
     for row in rows:
-        forward, backward = words.milliseconds(row.forward_ms), words.milliseconds(row.backward_ms)
+        forward = words.milliseconds(row.forward_ms)
+        backward = words.milliseconds(row.backward_ms)
         table.append((words.layer_name(row), row.kind, forward, backward, f"{row.ops:,}"))
     return columns(table, 2) if rows else []
 

@@ -17,7 +17,10 @@ class Refusal(Exception):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Exit 0 on success, 1 where a check or a gate fails, and 2 for bad usage or input."""
+    """Run a command.
+
+    Return 0 on success, 1 where a check or a gate fails, and 2 for bad usage or input.
+    """
     arguments = _parser().parse_args(argv)
     try:
         module = importlib.import_module(f"keras_gpuwatch.commands.{arguments.module}")
@@ -154,6 +157,8 @@ def _percent(text: str) -> float:
 
 
 def _above_zero(kind: type[float]) -> Callable[[str], float]:
+    """Return an argument type that takes only a finite number of this kind above zero."""
+
     def positive_number(text: str) -> float:
         if not 0 < kind(text) < math.inf:
             raise ValueError(text)

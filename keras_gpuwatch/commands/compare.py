@@ -17,6 +17,7 @@ from keras_gpuwatch.views.state import state_of
 
 
 def run(arguments: Namespace) -> int:
+    """Print the comparison. Return 1 if the gate of `--max-slowdown` fails."""
     names = arguments.before, arguments.after  # as the user typed them
     title = " against ".join(names)
     with drawing():
@@ -33,9 +34,11 @@ def run(arguments: Namespace) -> int:
     if arguments.html and not arguments.json:
         show("\n" + printable(f"Wrote {arguments.html}: {title}"))
     if arguments.max_slowdown is not None and result["passed"] is None:
-        place, why = arguments.after, why_no_gate(new)
+        place = arguments.after
+        why = why_no_gate(new)
         if why is None:
-            place, why = arguments.before, why_no_gate(old) or "has no throughput figure"
+            place = arguments.before
+            why = why_no_gate(old) or "has no throughput figure"
         raise Refusal(f"cannot apply --max-slowdown: {place!r} {why}.")
     return 1 if result["passed"] is False else 0
 

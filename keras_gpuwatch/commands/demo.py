@@ -51,7 +51,9 @@ model.fit(data, epochs=12, verbose=0)
 
 
 def run(arguments: Namespace) -> int:
-    log_dir, train = files.resolve(arguments.log_dir), [sys.executable, "train.py"]
+    """Watch, fix and train the demo's script in a temporary folder, and compare the fits."""
+    log_dir = files.resolve(arguments.log_dir)
+    train = [sys.executable, "train.py"]
     environment = {"TF_CPP_MIN_LOG_LEVEL": "3", **os.environ, "KERAS_BACKEND": _backend()}
 
     def step(title: str, name: str, command: list[str]) -> str:
@@ -80,7 +82,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _backend() -> str:
-    """The one that KERAS_BACKEND names, if it is installed, or else the first that is."""
+    """Return the backend that KERAS_BACKEND names if it is installed, or else the first that is."""
     known = ["tensorflow", "jax", "torch"]
     chosen = os.environ.get("KERAS_BACKEND")
     if chosen in known:

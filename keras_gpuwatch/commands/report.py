@@ -20,6 +20,7 @@ from keras_gpuwatch.views.state import state_of
 
 
 def run(arguments: Namespace) -> int:
+    """Show the latest fit, or list them all."""
     with drawing():
         if arguments.all:
             _list_all(arguments)
@@ -57,7 +58,8 @@ def _show_latest(arguments: Namespace) -> None:
 def _list_all(arguments: Namespace) -> None:
     if arguments.html:
         raise Refusal("--html writes one fit, so it does not go with --all.")
-    root, rows = files.resolve(arguments.dir), list_fits(fits_under(arguments.dir))
+    root = files.resolve(arguments.dir)
+    rows = list_fits(fits_under(arguments.dir))
     runs = [relative(row.fit.run_dir, root) or files.split(row.fit.run_dir)[1] for row in rows]
     if arguments.json:
         show(json.dumps(list(map(_as_json, rows, runs)), indent=2))
@@ -66,7 +68,9 @@ def _list_all(arguments: Namespace) -> None:
 
 
 def _as_json(row: Listed, run: str) -> dict[str, object]:
-    named, report = {"run": run, "fit": row.fit.number}, row.report
+    """Return one fit's entry in `report --all --json`."""
+    named = {"run": run, "fit": row.fit.number}
+    report = row.report
     if report is None:
         return {**named, "problem": row.problem}
     found = conclude(report, state_of(report, row.fit.paths))

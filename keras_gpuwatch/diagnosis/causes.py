@@ -64,7 +64,7 @@ class Cause:
 
 
 def findings(report: Report, causes: Iterable[Cause]) -> tuple[Finding, ...]:
-    """Return them gravest first, then by seconds. Of those about each card, the first is kept."""
+    """Turn causes into findings, gravest first. Of like ones about several cards, one is kept."""
     found = [_finding(report, cause) for cause in _one_for_the_wait(report, list(causes))]
     kept = []
     about_a_card: set[str] = set()
@@ -78,7 +78,10 @@ def findings(report: Report, causes: Iterable[Cause]) -> tuple[Finding, ...]:
 
 
 def _one_for_the_wait(report: Report, causes: list[Cause]) -> list[Cause]:
-    """One loss has one cause and one fix. Two fixes for the same wait can undo each other."""
+    """Keep one cause of the input wait, and point `input_bound` to it.
+
+    Two fixes for the same wait can undo each other.
+    """
     of_wait = [cause for cause in causes if cause.part is Part.INPUT and cause.id != "input_bound"]
     if not of_wait:
         return causes
@@ -99,7 +102,7 @@ def _one_for_the_wait(report: Report, causes: list[Cause]) -> list[Cause]:
 
 
 def ranked(found: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Equals keep their order."""
+    """Sort findings: what ended the call, then warnings, then by seconds. Equals keep order."""
 
     def order(finding: Finding) -> tuple[bool, bool, float]:
         ended_it = finding.id in ("out_of_memory", "standstill")
@@ -109,7 +112,10 @@ def ranked(found: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 def _finding(report: Report, cause: Cause) -> Finding:
-    cost, fix, whole_s = cause.cost, cause.advice.text, working_s(report)
+    """Work out a cause's severity, gain and cost."""
+    cost = cause.cost
+    fix = cause.advice.text
+    whole_s = working_s(report)
     if cause.part is Part.STEP and input_comes_first(report):
         cost = Cost.REMARK
         fix = f"Fix the input first: until then, time saved here only becomes waiting. Then: {fix}"
@@ -140,11 +146,12 @@ def _finding(report: Report, cause: Cause) -> Finding:
 
 
 def _in_the_end_s(report: Report, part: PartId | None, owned_s: float, once_s: float) -> float:
-    """What those seconds come to in the forecast: they grow as their part of the account does."""
+    """Return what those seconds come to in the forecast: they grow as their part of the account does."""
     forecast = report.forecast
     if forecast is None or owned_s <= once_s:
         return owned_s
-    growing_s, to_come_s = working_s(report), forecast.total_s - report.time_s.total
+    growing_s = working_s(report)
+    to_come_s = forecast.total_s - report.time_s.total
     if part is not None:
         growing_s = part_s(report, part)
         to_come_s = forecast.parts_s.get(part, 0.0) - growing_s
@@ -154,13 +161,16 @@ def _in_the_end_s(report: Report, part: PartId | None, owned_s: float, once_s: f
 
 
 def _cost_is(report: Report, cause: Cause, part: PartId | None) -> CostIs:
+    """Return the words that say how exact a finding's cost is."""
     if cause.id == "standstill" or (part == "input_wait" and report.input_wait_is_lower_bound):
         return "at least"
     return "up to" if part in (None, "compute") else "about"
 
 
 def _severity(cost: Cost, part: Part, share: float) -> Severity:
-    critical = thresholds.INPUT_CRITICAL_SHARE if part is Part.INPUT else thresholds.CRITICAL_SHARE
+    critical = thresholds.CRITICAL_SHARE
+    if part is Part.INPUT:
+        critical = thresholds.INPUT_CRITICAL_SHARE
     if cost is Cost.BLOCKER or (cost is Cost.BOUND and share >= critical):
         return "critical"
     if cost is Cost.FAULT or (cost is not Cost.REMARK and share >= thresholds.WARNING_SHARE):

@@ -109,7 +109,8 @@ def largest_overhead(report: Report) -> Overhead:
 
 def _overheads(report: Report) -> list[Overhead]:
     callbacks_s = part_s(report, "callbacks")
-    recompile_s, dispatch_s = part_s(report, "recompile"), dispatch.dispatch_s(report)
+    recompile_s = part_s(report, "recompile")
+    dispatch_s = dispatch.dispatch_s(report)
     if input_comes_first(report):  # what is saved in the steps would only become waiting
         callbacks = report.time_detail.callbacks
         callbacks_s -= sum(callback.in_hooks_s("on_train_batch") for callback in callbacks)
@@ -126,12 +127,13 @@ def _overheads(report: Report) -> list[Overhead]:
 
 
 def _verdict(report: Report) -> Verdict:
-    """It names the largest loss."""
+    """Return the verdict, which names the largest loss."""
     if any(between.short_calls(report)):
         return "overhead_bound"
     if report.steps <= thresholds.LEAST_STEPS or report.step_ms.total is None:
         return "too_short"
-    input_s, lost = input_loss_s(report), [loss.seconds for loss in _overheads(report)]
+    input_s = input_loss_s(report)
+    lost = [loss.seconds for loss in _overheads(report)]
     serious_s = thresholds.INPUT_CRITICAL_SHARE * working_s(report)
     if input_s >= max(serious_s, *lost):
         return "input_bound"

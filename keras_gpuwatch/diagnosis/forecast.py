@@ -92,7 +92,10 @@ def _each_step(report: Report) -> _Seconds:
 
 
 def _each_epoch_start(report: Report, counted_s: float) -> _Seconds:
-    """`counted_s` is the wait that the first step has been given already, like any other."""
+    """Return the seconds that the start of an epoch adds.
+
+    `counted_s` is the wait that the first step has been given already, like any other.
+    """
     detail = report.time_detail
     if detail.epochs < 2:
         return {}
@@ -128,6 +131,7 @@ def _validations_left(report: Report, progress: Progress) -> int:
 
 
 def _left_out(report: Report, progress: Progress) -> tuple[NotYetKnown, ...]:
+    """Return what the forecast cannot count, because it has not happened yet."""
     left_out: list[NotYetKnown] = []
     if progress.validates and not progress.ended_validations:
         left_out.append("validation")

@@ -48,6 +48,7 @@ def cost_sentence(report: Report, finding: Finding) -> str | None:
 
 
 def _avoidable(report: Report, forecast: Forecast) -> str:
+    """Return a clause on the two largest losses that can be avoided, or else ""."""
     losses = sorted(((forecast.parts_s.get(part, 0.0), part) for part in AVOIDABLE), reverse=True)
     clauses = []
     for seconds, part in losses[:2]:

@@ -31,7 +31,8 @@ def competition(loader: Loader, load: Load | None, on_gpu: bool) -> Competition 
         return None
     if not loader.processes and (load.loader_gil_share or 0.0) >= thresholds.GIL_COMPETES:
         return "gil"
-    busy, loading = max(load.process_cores, load.busy_cores or 0.0), _loader_cores(load, on_gpu)
+    busy = max(load.process_cores, load.busy_cores or 0.0)
+    loading = _loader_cores(load, on_gpu)
     in_use = thresholds.CPU_SATURATED if on_gpu else thresholds.CORES_IN_USE
     shares = loading >= thresholds.SHARES_CORES * busy and busy >= in_use * load.cores
     return "cores" if shares else None
@@ -45,7 +46,10 @@ def _loader_cores(load: Load, on_gpu: bool) -> float:
 
 @dataclass(frozen=True)
 class InputStats:
-    """Milliseconds are per batch, and seconds are for the whole fit."""
+    """A loader's figures, and what follows from them.
+
+    Milliseconds are per batch, and seconds are for the whole fit.
+    """
 
     report: Report
     loader: Loader
@@ -69,7 +73,9 @@ class InputStats:
     @property
     def batch_ms(self) -> float:
         """The time between batches. A loader in the background of a starved fit never rests."""
-        return self.step_ms if self.loader.overlapped else max(self.fetch_ms, 0.01)
+        if self.loader.overlapped:
+            return self.step_ms
+        return max(self.fetch_ms, 0.01)
 
     @property
     def cores(self) -> int:
@@ -77,7 +83,9 @@ class InputStats:
 
     @property
     def busy_cores(self) -> float:
-        return max(self.load.process_cores, self.load.busy_cores or 0.0) if self.load else 0.0
+        if not self.load:
+            return 0.0
+        return max(self.load.process_cores, self.load.busy_cores or 0.0)
 
     @property
     def loader_cores(self) -> float | None:
@@ -173,9 +181,12 @@ class InputStats:
     @property
     def waits_only_at_first(self) -> bool:
         """Whether the wait ends with the first epoch, as it does while a cache fills."""
-        detail, slow = self.report.time_detail, self.report.inputs.slow_stage
+        detail = self.report.time_detail
+        slow = self.report.inputs.slow_stage
         if detail.epochs < 2:
-            later = (slow.stage, *self.stages_after(slow.stage)) if slow else self.loader.stages
+            later = self.loader.stages
+            if slow:
+                later = (slow.stage, *self.stages_after(slow.stage))
             return not self.report.complete and any(stage.kind == "Cache" for stage in later)
         first_s = detail.first_epoch_wait_s or 0.0
         # The last epoch may have only just begun.
@@ -211,7 +222,8 @@ class InputStats:
     @property
     def refill_s(self) -> float:
         """The wait that each epoch's first step has beyond the other steps', over all epochs."""
-        report, epochs = self.report, self.report.time_detail.epochs
+        report = self.report
+        epochs = self.report.time_detail.epochs
         batches = report.environment.settings.steps_per_execution
         in_steps_s = self.wait_s - (report.time_detail.input_restart_s or 0.0)
         later_steps = max(report.steps - epochs * batches, 1)
@@ -235,8 +247,9 @@ class InputStats:
         return None
 
     def stages_after(self, stage: Stage) -> tuple[Stage, ...]:
-        """Those that its output passes through, and none of a branch beside it."""
-        stages, position = self.loader.stages, self.position(stage)
+        """Return those that its output passes through, and none of a branch beside it."""
+        stages = self.loader.stages
+        position = self.position(stage)
         later: list[Stage] = []
         while position + 1 < len(stages):
             position = max(stages[position].feeds or 0, position + 1)
@@ -269,20 +282,24 @@ class InputStats:
         return stages.index(stage) if stage in stages else len(stages) - 1
 
     def workers_for(self, work_ms: float) -> int:
-        """How many workers keep up with the model, if one needs `work_ms` for a batch.
+        """Return how many workers keep up with the model, if one needs `work_ms` for a batch.
 
         Those that compute are held to the cores.
         """
         needed = math.ceil(thresholds.WORKER_HEADROOM * work_ms / self.busy_ms)
         at_work = self.loader.workers or self.batch_ms / self.step_ms
-        on_core = 1.0 if self.is_gil_bound else min((self.loader_cores or 0.0) / at_work, 1.0)
+        on_core = 1.0  # the share of its working time in which a worker computes
+        if not self.is_gil_bound:
+            on_core = min((self.loader_cores or 0.0) / at_work, 1.0)
         fill_the_cores = round(self.cores / on_core) if on_core else needed
         return max(min(needed, fill_the_cores, thresholds.MAX_WORKERS), 2)
 
 
 def input_stats(report: Report) -> InputStats | None:
-    """None where input wait was not measured."""
-    step, detail, inputs = report.step_ms, report.time_detail, report.inputs
+    """Return the figures of the training input, or None where its wait was not measured."""
+    step = report.step_ms
+    detail = report.time_detail
+    inputs = report.inputs
     if not step.total or step.input_wait is None:
         return None
     if detail.steady_steps < thresholds.LEAST_STEADY_STEPS:
@@ -300,7 +317,7 @@ def input_stats(report: Report) -> InputStats | None:
 
 
 def validating_s(report: Report) -> float:
-    """Validation's own time. It compiles no less for being shorter, and stalls at random."""
+    """Return validation's own time, without compiling again and stalls, which less data keeps."""
     validation = report.time_detail.validation
     apart_s = 0.0
     if validation:
@@ -309,8 +326,9 @@ def validating_s(report: Report) -> float:
 
 
 def validation_stats(report: Report) -> InputStats | None:
-    """Those of validation's own input. The host's load is not sampled there."""
-    validation, loader = report.time_detail.validation, report.inputs.validation_loader
+    """Return the figures of validation's input. The host's load is not sampled there."""
+    validation = report.time_detail.validation
+    loader = report.inputs.validation_loader
     spent_s = validating_s(report)
     if not (validation and validation.steps and validation.input_wait_s and loader and spent_s):
         return None
@@ -330,7 +348,7 @@ def validation_stats(report: Report) -> InputStats | None:
 
 
 def input_loss_s(report: Report) -> float:
-    """What the input costs in the long run."""
+    """Return what the input costs in the long run."""
     stats = input_stats(report)
     if stats is None:
         return 0.0

@@ -48,4 +48,6 @@ def path_argument(path: str) -> str:
 
 def shell_argument(text: str) -> str:
     """Return `text` as one argument for this system's shell."""
-    return subprocess.list2cmdline([text]) if os.name == "nt" else shlex.quote(text)
+    if os.name == "nt":
+        return subprocess.list2cmdline([text])
+    return shlex.quote(text)

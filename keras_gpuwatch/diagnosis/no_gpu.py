@@ -60,7 +60,10 @@ def is_newer_than_build(machine: Machine, framework: Framework) -> bool:
 
 
 def reinstall(framework: Framework) -> str:
-    """Keep the release, which other packages may pin, and the CUDA that it is set up for."""
+    """Say how to install the framework again, in the same release and for the same CUDA.
+
+    Other packages may pin the release.
+    """
     if framework.backend == "torch":
         return _FROM_PYTORCH
     if framework.backend == "tensorflow" and _release(framework) < [2, 14]:  # before `[and-cuda]`
@@ -71,6 +74,7 @@ def reinstall(framework: Framework) -> str:
 
 
 def upgrade(framework: Framework) -> str:
+    """Say how to install the framework's newest release."""
     if framework.backend == "torch":
         return _FROM_PYTORCH
     return f'Run `pip install --upgrade "{_requirement(framework)}"`, if nothing pins its release.'
@@ -78,7 +82,9 @@ def upgrade(framework: Framework) -> str:
 
 def _requirement(framework: Framework) -> str:
     is_jax = framework.backend == "jax"
-    return f"jax[cuda{framework.cuda_major or 12}]" if is_jax else "tensorflow[and-cuda]"
+    if is_jax:
+        return f"jax[cuda{framework.cuda_major or 12}]"
+    return "tensorflow[and-cuda]"
 
 
 def _release(framework: Framework) -> list[int]:
@@ -86,10 +92,13 @@ def _release(framework: Framework) -> list[int]:
 
 
 def _hidden(machine: Machine, framework: Framework) -> Iterator[Obstacle]:
+    """Yield the settings that keep the framework from seeing a GPU."""
     value = machine.cuda_visible_devices
     if machine.visible_cards == 0 and value is not None:
         deliberate = value.strip().lower() in ("", "-1", "none", "nodevfiles")
-        effect = "hides every GPU" if deliberate else "is not a valid list of this machine's GPUs"
+        effect = "is not a valid list of this machine's GPUs"
+        if deliberate:
+            effect = "hides every GPU"
         yield Obstacle(
             "hidden",
             f'`CUDA_VISIBLE_DEVICES="{value}"` {effect}',
@@ -102,6 +111,7 @@ def _hidden(machine: Machine, framework: Framework) -> Iterator[Obstacle]:
 
 
 def _driver(machine: Machine, framework: Framework) -> Iterator[Obstacle]:
+    """Yield what is wrong with the NVIDIA driver, or that there is none."""
     install = "install the NVIDIA driver"
     if machine.system != "Windows":
         install += " (under WSL2, on Windows itself), and start any container with `--gpus all`"
@@ -185,13 +195,16 @@ def _fix_for_libraries(machine: Machine, framework: Framework) -> str:
 
 
 def _unexplained(framework: Framework) -> Obstacle:
+    """Return what is left to say when the driver and the build are in order."""
     name = NAMES[framework.backend]
     if framework.gpus == 0:
         reason = f"{name} lists no GPU, though the driver does"
         return Obstacle(
             "not_listed", reason, f"Read what {name} logs as it starts. {reinstall(framework)}"
         )
-    move = 'Call `model.to("cuda")`, or remove' if framework.backend == "torch" else "Remove"
+    move = "Remove"
+    if framework.backend == "torch":
+        move = 'Call `model.to("cuda")`, or remove'
     return Obstacle(
         "placed_on_cpu",
         "the program left the model on the CPU",

@@ -17,6 +17,7 @@ _RESULTS = {
 
 
 def speaks_against(trial: Trial) -> bool:
+    """Whether a trial showed that its fix is no faster, fails or changes training."""
     role = TRIALS[trial.id].role if trial.id in TRIALS else "question"
     if role == "question" or trial.outcome == "skipped" or trial.is_hidden_by_noise:
         return False
@@ -24,6 +25,7 @@ def speaks_against(trial: Trial) -> bool:
 
 
 def overruled_by(finding: Finding, trial: Trial) -> Finding:
+    """Return a finding whose advice is withdrawn, with the result of the trial as the reason."""
     result = _RESULTS[trial.outcome]
     fix = f"The usual fix, `{trial.id}`, {result} when it was tried, so it is not advised."
     return replace(finding, fix=fix, trial=trial.id, speedup=None, speedup_basis=None)
@@ -51,6 +53,7 @@ def is_undecided(trial: Trial) -> bool:
 
 
 def trial_against(report: Report, finding: Finding) -> Trial | None:
+    """Return the trial of a finding's fix, if it speaks against that fix."""
     trials = report.trials.trials if report.trials else ()
     for trial in trials:
         if trial.id == finding.trial and speaks_against(trial):

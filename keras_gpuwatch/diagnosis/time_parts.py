@@ -14,7 +14,8 @@ def time_parts(report: Report) -> dict[PartId, float | None]:
     A part that was not measured is None, and its time is inside "other".
     """
     time, detail = report.time_s, report.time_detail
-    between_s, unfinished_s = detail.between_epochs_s, detail.unfinished_step_s or 0.0
+    between_s = detail.between_epochs_s
+    unfinished_s = detail.unfinished_step_s or 0.0
     stalls_s = min(detail.iterator_stalls_s or 0.0, between_s or 0.0)
     if between_s is not None:
         between_s -= stalls_s
@@ -56,9 +57,12 @@ def part_s(report: Report, part: PartId) -> float:
 
 
 def recurring_stalls_s(report: Report) -> float:
-    """The time of TensorFlow's stalls, unless they were so few that they are bad luck."""
-    detail, validation = report.time_detail, report.time_detail.validation
+    """Return the time of TensorFlow's stalls, unless they were so few that they are bad luck."""
+    detail = report.time_detail
+    validation = report.time_detail.validation
     chances = detail.iterator_stalls or 0
     if validation and validation.stalls_s:
         chances += validation.runs
-    return part_s(report, "stalls") if chances >= thresholds.LEAST_STALLS else 0.0
+    if chances >= thresholds.LEAST_STALLS:
+        return part_s(report, "stalls")
+    return 0.0

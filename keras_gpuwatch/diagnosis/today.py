@@ -9,16 +9,23 @@ from keras_gpuwatch.record.report import Finding, Report
 
 
 def stored_by(report: Report) -> str:
+    """Return the release of keras-gpuwatch that stored a report."""
     return report.environment.versions.get("keras_gpuwatch", __version__)
 
 
 def is_judged_anew(report: Report) -> bool:
-    """Not one that a later release stored, nor one merged from workers, which has lost theirs."""
+    """Whether an earlier release stored it.
+
+    One merged from workers has lost their readings, and keeps its findings.
+    """
     return _numbers(stored_by(report)) < _numbers(__version__) and not report.workers
 
 
 def judged_today(report: Report) -> Report:
-    """A fix that `try` measured stays as it was measured."""
+    """Diagnose an earlier release's report again.
+
+    A fix that `try` measured stays as it was measured.
+    """
     if not is_judged_anew(report):
         return report
     measured = {old.id: old for old in report.findings if old.speedup_basis == "measured"}

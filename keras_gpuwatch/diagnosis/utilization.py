@@ -28,6 +28,7 @@ _IDLE_BECAUSE = {
 
 
 def utilization_sentence(report: Report) -> str:
+    """Say how busy the GPU was and whether that is a problem, or why that is not known."""
     devices = report.devices
     if is_on_cpu(report):
         return "The model is not on a GPU, so there is no GPU utilization to judge."
@@ -50,6 +51,7 @@ def utilization_sentence(report: Report) -> str:
 
 
 def _meaning(report: Report, gpus: list[Gpu], mean_pct: float) -> str:
+    """Return the rest of the sentence that begins with the mean utilization."""
     wait = report.input_wait_share
     others = (reading(gpu, "others_utilization_pct") for gpu in gpus)
     if any(stat and stat.mean >= thresholds.OTHERS_UTILIZATION_PCT for stat in others):
@@ -72,11 +74,13 @@ def _meaning(report: Report, gpus: list[Gpu], mean_pct: float) -> str:
 
 
 def _fall(report: Report, gpu: Gpu) -> str | None:
+    """Say how far utilization fell from the run's first third to its last, if it fell much."""
     tag = f"gpu{gpu.index}/utilization_pct"
     values = [window.readings[tag] for window in report.timeline if tag in window.readings]
     third = len(values) // 3
     if third < thresholds.MIN_SAMPLES:
         return None
-    early, late = fmean(values[:third]), fmean(values[-third:])
+    early = fmean(values[:third])
+    late = fmean(values[-third:])
     fell = late < early * (1 - thresholds.UTILIZATION_FALL) and early - late >= 5
     return f"fell from {early:.0f}% to {late:.0f}%" if fell else None

@@ -10,6 +10,7 @@ _LONGEST_TEXT = 90
 
 
 def lines_of(report: Report, during: Activity, callback: str | None = None) -> list[SlowLine]:
+    """Return the slow lines of one activity, costliest first."""
     return [
         line for line in report.slow_lines if (line.during, line.callback) == (during, callback)
     ]
@@ -24,13 +25,14 @@ def costliest_lines(lines: list[SlowLine], loss_s: float) -> str:
 
 
 def line_name(line: SlowLine) -> str:
-    """Such as "`x = warp(x)` (train.py:12)"."""
+    """Return a line with its place, such as "`x = warp(x)` (train.py:12)"."""
     if line.whole_function:
         return f"the plain Python of `{line.function}`{at(line.place)}"
     return code_at(line.text, line.function, line.place)
 
 
 def code_at(text: str | None, function: str | None, place: str | None) -> str:
+    """Return a line's text, or else its function, shortened and with its place."""
     code = (text or function or "?").replace("`", "'")
     if len(code) > _LONGEST_TEXT:
         code = f"{code[:_LONGEST_TEXT]}..."
@@ -38,7 +40,7 @@ def code_at(text: str | None, function: str | None, place: str | None) -> str:
 
 
 def op_name(op: CostlyOp) -> str:
-    """Such as "`MatMul` on (32, 64) and (64, 10), from train.py:7"."""
+    """Return an op with its shapes and place, such as "`MatMul` on (32, 64) and (64, 10), from train.py:7"."""
     name = f"`{op.name}`"
     if op.shape:
         name += f" on {op.shape}"
@@ -56,5 +58,5 @@ def costliest_op(report: Report, owner: str | None) -> str:
 
 
 def trial_tells(report: Report, what: str) -> str:
-    """For a remedy that nothing observed speaks for: how to find out."""
+    """Say that `try` measures `what`, for a remedy that nothing observed speaks for."""
     return f"{command(report, f'try {program(report)}')} measures {what}."

@@ -47,11 +47,12 @@ def _summary(report: Report) -> WorkerSummary:
 
 
 def _own_delay_ms(report: Report) -> float:
-    """Time per step outside the synchronised step. The other workers see it as compute."""
+    """Return the time per step outside the synchronised step, which others see as compute."""
     return (report.step_ms.input_wait or 0.0) + (report.step_ms.other or 0.0)
 
 
 def _straggler(slowest: Report, reports: Sequence[Report]) -> Finding | None:
+    """Return a finding if the slowest worker's own delay is well above a typical worker's."""
     step = slowest.step_ms
     others = [
         report
@@ -84,7 +85,10 @@ def _straggler(slowest: Report, reports: Sequence[Report]) -> Finding | None:
 
 
 def _hidden_straggler(reports: Sequence[Report]) -> list[Finding]:
-    """TensorFlow's workers agree inside the fetch on whether data remains, so all wait alike."""
+    """Return a remark where all workers wait for input.
+
+    TensorFlow's workers agree inside the fetch on whether data remains, so all wait alike.
+    """
     share = min(report.input_wait_share or 0.0 for report in reports)
     chief = reports[0]
     if chief.environment.settings.backend != "tensorflow" or share < thresholds.STARVED:

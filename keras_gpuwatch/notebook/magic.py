@@ -45,6 +45,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _request(line: str, display: "_Display") -> Request:
+    """Read the magic's options, or raise `UsageError`."""
     parser = _Parser(add_help=False)
     parser.add_argument("command", choices=["try"])
     parser.add_argument("--seconds", type=float)
@@ -62,7 +63,8 @@ class _Display:
     """One output, which is added once the cell has reached its fit, and is then replaced."""
 
     def __init__(self, shell: Any) -> None:
-        self._publisher, self._id = shell.display_pub, uuid.uuid4().hex
+        self._publisher = shell.display_pub
+        self._id = uuid.uuid4().hex
         self._shown: notebook.Bundle | None = None
 
     def show(self, blocks: Sequence[Block]) -> None:
@@ -93,6 +95,7 @@ class _Display:
 
 
 def _answer(tried: Tried) -> list[Block]:
+    """Return the blocks that replace the progress once the trials are over."""
     found = conclude(tried.results.report)
     return [
         trials.heading(found),

@@ -24,7 +24,8 @@ class Panel:
     """
 
     def __init__(self, shell: Any, header: Report, is_brief: bool) -> None:
-        self._publisher, self._is_brief = shell.display_pub, is_brief
+        self._publisher = shell.display_pub
+        self._is_brief = is_brief
         self._content = notebook.waiting_panel(header)
         self._id = uuid.uuid4().hex
         self._was_cleared = False

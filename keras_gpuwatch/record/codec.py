@@ -44,6 +44,7 @@ def decode(kind: type[T], value: Any) -> T:
 
 
 def _decode(kind: Any, value: Any, where: str) -> Any:
+    """Build a `kind` from a JSON value. `where` is its path, for the error's message."""
     if (kind is Any and _is_plain(value)) or (kind in (str, bool) and type(value) is kind):
         return value
     if kind in (int, float) and type(value) in (int, kind) and abs(value) < _LARGEST:
@@ -63,6 +64,7 @@ def _decode(kind: Any, value: Any, where: str) -> Any:
 
 
 def _is_plain(value: Any, depth: int = 8) -> bool:
+    """Whether an untyped value is safe to show: not deeply nested, and with no huge number."""
     if isinstance(value, (dict, list)):
         items = value.values() if isinstance(value, dict) else value
         return depth > 0 and all(_is_plain(item, depth - 1) for item in items)

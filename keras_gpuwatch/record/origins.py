@@ -23,7 +23,8 @@ def traced_at(origin: Origin, stack: Iterable[tuple[str, int, str]]) -> Origin:
     Args:
         stack: Each frame's file, line and function, the innermost first.
     """
-    lines, in_metric = [], False
+    lines = []
+    in_metric = False
     for file, line, function in stack:
         is_installed = "-packages" in file
         if is_installed and function.rpartition(".")[2] in _CALLS:
@@ -35,5 +36,5 @@ def traced_at(origin: Origin, stack: Iterable[tuple[str, int, str]]) -> Origin:
 
 
 def shapes_text(shapes: Iterable[Sequence[int | None]]) -> str | None:
-    """Such as "(256, 32) and (32, 20000)". Scalars are left out."""
+    """Return the first three shapes, such as "(256, 32) and (32, 20000)". Scalars are left out."""
     return " and ".join([str(tuple(shape)) for shape in shapes if shape][:3]) or None

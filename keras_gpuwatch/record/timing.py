@@ -31,6 +31,7 @@ class StepMs:
     other: float | None = None
 
     def is_possible(self) -> bool:
+        """Whether each part lies between zero and the whole step."""
         parts = [ms for ms in (self.input_wait, self.compute, self.other) if ms is not None]
         return all(-1e-6 < ms < (self.total or 0.0) + 1e-6 for ms in parts)
 

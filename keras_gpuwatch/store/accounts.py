@@ -17,6 +17,7 @@ _NAME = re.compile(r"account-[\d-]+\.json")
 
 
 def write_account(log_dir: str, account: Account) -> None:
+    """Save a script's account in the log folder, under a name with the time and the process."""
     folder = files.join(log_dir, _FOLDER)
     files.make_folder(folder)
     name = f"account-{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.json"

@@ -9,11 +9,12 @@ from tensorboard.compat.proto import event_pb2, summary_pb2, types_pb2
 
 
 def file_header() -> bytes:
+    """Return the record with which an event file begins."""
     return _records([event_pb2.Event(wall_time=time.time(), file_version="brain.Event:2")])
 
 
 def scalar_records(points: Iterable[tuple[int, float, dict[str, float]]]) -> bytes:
-    """Each point is a step, a Unix time, and values by tag."""
+    """Encode scalars. Each point is a step, a Unix time, and values by tag."""
     events = []
     for step, when, values in points:
         event = event_pb2.Event(wall_time=when, step=step)
@@ -24,6 +25,7 @@ def scalar_records(points: Iterable[tuple[int, float, dict[str, float]]]) -> byt
 
 
 def text_record(tag: str, step: int, markdown: str) -> bytes:
+    """Encode Markdown for the Text tab."""
     event = event_pb2.Event(wall_time=time.time(), step=step)
     value = event.summary.value.add(tag=tag)
     value.metadata.plugin_data.plugin_name = "text"
@@ -34,7 +36,10 @@ def text_record(tag: str, step: int, markdown: str) -> bytes:
 
 
 def _records(events: Iterable["event_pb2.Event"]) -> bytes:
-    """TensorBoard's own `RecordWriter` checksums in Python, and so holds the GIL far longer."""
+    """Frame events as TFRecords.
+
+    TensorBoard's own `RecordWriter` checksums in Python, and so holds the GIL far longer.
+    """
     bodies = [event.SerializeToString() for event in events]
     return b"".join(_checked(struct.pack("<Q", len(body))) + _checked(body) for body in bodies)
 

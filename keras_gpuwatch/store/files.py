@@ -20,7 +20,9 @@ def is_remote(path: str) -> bool:
 def resolve(path: "str | os.PathLike[str]") -> str:
     """Return `path` in a form that stays valid if the working directory changes."""
     text = os.fspath(path)
-    return text if is_remote(text) else os.path.abspath(os.path.expanduser(text))
+    if is_remote(text):
+        return text
+    return os.path.abspath(os.path.expanduser(text))
 
 
 def join(path: str, *parts: str) -> str:

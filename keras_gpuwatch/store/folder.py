@@ -26,7 +26,8 @@ class RunFolder:
     """Touches no file until `open`. Used by one writer thread at a time."""
 
     def __init__(self, log_dir: str, model_name: str, worker: Worker) -> None:
-        self.log_dir, self._worker = log_dir, worker
+        self.log_dir = log_dir
+        self._worker = worker
         self.path: str | None = None
         self._name = re.sub(r"[^\w.-]+", "_", model_name)[:60].rstrip(".") or "model"
         if worker.size > 1:
@@ -38,14 +39,19 @@ class RunFolder:
     def open(self) -> "ReportFile":
         """Begin a fit."""
         if self.path is None or not files.exists(self.path):
-            self.path, self._fits, self._event_file = self._create(), 0, ""
+            self.path = self._create()
+            self._fits = 0
+            self._event_file = ""
         if not self._event_file:  # TensorBoard lists only folders that have one
             self.write_events(b"")
         self._fits += 1
         return ReportFile(self, self._fits)
 
     def write_events(self, records: bytes) -> None:
-        """An object store cannot append, so there each call writes a file of its own."""
+        """Append records to the run's event file.
+
+        An object store cannot append, so there each call writes a file of its own.
+        """
         path, self._event_file = self._event_file, ""  # after a failed write, start a new file
         if not path:
             name = f"events.out.tfevents.{time.time_ns() // 10**9}.{socket.gethostname()}"
@@ -66,7 +72,8 @@ class RunFolder:
         """
         # That tab lists everything under plugins/profile, and cannot read torch's traces.
         place = ("torch_traces",) if capture.profiler == "torch" else ("plugins", "profile")
-        steps, original = f"{capture.first_step}-{capture.last_step}", None
+        steps = f"{capture.first_step}-{capture.last_step}"
+        original = None
         folder = _make_unique(files.join(self.path or "", *place, f"fit{fit_number}_steps_{steps}"))
         if mended is not None and capture.gpu_busy_share is not None:  # the copy has no GPU tools
             name = f"fit{fit_number}_kernels_{steps}"
@@ -83,6 +90,7 @@ class RunFolder:
         return replace(capture, path=folder, original_path=original)
 
     def _create(self) -> str:
+        """Create the run's folder, or this worker's inside it, and return its path."""
         root = files.join(self.log_dir, "gpuwatch")
         worker = f"worker-{self._worker.rank}"
         deadline = time.monotonic() + _FIND_CHIEF_S
@@ -99,7 +107,10 @@ class RunFolder:
         return files.join(run, worker)
 
     def _chiefs_run(self, root: str) -> str | None:
-        """Workers agree on a folder by looking, since we add no collective operation."""
+        """Return the folder that the first worker has made, if any.
+
+        Workers agree on a folder by looking, since we add no collective operation.
+        """
         since = time.strftime(_STAMP, time.localtime(self._began - _SAME_JOB_S))
         pattern = re.compile(rf"\d{{8}}-\d{{6}}-{re.escape(self._name)}(-\d+)?")
         names = [name for name in files.names_in(root) if name > since and pattern.fullmatch(name)]
@@ -107,6 +118,7 @@ class RunFolder:
 
 
 def _make_unique(path: str) -> str:
+    """Create a folder at `path`, with a number added if that is taken, and return its path."""
     candidates = itertools.chain([path], (f"{path}-{n}" for n in itertools.count(2)))
     return next(filter(files.make_folder, candidates))
 

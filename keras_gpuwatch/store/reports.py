@@ -42,7 +42,9 @@ class StoredFit:
     def name(self) -> str:
         file = files.split(self.paths[0])[1]
         is_numbered = _REPORT_NAME.fullmatch(file)
-        return f"{files.split(self.run_dir)[1]}, fit {self.number}" if is_numbered else file
+        if not is_numbered:
+            return file
+        return f"{files.split(self.run_dir)[1]}, fit {self.number}"
 
 
 class Listed(NamedTuple):
@@ -107,7 +109,10 @@ def _brief(data: bytes) -> Report:
 
 
 def _without_timeline(data: bytes) -> bytes:
-    """Parsing it is most of the work. A quotation mark in a text is escaped."""
+    """Cut the timeline out of a report's JSON.
+
+    Parsing it is most of the work. A quotation mark in a text is escaped.
+    """
     start, end = data.find(b'"timeline":'), data.rfind(b'"findings":')
     return data[:start] + data[end:] if 0 <= start < end else data
 
@@ -145,7 +150,7 @@ def load_report(log_dir: "str | os.PathLike[str]") -> Report:
 
 
 def open_latest(log_dir: "str | os.PathLike[str]") -> tuple[StoredFit, Report]:
-    """As `load_report`, and which fit that is. Of the others, only the first bytes are read."""
+    """Return the latest fit and its report. Of the others, only the first bytes are read."""
     fits = fits_under(log_dir)
     starts = {fit: _start(fit) for fit in fits}
     damaged = [fit for fit in fits if starts[fit] is None]
@@ -159,7 +164,7 @@ def open_latest(log_dir: "str | os.PathLike[str]") -> tuple[StoredFit, Report]:
 
 
 def fits_under(log_dir: "str | os.PathLike[str]") -> list[StoredFit]:
-    """At least one fit, or `ReportError`."""
+    """Return the fits under a folder, or the one in a file. Raise `ReportError` for none."""
     path = files.resolve(log_dir)
     accepted = "Give the log_dir of a watched fit, a run folder under it, or a report file."
     try:
@@ -178,7 +183,10 @@ def fits_under(log_dir: "str | os.PathLike[str]") -> list[StoredFit]:
 
 
 def list_fits(fits: Sequence[StoredFit]) -> list[Listed]:
-    """Newest first. A report that cannot be read comes last, and costs only its own row."""
+    """Read each fit's main figures, and return them newest first.
+
+    A report that cannot be read comes last, and costs only its own row.
+    """
     rows = [_listed(fit, stamp(fit)) for fit in fits]
     return sorted(
         rows,
@@ -188,7 +196,7 @@ def list_fits(fits: Sequence[StoredFit]) -> list[Listed]:
 
 
 def stamp(fit: StoredFit) -> object:
-    """A value that changes when the fit's files do. For remote ones, that is every 10 s."""
+    """Return a value that changes when the fit's files do. For remote ones, that is every 10 s."""
     with contextlib.suppress(OSError):
         if not files.is_remote(fit.run_dir):
             stats = map(os.stat, fit.paths)
@@ -198,6 +206,7 @@ def stamp(fit: StoredFit) -> object:
 
 @functools.lru_cache(maxsize=20_000)
 def _listed(fit: StoredFit, _: object) -> Listed:
+    """Read one fit's row. The second argument ages the cache."""
     try:
         if len(fit.paths) > 1:
             return Listed(fit, read_fit(fit.paths))
@@ -211,7 +220,7 @@ def _by_name(fit: StoredFit) -> tuple[str, int]:
 
 
 def _start(fit: StoredFit) -> tuple[bool, str] | None:
-    """Whether it is a `fit`, and when it began."""
+    """Return whether the call is a `fit`, and when it began, or None if that cannot be read."""
     for path in fit.paths:
         with contextlib.suppress(OSError, ReportError):
             is_file = files.is_remote(path) or os.path.isfile(path)

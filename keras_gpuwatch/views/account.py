@@ -42,7 +42,10 @@ def section(
 
 
 def rows(account: Account) -> list[TimeRow]:
-    """The costliest lines come in the script's order, and the rest share a row."""
+    """Return the parts of the script's time.
+
+    The costliest lines come in the script's order, and the rest share a row.
+    """
 
     def row(label: str, seconds: float, is_part: bool = False, remark: str = "") -> TimeRow:
         return TimeRow(label, seconds, words.share_of(seconds, account.total_s), is_part, remark)
@@ -66,7 +69,7 @@ def rows(account: Account) -> list[TimeRow]:
 
 
 def notes(account: Account) -> list[str]:
-    """What a reader must know of the rows, and of the summaries that were not printed."""
+    """Return what a reader must know of the rows, and of the summaries that were not printed."""
     found = []
     if sum(row.seconds for row in rows(account) if not row.is_part) > 1.05 * account.total_s:
         found.append("Calls ran on several threads at once, so the shares add up to over 100%.")
@@ -84,7 +87,7 @@ def notes(account: Account) -> list[str]:
 
 
 def findings(account: Account) -> list[Finding]:
-    """Costliest first. Their shares are of the script."""
+    """Return the findings on how the script calls Keras, costliest first, with shares of it."""
 
     def share(seconds: float) -> str:
         return f"{words.percent(words.share_of(seconds, account.total_s))} of the script"
@@ -112,6 +115,7 @@ def findings(account: Account) -> list[Finding]:
 
 
 def keys(shown: Iterable[Finding]) -> set[tuple[str, object]]:
+    """Return the id and place of each finding, by which `section` knows it as shown."""
     return {(finding.id, finding.evidence.get("place")) for finding in shown}
 
 

@@ -81,6 +81,7 @@ class Catalog:
         return self._entries
 
     def _search(self) -> None:
+        """Walk the log folders and read their fits, and set when that is next due."""
         start = time.monotonic()
         places: dict[StoredFit, tuple[str, str]] = {}
         for name, root in self._folders:
@@ -98,6 +99,7 @@ class Catalog:
 
 
 def _fits_under(root: str) -> list[StoredFit]:
+    """Return the fits under `root`, without any report that is a link out of it."""
     inside = (
         replace(fit, paths=tuple(path for path in fit.paths if is_inside(path, root)))
         for fit in find_fits(root)

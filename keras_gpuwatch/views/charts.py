@@ -78,7 +78,8 @@ def _finish(root: Any, plot: Any, chart: Chart) -> Any:
         plot.nodes["graph"], transform=plot.nodes["plot"].get("transform"), class_="bands"
     )
     for band in chart.bands:
-        left, right = plot.view.x(band.first_step - 0.5), plot.view.x(band.last_step + 0.5)
+        left = plot.view.x(band.first_step - 0.5)
+        right = plot.view.x(band.last_step + 0.5)
         area = plot.svg.node(
             layer,
             "rect",

@@ -67,16 +67,18 @@ def compare(old: Report, new: Report, max_slowdown: float | None = None) -> dict
 
 
 def why_no_gate(report: Report) -> str | None:
-    """Why this fit's speed cannot be judged, as the rest of a sentence about it."""
+    """Return why this fit's speed cannot be judged, as the rest of a sentence about it."""
     if report.steps <= 0:
         return "has no finished step"
     if report.out_of_memory is not None:
         return "ran out of memory"
-    return "has no throughput figure" if report.samples_per_s is None else None
+    if report.samples_per_s is None:
+        return "has no throughput figure"
+    return None
 
 
 def _fall_pct(speedup: float | None) -> float | None:
-    """Rounded, so that a fall of exactly the limit passes."""
+    """Return the fall in speed, rounded so that a fall of exactly the limit passes."""
     return None if speedup is None else round(100 * (1 - speedup), 9)
 
 
@@ -85,6 +87,7 @@ def _side(report: Report) -> dict[str, Any]:
 
 
 def _findings(report: Report, other: Report, *, shared: bool) -> list[Finding]:
+    """Return the findings of `report` that `other` has too if `shared`, and else the rest."""
     others = {finding.id for finding in other.findings}
     return [finding for finding in report.findings if (finding.id in others) == shared]
 
@@ -98,6 +101,7 @@ def _differences(old: Mapping[str, str], new: Mapping[str, str]) -> dict[str, An
 
 
 def _notes(old: Report, new: Report, same_work: bool, other_jobs: bool) -> list[str]:
+    """Return what a reader must know to take the figures rightly."""
     notes = []
     if old == new:
         notes.append("Both sides are the same fit: a log folder stands for its latest one.")

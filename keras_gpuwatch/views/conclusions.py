@@ -15,6 +15,8 @@ from keras_gpuwatch.views.state import State, state_of
 
 @dataclass(frozen=True)
 class Conclusions:
+    """A report as it is shown: judged by today's rules, with its state and where to start."""
+
     report: Report  # with today's verdict, and with its findings in the order to show them
     stored: Report | None  # as an earlier release judged it
     state: State
@@ -23,7 +25,9 @@ class Conclusions:
 
     @property
     def headline(self) -> str:
-        report, call = self.report, words.call(self.report)
+        """The one sentence that leads every view: why the call stands still, or else its verdict."""
+        report = self.report
+        call = words.call(self.report)
         if self.state.phase == "Killed":
             return (
                 f"The {call} stopped reporting after {report.steps:,} steps: "
@@ -39,7 +43,7 @@ class Conclusions:
 
     @property
     def mood(self) -> Mood:
-        """It is "good" only where the fit was measured in full and needs nothing."""
+        """The headline's colour: "good" only where the fit was measured in full and needs nothing."""
         report = self.report
         severities = {finding.severity for finding in report.findings}
         if "critical" in severities:
@@ -50,7 +54,9 @@ class Conclusions:
         measured = report.verdict == "compute_bound" and report.input_wait_share is not None
         busy = (reading(gpu, "utilization_pct") for gpu in used_gpus(report))
         idles = any(stat and stat.mean < thresholds.BUSY_PCT for stat in busy)
-        return "good" if measured and report.complete and not idles else "info"
+        if measured and report.complete and not idles:
+            return "good"
+        return "info"
 
     @property
     def judged_by(self) -> str | None:
@@ -76,7 +82,8 @@ class Conclusions:
 
 def conclude(stored: Report, state: State | None = None) -> Conclusions:
     """Judge a stored report by today's rules, and put its findings in the order to show them."""
-    report, state = judged_today(stored), state or state_of(stored)
+    report = judged_today(stored)
+    state = state or state_of(stored)
     findings = [as_tried(report, finding) for finding in report.findings]
     symptom = _put_symptom_after_cause(findings)
     start = _first_to_fix(report, [finding for finding in findings if finding is not symptom])
@@ -102,6 +109,7 @@ def _put_symptom_after_cause(findings: list[Finding]) -> Finding | None:
 
 
 def _first_to_fix(report: Report, findings: list[Finding]) -> Finding | None:
+    """Return the gravest finding whose fix has not lost a trial, unless `try` has a plan."""
     if report.trials is not None and report.trials.best is not None:
         return None
     for finding in findings:

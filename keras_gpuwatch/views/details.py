@@ -65,7 +65,8 @@ def _as_stored(stored: Report | None) -> list[Block]:
 
 
 def _workers(report: Report) -> list[Block]:
-    expected, found = report.environment.settings.workers, max(len(report.workers), 1)
+    expected = report.environment.settings.workers
+    found = max(len(report.workers), 1)
     if max(expected, found) == 1:
         return []
     header = ("Worker", "Host", "Device", "Steps", "Step", "Input wait", "Compute", "Other")
@@ -96,7 +97,8 @@ def whole_fit(report: Report) -> list[Block]:
 
 
 def _time_remarks(report: Report) -> list[str]:
-    detail, notable_s = report.time_detail, _NOTABLE_SHARE * report.time_s.total
+    detail = report.time_detail
+    notable_s = _NOTABLE_SHARE * report.time_s.total
     remarks = []
     callbacks = [
         f"{callback.name} {words.duration(callback.total_s)}"
@@ -221,12 +223,16 @@ def cards(report: Report) -> list[Block]:
 def _card_line(gpu: Gpu) -> Line:
     def cell(metric: str, statistic: str, label: Callable[[float], str]) -> str:
         stat = gpu.readings.get(metric)
-        return words.UNAVAILABLE if stat is None else label(getattr(stat, statistic))
+        if stat is None:
+            return words.UNAVAILABLE
+        return label(getattr(stat, statistic))
 
     name = ", ".join(filter(None, [f"GPU {gpu.index}", gpu.name]))
     if not gpu.used_by_model:
         name += " (not used by the model)"
-    capacity = f" of {words.memory(gpu.memory_total_mib)}" if gpu.memory_total_mib else ""
+    capacity = ""
+    if gpu.memory_total_mib:
+        capacity = f" of {words.memory(gpu.memory_total_mib)}"
     if gpu.own_peak_mib:
         in_tensors = words.memory(gpu.own_peak_mib)
     else:  # a peak between two readings is not seen

@@ -120,6 +120,7 @@ def _line(line: Line, table: Table) -> Html:
 
 
 def _segments(parts: Iterable[Part], named: bool) -> Html:
+    """Draw the parts of a bar. If `named`, those with room for it show their names."""
     segments = []
     for part in parts:
         name = part.name if named and part.share >= _LEAST_NAMED_SHARE else ""
@@ -135,7 +136,7 @@ def _segments(parts: Iterable[Part], named: bool) -> Html:
 
 
 def _legend(entries: Iterable[tuple[str, str]]) -> Html:
-    """`entries` are (colour, text)."""
+    """Draw a legend from pairs of a colour and a text."""
     items: list[Html] = []
     for colour, text in entries:
         # The comma shows only where a notebook is not trusted, and so has lost the styles.

@@ -21,7 +21,7 @@ def join(*children: str | None) -> Html:
 
 
 def tag(name: str, *children: str | None, **attributes: str) -> Html:
-    """`tag("p.note.small", "text", title="more")`. Classes follow the name, as in CSS."""
+    """Return an element, as in `tag("p.note", "text", title="more")`. Dots add classes."""
     name, *classes = name.split(".")
     if classes:
         attributes["class"] = " ".join(classes)
@@ -30,7 +30,7 @@ def tag(name: str, *children: str | None, **attributes: str) -> Html:
 
 
 def prose(text: str) -> Html:
-    """Text in which pairs of backticks mark code."""
+    """Return text as HTML, with what is between a pair of backticks as code."""
     pieces = text.split("`")
     if len(pieces) % 2 == 0:  # a stray backtick in a name: nothing says which ones pair up
         return join(text)
@@ -38,7 +38,7 @@ def prose(text: str) -> Html:
 
 
 def verbatim(text: str) -> Html:
-    """Text to be copied, with every character as it is. It must have no control characters."""
+    """Escape text that is to be copied. It must have no control characters."""
     return Html(escape(text).replace("\r", "&#13;"))
 
 

@@ -50,7 +50,8 @@ def turns(rows: Sequence[Listed]) -> list[str]:
     apart. `rows` are newest first. A call that is alone gets "".
     """
     keys = [_likeness(row) for row in rows]
-    totals, later = collections.Counter(keys), collections.Counter[object]()
+    totals = collections.Counter(keys)
+    later = collections.Counter[object]()
     found = []
     for key in keys:
         turn = totals[key] - later[key]
@@ -60,6 +61,7 @@ def turns(rows: Sequence[Listed]) -> list[str]:
 
 
 def _likeness(row: Listed) -> object:
+    """Return a key that is equal for calls of one kind from one line into one log folder."""
     if row.report is None or row.report.source.place is None:
         return row.fit
     return files.split(row.fit.run_dir)[0], row.report.kind, row.report.source.place
@@ -67,7 +69,8 @@ def _likeness(row: Listed) -> object:
 
 def cells(row: Listed, run: str, turn: str = "") -> list[Cell]:
     """Return a fit's cells, in the order of `HEADER`."""
-    report, named = row.report, [Cell(run), Cell(str(row.fit.number), row.fit.number)]
+    report = row.report
+    named = [Cell(run), Cell(str(row.fit.number), row.fit.number)]
     if report is None:
         empty = Cell("")
         return [*named, *[empty] * 4, Cell("unreadable", remark=row.problem or ""), *[empty] * 3]

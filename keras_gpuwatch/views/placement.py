@@ -10,6 +10,7 @@ _ENTITIES = {ord(char): f"&#{ord(char)};" for char in "\\`*_[]<>&|#!~$"}
 
 
 def placement_markdown(devices: Devices) -> str:
+    """Return tables of where the layers, the step and the batches are."""
     blocks = [f"**{escape_markdown(devices.summary or 'Placement is unavailable')}**"]
     placement = devices.placement
     if placement is not None:

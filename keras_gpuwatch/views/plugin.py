@@ -59,7 +59,8 @@ class GPUWatchPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
         That is nothing for the latest fit, "all", a run's key for its latest fit, a fit's key, or
         two of those with a comma between.
         """
-        entries, wanted = self._catalog.entries(wait_s=1.0), request.args.get("show", "")
+        entries = self._catalog.entries(wait_s=1.0)
+        wanted = request.args.get("show", "")
         answer: dict[str, Any] = {"run": "", "fits": [], "fit": "", "searching": entries is None}
         if newest := _find(entries or [], ""):
             answer["newest"] = newest.key, newest.name
@@ -91,7 +92,7 @@ class GPUWatchPlugin(base_plugin.TBPlugin):  # type: ignore[misc]
 
 
 def _find(entries: list[Entry], key: str) -> Entry | None:
-    """The latest fit comes before any later `evaluate` or `predict`."""
+    """Return the latest entry that `key` names. A fit comes before any other kind of call."""
     found = [entry for entry in entries if key in ("", entry.key, entry.run_key)]
     fits = (entry for entry in found if entry.listed.report and entry.listed.report.kind == "fit")
     return next(fits, found[0] if found else None)
@@ -152,10 +153,8 @@ def _render(entries: tuple[Entry, ...], by_spec: bool, accounts: tuple[str, ...]
             if len(entries) > 1:
                 return _comparison(entries)
             report = read_fit(first.fit.paths)
-            state, account = (
-                state_of(report, first.fit.paths),
-                account_of(report.fit_id, list(accounts)),
-            )
+            state = state_of(report, first.fit.paths)
+            account = account_of(report.fit_id, list(accounts))
             locate = functools.partial(_locate, first, by_spec)
             return view_html(report, state, locate, first.name, account)
     except ReportError as error:
@@ -173,7 +172,8 @@ def _comparison(entries: tuple[Entry, ...]) -> str:
         report = read_fit(entry.fit.paths)
         sides.append(conclude(report, state_of(report, entry.fit.paths)))
     before, after = sides
-    runs, full_names = [entry.label for entry in entries], [entry.name for entry in entries]
+    runs = [entry.label for entry in entries]
+    full_names = [entry.name for entry in entries]
     names = overview.pair_names(runs, full_names)
     return html.render(comparison(before, after, names, compare(before.report, after.report)))
 

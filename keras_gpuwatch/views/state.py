@@ -25,7 +25,10 @@ class State(NamedTuple):
 
 
 def state_of(report: Report, paths: Sequence[str] = ()) -> State:
-    """`paths` are the report's files. A copied file is new, so the report's clock counts too."""
+    """Return a call's state, by its report and by how long ago that was written.
+
+    `paths` are the report's files. A copied file is new, so the report's clock counts too.
+    """
     if report.complete:
         return State("Finished")
     started, updated = _seconds(report.started_at), _seconds(report.updated_at)
@@ -46,12 +49,18 @@ def state_of(report: Report, paths: Sequence[str] = ()) -> State:
 def _held_up_s(report: Report, written: float) -> float | None:
     """Return how long a running fit has gone without a step, if that is too long."""
     if (last_step := _seconds(report.last_step_at)) is not None:
-        waited_s, steps_s = written - last_step, (report.step_ms.total or 0.0) / 1000
-        return waited_s if waited_s > max(_STALLED_S, _STALLED_STEPS * steps_s) else None
+        waited_s = written - last_step
+        steps_s = (report.step_ms.total or 0.0) / 1000
+        if waited_s > max(_STALLED_S, _STALLED_STEPS * steps_s):
+            return waited_s
+        return None
     if report.steps:  # the oldest reports do not say when their last step was
         return None
-    in_callbacks_s, age_s = report.time_s.callbacks or 0.0, report.time_s.total
-    return age_s if in_callbacks_s > _STALLED_S or age_s > _LONGEST_COMPILE_S else None
+    in_callbacks_s = report.time_s.callbacks or 0.0
+    age_s = report.time_s.total
+    if in_callbacks_s > _STALLED_S or age_s > _LONGEST_COMPILE_S:
+        return age_s
+    return None
 
 
 def _seconds(moment: str | None) -> float | None:
@@ -61,6 +70,7 @@ def _seconds(moment: str | None) -> float | None:
 
 
 def _silent_s(paths: Sequence[str]) -> float:
+    """Return the seconds since any of these files was written, or 0 if that is not known."""
     with contextlib.suppress(OSError):  # as for a remote folder
         return min((time.time() - os.path.getmtime(path) for path in paths), default=0.0)
     return 0.0

@@ -25,7 +25,7 @@ _PLACES_SHOWN = 3
 
 
 def call_name(report: Report) -> str:
-    """Such as "resnet at train.py:41", or "resnet.predict"."""
+    """Return a call's name, such as "resnet at train.py:41", or "resnet.predict"."""
     name = report.model_name
     if report.kind != "fit":
         name += f".{report.kind}"
@@ -121,7 +121,9 @@ def _pace(report: Report) -> str:
 def _step_parts(report: Report) -> list[tuple[str, str, float, str]]:
     """Return the name, colour, milliseconds and figure of each part of a step."""
     step = report.step_ms
-    wait_ms, compute_ms, other_ms = step.input_wait or 0.0, step.compute or 0.0, step.other or 0.0
+    wait_ms = step.input_wait or 0.0
+    compute_ms = step.compute or 0.0
+    other_ms = step.other or 0.0
     return [
         ("input wait", "input_wait", wait_ms, words.at_least(report) + words.milliseconds(wait_ms)),
         ("compute", "compute", compute_ms, words.milliseconds(compute_ms)),
@@ -196,6 +198,7 @@ def next_step(found: Conclusions) -> Row:
 
 
 def _how_to_measure(report: Report) -> str | None:
+    """Say how to run `try`, if a warning has a trial."""
     serious = (finding for finding in report.findings if finding.severity != "info")
     roles = {TRIALS[finding.trial].role for finding in serious if finding.trial in TRIALS}
     if not roles:

@@ -24,7 +24,8 @@ def summary(report: Report, every_finding: bool = False, state: State | None = N
     found = conclude(report, state)
     report = found.report
     if every_finding:
-        shown, others = list(report.findings), []
+        shown = list(report.findings)
+        others = []
     else:
         findings = fit.main_findings(found)
         shown, others = findings[:_FINDINGS_SHOWN], findings[_FINDINGS_SHOWN:]

@@ -132,7 +132,8 @@ def _glyph(part: Part) -> str:
 
 
 def _glyphs(parts: Iterable[Part]) -> str:
-    drawn, share_so_far = "", 0.0
+    drawn = ""
+    share_so_far = 0.0
     for part in parts:
         share_so_far += part.share
         drawn = drawn.ljust(round(_BAR * min(share_so_far, 1.0)), _glyph(part))

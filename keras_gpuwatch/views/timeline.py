@@ -38,7 +38,8 @@ def step_time(report: Report) -> list[Block]:
         legend = [("other", "whole step (its split is unavailable)")]
     if left_out:
         legend.append(("profiled", "left out"))
-    averaged, steps = max(window.steps for window in windows), _last_step(report)
+    averaged = max(window.steps for window in windows)
+    steps = _last_step(report)
     title = "Step time"
     if averaged > 1:
         title += f", mean of up to {averaged:,} steps"
@@ -167,7 +168,10 @@ def _sample_bands(
 
 
 def _stack(windows: Sequence[StepSpan], values: Sequence[StepMs]) -> list[Series]:
-    """Running totals, the highest first, so that each area shows above the one drawn over it."""
+    """Return the parts of a step as stacked areas.
+
+    Running totals, the highest first, so that each area shows above the one drawn over it.
+    """
     layers: dict[str, list[float | None]] = {
         "other": [ms.total for ms in values],
         "compute": [(ms.input_wait or 0.0) + (ms.compute or 0.0) for ms in values],
@@ -177,7 +181,8 @@ def _stack(windows: Sequence[StepSpan], values: Sequence[StepMs]) -> list[Series
     for colour, heights in layers.items():
         points: list[tuple[float, float]] = []
         for window, height in zip(windows, heights, strict=True):
-            left, right = window.first_step - 0.5, window.last_step + 0.5
+            left = window.first_step - 0.5
+            right = window.last_step + 0.5
             if points and points[-1][0] < left:  # steps that were left out stay blank
                 points += [(points[-1][0], 0.0), (left, 0.0)]
             points += [(left, height or 0.0), (right, height or 0.0)]
@@ -190,6 +195,7 @@ def _last_step(report: Report) -> int:
 
 
 def _describe(window: StepSpan) -> str:
+    """Return the text that pointing at a window of steps shows."""
     steps = _steps(window.first_step, window.last_step)
     if window.steps == 1:
         return f"{steps}: {_split(window.mean_ms)}"
@@ -200,7 +206,9 @@ def _describe(window: StepSpan) -> str:
 
 
 def _steps(first: int, last: int) -> str:
-    return f"Step {first:,}" if first == last else f"Steps {first:,} to {last:,}"
+    if first == last:
+        return f"Step {first:,}"
+    return f"Steps {first:,} to {last:,}"
 
 
 def _split(ms: StepMs) -> str:

@@ -172,6 +172,7 @@ def plan(report: Report) -> Card:
 
 
 def _standing(trials: Trials) -> tuple[Mood, str]:
+    """Return the mood and the flag of the plan's card."""
     if trials.best is None and not trials.patch:
         return "info", ""
     if trials.verified and trials.patch is None:

@@ -54,6 +54,7 @@ def verdict_sentence(report: Report) -> str:
 
 
 def _limit_sentence(report: Report) -> str:
+    """Say what limits the call, or why that cannot be said."""
     if any(finding.id == "short_calls" for finding in report.findings):
         return "The time goes to many short calls, each with its own set-up."
     if report.step_ms.total is None and report.steps > 0 and not _could_be_warming_up(report):
@@ -113,10 +114,12 @@ def _waited(report: Report) -> str:
 
 
 def at_least(report: Report) -> str:
+    """Return the words that go before the input wait where it is a lower bound, or else ""."""
     return "at least " if report.input_wait_is_lower_bound else ""
 
 
 def call(report: Report) -> str:
+    """Return the noun for this kind of call."""
     return "fit" if report.kind == "fit" else "call"
 
 
@@ -127,16 +130,23 @@ def _of_whole(report: Report, seconds: float) -> str:
 
 
 def share_of(part: float, whole: float) -> float:
+    """Return a part's share, within 0 and 1, or 0 where the whole is nothing."""
     return min(max(part / whole, 0.0), 1.0) if whole > 1e-9 else 0.0
 
 
 def _could_be_warming_up(report: Report) -> bool:
-    """A timed fit has no steady-state step yet while it has only compiled or been profiled."""
+    """Whether the steps are being timed.
+
+    A timed fit has no steady-state step yet while it has only compiled or been profiled.
+    """
     return report.time_s.compile is not None
 
 
 def _straggler_sentence(report: Report) -> str | None:
-    """A merged report has the slow worker's verdict but the first worker's figures."""
+    """Name the worker that holds up the rest, if any does.
+
+    A merged report has the slow worker's verdict but the first worker's figures.
+    """
     for finding in report.findings:
         worker = finding.evidence.get("worker")
         if finding.id == "straggler" and type(worker) is int:
@@ -147,6 +157,7 @@ def _straggler_sentence(report: Report) -> str | None:
 
 
 def _overhead_sentence(report: Report) -> str:
+    """Return the headline of an `overhead_bound` call."""
     cause, part, _ = largest_overhead(report)
     slowed = f"{_DOING[report.kind]} is slowed by"
     if cause == "eager_step":
@@ -159,8 +170,9 @@ def _overhead_sentence(report: Report) -> str:
 
 
 def clock_notes(report: Report) -> list[str]:
-    """What a reader must know of the whole fit's time."""
-    notes, compile_s = [], report.time_s.compile or 0.0
+    """Return what a reader must know of the whole fit's time."""
+    notes = []
+    compile_s = report.time_s.compile or 0.0
     if share_of(compile_s, report.time_s.total) >= _LONG_COMPILE:
         notes.append(
             "First compilation is paid once. The shares count it, and a finding's gain does not."
@@ -173,7 +185,10 @@ def clock_notes(report: Report) -> list[str]:
 
 
 def look_inside(report: Report) -> str | None:
-    """A fit whose time is all compute is not known to be fine."""
+    """Say how to see inside the step, where nothing has.
+
+    A fit whose time is all compute is not known to be fine.
+    """
     if report.verdict != "compute_bound" or report.layer_times or report.ended_early:
         return None
     if note := next((capture.note for capture in reversed(report.captures) if capture.note), None):
@@ -201,13 +216,17 @@ def layer_name(row: LayerTime) -> str:
 
 
 def layer_shares(report: Report) -> list[tuple[LayerTime, float]]:
-    """The rows add up to the fit's own compute per step, and not to the capture's."""
+    """Return each layer with its share of a step.
+
+    The rows add up to the fit's own compute per step, and not to the capture's.
+    """
     rows = scaled_to(report.layer_times, report.step_ms.compute or report.step_ms.total)
     total_ms = sum(row.total_ms for row in rows)
     return [(row, share_of(row.total_ms, total_ms)) for row in rows]
 
 
 def fused_notes(rows: Sequence[LayerTime]) -> list[str]:
+    """Return a remark on each of the first layers that share much time with others."""
     total_ms = sum(row.total_ms for row in rows)
     return [
         f"The compiler fused {milliseconds(row.fused_ms)} of `{row.name}` with work of "
@@ -218,7 +237,7 @@ def fused_notes(rows: Sequence[LayerTime]) -> list[str]:
 
 
 def memory_parts(report: Report) -> list[tuple[str, float]]:
-    """In MiB. With a peak, they add up to that."""
+    """Return what the GPU's memory holds, in MiB. With a peak, the parts add up to that."""
     held = report.memory
     sizes = {
         "weights": held.weights_mib,
@@ -264,7 +283,7 @@ def _process_peak(report: Report) -> str | None:
 
 
 def trial_result(trial: Trial) -> str:
-    """Such as "2.1x (1.9 to 2.3)"."""
+    """Return a trial's speed-up and its interval, such as "2.1x (1.9 to 2.3)"."""
     if trial.speedup is None or trial.low is None or trial.high is None:
         return trial.outcome
     return f"{trial.speedup:.2f}x ({trial.low:.2f} to {trial.high:.2f})"
@@ -276,7 +295,7 @@ def captured_steps(capture: Capture, between: str) -> str:
 
 
 def captured(capture: Capture) -> str:
-    """Such as " (104 ms per step, input wait 94 ms)", as far as the capture tells."""
+    """Return a capture's figures, such as " (104 ms per step, input wait 94 ms)", as far as the capture tells."""
     step_ms, wait = capture.step_ms, capture.input_wait_share
     figures = []
     if step_ms:
@@ -302,7 +321,7 @@ def date_and_time(in_utc: str) -> str:
 
 
 def duration(seconds: float | None) -> str:
-    """Such as "340 ms", "12.3 s", "4 min 05 s" or "2 h 03 min"."""
+    """Format seconds, such as "340 ms", "12.3 s", "4 min 05 s" or "2 h 03 min"."""
     if seconds is None:
         return UNAVAILABLE
     if seconds == 0:
@@ -317,7 +336,7 @@ def duration(seconds: float | None) -> str:
 
 
 def milliseconds(ms: float | None) -> str:
-    """Such as "0.0042 ms", "0.42 ms", "12.3 ms" or "1.50 s"."""
+    """Format milliseconds, such as "0.0042 ms", "0.42 ms", "12.3 ms" or "1.50 s"."""
     if ms is None:
         return UNAVAILABLE
     if ms >= 59_950:
@@ -326,7 +345,7 @@ def milliseconds(ms: float | None) -> str:
 
 
 def number(value: float | None) -> str:
-    """Three significant digits (two below 1), and never an exponent."""
+    """Format a number to three significant digits (two below 1), and never with an exponent."""
     if value is None:
         return UNAVAILABLE
     if value == 0:
@@ -339,7 +358,7 @@ def number(value: float | None) -> str:
 
 
 def percent(share: float | None) -> str:
-    """A share of 0 to 1, never rounded to nothing or to everything."""
+    """Format a share of 0 to 1, never rounded to nothing or to everything."""
     if share is None:
         return UNAVAILABLE
     if 0 < share < 0.005:
@@ -352,7 +371,7 @@ def memory(mib: float) -> str:
 
 
 def gain(speedup: float | None) -> str:
-    """Such as "12% faster" or "3.4x faster". The caller adds "about" or "up to"."""
+    """Return a gain, such as "12% faster" or "3.4x faster". The caller adds "about" or "up to"."""
     if speedup is None:
         return UNAVAILABLE
     if speedup < 1:
@@ -363,7 +382,7 @@ def gain(speedup: float | None) -> str:
 
 
 def times(factor: float) -> str:
-    """Such as "1.12x", "3.4x" or "29x"."""
+    """Return a factor, such as "1.12x", "3.4x" or "29x"."""
     if factor < 1.495:
         return f"{factor:,.2f}x"
     if factor < 9.95:
@@ -372,7 +391,7 @@ def times(factor: float) -> str:
 
 
 def finding_summary(finding: Finding) -> str:
-    """With the names of any layers that the stored sentence only counts."""
+    """Return a finding's summary, with the names of any layers that it only counts."""
     layers = finding.evidence.get("layers")
     names = list(map(str, layers)) if isinstance(layers, list | dict) else []
     if all(name in finding.summary for name in names[:2]):
@@ -381,7 +400,10 @@ def finding_summary(finding: Finding) -> str:
 
 
 def finding_gain(finding: Finding) -> str | None:
-    """Such as "up to 2.0x faster". Reports without a basis hold predictions."""
+    """Return a finding's gain, such as "up to 2.0x faster".
+
+    Reports without a basis hold predictions.
+    """
     if finding.speedup is None:
         return None
     if finding.speedup_basis == "measured":
@@ -401,7 +423,7 @@ def fit_parts(report: Report) -> list[tuple[PartId, str, float]]:
 
 
 def settings(report: Report) -> dict[str, str]:
-    """How the fit was set up, by name. What is unknown is absent."""
+    """Return how the fit was set up, by name. What is unknown is absent."""
     loader = report.inputs.loader
     values = {
         "model": report.model_name,

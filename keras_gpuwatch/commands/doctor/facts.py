@@ -49,6 +49,7 @@ class Facts:
 
 
 def examine() -> Facts:
+    """Ask the driver, and then the framework if it is installed and the driver answered."""
     installed = [name for name in NAMES if importlib.util.find_spec(name)]
     backend = keras_backend()
     found: dict[str, Any] = {"backend": backend, "installed": installed}
@@ -60,7 +61,7 @@ def examine() -> Facts:
 
 
 def keras_backend() -> str:
-    """The backend that `import keras` would choose."""
+    """Return the backend that `import keras` would choose."""
     if chosen := os.getenv("KERAS_BACKEND"):
         return chosen
     folder = os.getenv("KERAS_HOME") or os.path.expanduser("~/.keras")

@@ -23,7 +23,7 @@ _EXPECTED_SUM = 8**3
 
 
 def display_adapters(bus: Path = Path("/sys/bus/pci/devices")) -> tuple[str, ...]:
-    """The makers of the GPUs on the PCI bus, driver or not. Only Linux tells."""
+    """Return the makers of the GPUs on the PCI bus, driver or not. Only Linux tells."""
     makers = []
     for device in sorted(bus.glob("*")):
         with contextlib.suppress(OSError, KeyError):
@@ -33,6 +33,7 @@ def display_adapters(bus: Path = Path("/sys/bus/pci/devices")) -> tuple[str, ...
 
 
 def _tell(**facts: object) -> None:
+    """Print facts for the parent, on a line that it can tell from a framework's own output."""
     print(MARK + json.dumps(encode(facts)), flush=True)
 
 
@@ -43,6 +44,7 @@ def _cards() -> GpuSet:
 
 
 def _machine() -> None:
+    """Tell what the driver and the PCI bus say, and then whether CUDA starts."""
     gpus = _cards()
     machine = describe_machine(gpus.cards, gpus.error_code)
     machine = dataclasses.replace(machine, adapters=display_adapters())
@@ -65,6 +67,7 @@ def _in_one_line(error: BaseException) -> str:
 
 
 def _framework(backend: str) -> None:
+    """Tell how the framework was built, which GPUs it lists, and where a small product runs."""
     devices = devices_for(backend)
     assert devices is not None
     _tell(framework=devices.framework())

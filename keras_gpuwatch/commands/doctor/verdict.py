@@ -27,6 +27,7 @@ class Answer:
 
 
 def conclude(facts: Facts) -> Answer:
+    """Decide whether Keras will use a GPU, and list what stands in the way."""
     framework = facts.framework
     notes = tuple(_notes(facts))
     if framework is None or facts.timed_out:
@@ -47,12 +48,15 @@ def conclude(facts: Facts) -> Answer:
         unexplained = ("placed_on_cpu", "not_listed")
         causes = [cause for cause in causes if cause.id not in unexplained]
         causes.append(_failed_product(facts, framework))
-    outcome = "cannot train here" if facts.framework_failure else "will train on the CPU"
+    outcome = "will train on the CPU"
+    if facts.framework_failure:
+        outcome = "cannot train here"
     summary = f"No: Keras {outcome}, because {causes[0].reason}."
     return Answer(False, summary, tuple(causes), notes, facts)
 
 
 def _no_answer(facts: Facts) -> Obstacle:
+    """Return why the framework could not be asked."""
     backend = facts.backend
     if facts.timed_out:
         subject = "the NVIDIA driver" if facts.machine_failure else NAMES[backend]
@@ -95,6 +99,7 @@ def _failed_product(facts: Facts, framework: Framework) -> Obstacle:
 
 
 def _notes(facts: Facts) -> Iterator[str]:
+    """Yield what is good to know on this machine, whatever the answer."""
     machine, framework = facts.machine, facts.framework
     if machine.system != "Darwin":
         note = "An integrated Intel or AMD GPU is never used, and has no number here."
@@ -127,6 +132,7 @@ def _notes(facts: Facts) -> Iterator[str]:
 
 
 def render(answer: Answer) -> str:
+    """Return the answer as text for a terminal."""
     lines = _wrapped(answer.summary, "")
     for position, cause in enumerate(answer.causes):
         if position:
@@ -141,6 +147,7 @@ def render(answer: Answer) -> str:
 
 
 def _rows(facts: Facts) -> Iterator[tuple[str, str]]:
+    """Yield a label and a text for each fact that was found."""
     machine, framework = facts.machine, facts.framework
     if framework:
         build = "built without CUDA"
@@ -153,7 +160,9 @@ def _rows(facts: Facts) -> Iterator[tuple[str, str]]:
     if facts.machine_failure:
         yield "Driver", f"unavailable ({facts.machine_failure})"
     elif machine.driver_version:
-        ceiling = f", up to CUDA {machine.driver_cuda_major}" if machine.driver_cuda_major else ""
+        ceiling = ""
+        if machine.driver_cuda_major:
+            ceiling = f", up to CUDA {machine.driver_cuda_major}"
         yield "Driver", machine.driver_version + ceiling
     for card in machine.cards:
         yield f"GPU {card.index}", _card(card, facts)

@@ -35,6 +35,7 @@ _ON_BATCH = {
 
 
 def slow_callbacks(report: Report) -> Iterator[Cause]:
+    """Find each callback that takes much time, or keeps loading from overlapping compute."""
     for callback in report.time_detail.callbacks:
         overlap_s = _lost_overlap_s(report, callback)
         lost_s = callback.total_s + overlap_s
@@ -72,7 +73,10 @@ def slow_callbacks(report: Report) -> Iterator[Cause]:
 
 
 def _for_callback(report: Report, name: str, hook: str) -> str:
-    """Keras's own callbacks have options for some hooks. Which are set was not seen."""
+    """Return the fix for a slow hook.
+
+    Keras's own callbacks have options for some hooks. Which are set was not seen.
+    """
     in_each_step = "_batch" in hook
     if hook in ("on_train_begin", "on_train_end"):
         return "That is paid once for each fit, however long the fit is. Do less in that hook."
@@ -96,7 +100,10 @@ def _for_callback(report: Report, name: str, hook: str) -> str:
 
 
 def _lost_overlap_s(report: Report, callback: CallbackTime) -> float:
-    """While Keras waits for the device at each step, fetching cannot overlap compute."""
+    """Return the input wait that a callback causes.
+
+    While Keras waits for the device at each step, fetching cannot overlap compute.
+    """
     time, detail = report.time_s, report.time_detail
     if (
         report.environment.settings.sync_forced_by != (callback.name,)
@@ -108,12 +115,16 @@ def _lost_overlap_s(report: Report, callback: CallbackTime) -> float:
 
 
 def validation_heavy(report: Report) -> Iterator[Cause]:
-    validation, whole_s = report.time_detail.validation, working_s(report)
+    """Find validation that takes much of the fit, and advise by where its time goes."""
+    validation = report.time_detail.validation
+    whole_s = working_s(report)
     if validation is None:
         return
-    all_s, stalls_s = part_s(report, "validation"), validation.stalls_s or 0.0
+    all_s = part_s(report, "validation")
+    stalls_s = validation.stalls_s or 0.0
     spent_s = validating_s(report)
-    stats, starting_s = validation_stats(report), validation.starting_s or 0.0
+    stats = validation_stats(report)
+    starting_s = validation.starting_s or 0.0
     wait_s = stats.wait_s if stats else 0.0
     work_s = spent_s - starting_s - wait_s
     waits = wait_s >= max(starting_s, work_s, thresholds.WARNING_SHARE * whole_s)
@@ -121,7 +132,8 @@ def validation_heavy(report: Report) -> Iterator[Cause]:
     recurring_s = spent_s if validation.runs > 1 else spent_s - starting_s
     if recurring_s < thresholds.VALIDATION_HEAVY * whole_s and not waits:
         return
-    summary, evidence = f"Validation takes {of_whole(report, all_s)}.", {"seconds": all_s}
+    summary = f"Validation takes {of_whole(report, all_s)}."
+    evidence = {"seconds": all_s}
     if validation.input_wait_s is not None and spent_s:
         parts = {"starting it": starting_s, "waiting for its input": wait_s, "compute": work_s}
         shares = (
@@ -130,7 +142,8 @@ def validation_heavy(report: Report) -> Iterator[Cause]:
         )
         summary += " Of its own time, {}, {} and {}.".format(*shares)
     hooks_s = sum(callback.in_hooks_s("on_test_") for callback in report.time_detail.callbacks)
-    advice, lost_s = _less_validation(report, validation, spent_s), spent_s + hooks_s
+    advice = _less_validation(report, validation, spent_s)
+    lost_s = spent_s + hooks_s
     if stats is not None and waits and (faster := _faster_validation(stats)):
         why, advice = faster
         summary += f" {why}"
@@ -151,7 +164,7 @@ def validation_heavy(report: Report) -> Iterator[Cause]:
 
 
 def _quicker_start(report: Report, validation: Validation, spent_s: float) -> Advice:
-    """Less data cannot help here."""
+    """Advise on validation that is slow to start, which less data cannot help."""
     loader = report.inputs.validation_loader or Loader()
     if loader.kind == "DataLoader" and loader.processes and not loader.persistent:
         return Advice("Create the validation's DataLoader with `persistent_workers=True`.")
@@ -174,6 +187,7 @@ def _quicker_start(report: Report, validation: Validation, spent_s: float) -> Ad
 
 
 def _faster_validation(stats: InputStats) -> tuple[str, Advice] | None:
+    """Return why validation's input is slow and the fix, if there is one."""
     training = input_stats(stats.report)
     is_same_class = training and training.is_starved and training.loader.name == stats.loader.name
     if training and is_same_class and files_again(training):
@@ -186,11 +200,13 @@ def _faster_validation(stats: InputStats) -> tuple[str, Advice] | None:
 
 
 def _too_long_by(report: Report, spent_s: float) -> int:
+    """Return the factor by which validation must shrink to be a small part of the fit."""
     goal_s = (working_s(report) - spent_s) * thresholds.VALIDATION_GOAL
     return max(math.ceil(spent_s / max(goal_s, 1e-9)), 2)
 
 
 def _rarer_validation(report: Report, validation: Validation, spent_s: float) -> Advice | None:
+    """Advise validating less often, unless a callback may act on validation's figures."""
     settings = report.environment.settings
     if validation.runs < 2 or settings.validation_readers:
         return None
@@ -203,6 +219,7 @@ def _rarer_validation(report: Report, validation: Validation, spent_s: float) ->
 
 
 def _less_validation(report: Report, validation: Validation, spent_s: float) -> Advice:
+    """Advise larger batches for validation, or else fewer runs, or else less data."""
     larger = unless_refused(validation_batch_size, report)
     if advice := larger or _rarer_validation(report, validation, spent_s):
         return advice
@@ -216,7 +233,7 @@ def _less_validation(report: Report, validation: Validation, spent_s: float) -> 
 
 
 def epoch_gaps_s(report: Report) -> float:
-    """The time between epochs, where those are many, without TensorFlow's random stalls."""
+    """Return the time between epochs, where those are many, without TensorFlow's random stalls."""
     detail = report.time_detail
     settings = report.environment.settings
     epochs = min(detail.epochs, settings.epochs or detail.epochs)  # `try` runs more than planned
@@ -226,6 +243,7 @@ def epoch_gaps_s(report: Report) -> float:
 
 
 def short_epochs(report: Report) -> Iterator[Cause]:
+    """Find epochs so short that the gaps between them take much of the fit."""
     lost_s, steps = epoch_gaps_s(report), epoch_steps(report)
     if lost_s < thresholds.SHORT_EPOCHS_SHARE * working_s(report):
         return
@@ -260,9 +278,13 @@ def short_epochs(report: Report) -> Iterator[Cause]:
 
 
 def short_calls(report: Report) -> Iterator[Cause]:
-    """No gain is given: one call on the whole batch saves more than the set-up."""
+    """Find Keras calls in a loop that are mostly set-up.
+
+    No gain is given: one call on the whole batch saves more than the set-up.
+    """
     for calls in report.calls:
-        setup_s, steps = calls.total_s - calls.steps_s, calls.steps / (calls.count - 1)
+        setup_s = calls.total_s - calls.steps_s
+        steps = calls.steps / (calls.count - 1)
         share = setup_s / max(calls.total_s, 1e-9)
         if share < thresholds.WARNING_SHARE and steps > 1:
             continue

@@ -21,6 +21,7 @@ _IN_ONE_BATCH = {
 
 
 def rebuilt_model(report: Report) -> Iterator[Cause]:
+    """Find a call that compiled again what an earlier call from its line had compiled."""
     compile_s = report.time_s.compile or 0.0
     if report.call_site and compile_s >= thresholds.MENTION_SHARE * report.time_s.total:
         for cause in compiling_again(report.call_site, of_whole(report, compile_s)):
@@ -28,6 +29,7 @@ def rebuilt_model(report: Report) -> Iterator[Cause]:
 
 
 def keras_in_callback(report: Report) -> Iterator[Cause]:
+    """Find costly Keras calls that a callback makes."""
     hooks_s = {callback.name: callback.total_s for callback in report.time_detail.callbacks}
     for calls in report.inner_calls:
         # A hook on one of Keras's own threads holds training up for less time than it runs.
@@ -41,7 +43,10 @@ def keras_in_callback(report: Report) -> Iterator[Cause]:
 
 
 def compiling_again(calls: CallTotals, share: str) -> Iterator[Cause]:
-    """`share` is what it costs, such as "20% of the fit"."""
+    """Yield the cause if a line's calls keep compiling.
+
+    `share` is what it costs, such as "20% of the fit".
+    """
     if calls.compiled_again < _LEAST_AGAIN:
         return
     what = "a model on which `compile` had been called again"
@@ -67,6 +72,7 @@ def compiling_again(calls: CallTotals, share: str) -> Iterator[Cause]:
 
 
 def calling_in_callback(calls: CallTotals, share: str) -> Iterator[Cause]:
+    """Yield the cause if a callback made these calls. `share` is what they cost."""
     if calls.callback is None:
         return
     times = f"{calls.count:,} times" if calls.count > 1 else "once"

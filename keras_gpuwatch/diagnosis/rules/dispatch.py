@@ -26,12 +26,13 @@ from keras_gpuwatch.record.timing import Validation
 
 
 def dispatch_s(report: Report) -> float:
-    """Roughly, the fit's time that went on starting ops and steps, where that dominates a step."""
+    """Estimate the time that went on starting ops and steps, where that dominates a step."""
     settings, compute_ms = report.environment.settings, report.step_ms.compute
     if not compute_ms or report.time_detail.steady_steps < thresholds.LEAST_STEADY_STEPS:
         return 0.0
     estimate_s = max(_estimate_ms(report), _seen_ms(report)) * report.steps / 1000
-    all_s, idle_s = report.time_s.compute or 0.0, gpu_idle_s(report)
+    all_s = report.time_s.compute or 0.0
+    idle_s = gpu_idle_s(report)
     if idle_s is None or (settings.eager and _is_idle_otherwise(report)):
         dominates = settings.eager or _is_mostly_starting(report, 1000 * estimate_s / report.steps)
         return min(estimate_s, 0.9 * all_s) if dominates else 0.0
@@ -46,15 +47,21 @@ def dispatch_s(report: Report) -> float:
 
 
 def _is_mostly_starting(report: Report, starting_ms: float) -> bool:
-    """Other programs can only lengthen a step, so this goes by the quicker part of the fit."""
+    """Whether starting a step is most of its compute.
+
+    Other programs can only lengthen a step, so this goes by the quicker part of the fit.
+    """
     windows = sorted(filter(None, (window.mean_ms.compute for window in report.timeline)))
-    compute_ms = windows[len(windows) // 4] if windows else report.step_ms.compute or 0.0
+    compute_ms = report.step_ms.compute or 0.0
+    if windows:
+        compute_ms = windows[len(windows) // 4]
     return starting_ms >= thresholds.DISPATCH_DOMINATES * compute_ms
 
 
 def _seen_ms(report: Report) -> float:
-    """What a capture of a short step found outside all layers, the loss and the optimizer."""
-    compute_ms, settings = report.step_ms.compute or 0.0, report.environment.settings
+    """Return what a capture of a short step found outside all layers, the loss and the optimizer."""
+    compute_ms = report.step_ms.compute or 0.0
+    settings = report.environment.settings
     if compute_ms > thresholds.SHORT_STEP_MS or settings.steps_per_execution > 1:
         return 0.0
     rows = scaled_to(report.layer_times, compute_ms) if is_on_cpu(report) else ()
@@ -62,7 +69,10 @@ def _seen_ms(report: Report) -> float:
 
 
 def _estimate_ms(report: Report) -> float:
-    """Starting a step is mostly Python's work, so its cost follows Python's speed."""
+    """Estimate what starting one step costs.
+
+    Starting a step is mostly Python's work, so its cost follows Python's speed.
+    """
     settings, load = report.environment.settings, report.inputs.load
     per_call_ms, per_weight_ms = thresholds.EAGER_MS
     if not settings.eager:
@@ -76,6 +86,7 @@ def _estimate_ms(report: Report) -> float:
 
 
 def _is_idle_otherwise(report: Report) -> bool:
+    """Whether something other than starting steps explains an idle GPU."""
     devices = report.devices
     is_split = devices.placement is not None and (devices.placement.weights_on_gpu_pct or 0) < 100
     return is_split or bool(devices.model and devices.model.off_cudnn) or _has_large_copy(report)
@@ -87,10 +98,13 @@ def _has_large_copy(report: Report) -> bool:
 
 
 def eager_step(report: Report) -> Iterator[Cause]:
-    settings, lost_s = report.environment.settings, dispatch_s(report)
+    """Find a step that is not compiled, and say how to compile it."""
+    settings = report.environment.settings
+    lost_s = dispatch_s(report)
     if not settings.eager or not is_worth(report, lost_s):
         return
-    traits, on_jax = report.devices.model, settings.backend == "jax"
+    traits = report.devices.model
+    on_jax = settings.backend == "jax"
     if settings.loop == "custom":
         decorator = "@jax.jit" if on_jax else "@tf.function"
         advice = Advice(
@@ -119,11 +133,14 @@ def eager_step(report: Report) -> Iterator[Cause]:
 
 
 def small_steps(report: Report) -> Iterator[Cause]:
-    settings, lost_s = report.environment.settings, dispatch_s(report)
+    """Find compiled steps so short that starting them is most of their time."""
+    settings = report.environment.settings
+    lost_s = dispatch_s(report)
     if settings.eager or lost_s < thresholds.WARNING_SHARE * working_s(report):
         return
 
-    compute_ms, busy_pct = report.step_ms.compute or 0.0, gpu_busy_pct(report)
+    compute_ms = report.step_ms.compute or 0.0
+    busy_pct = gpu_busy_pct(report)
     summary = (
         f"A step computes for only {compute_ms:.2g} ms, which is little more than Keras usually "
         "needs to start one."
@@ -167,8 +184,10 @@ def _larger_steps(report: Report) -> Advice:
 
 
 def large_batches(report: Report) -> Iterator[Cause]:
-    """The GPU waits while each batch is copied to it. Only JAX and torch let that be timed."""
-    busy_pct, idle_s, inputs = gpu_busy_pct(report), gpu_idle_s(report), report.inputs
+    """Find a GPU that waits while each batch is copied to it. Only JAX and torch time that."""
+    busy_pct = gpu_busy_pct(report)
+    idle_s = gpu_idle_s(report)
+    inputs = report.inputs
     if (
         not is_on_gpu(report)
         or not _has_large_copy(report)
@@ -176,7 +195,9 @@ def large_batches(report: Report) -> Iterator[Cause]:
     ):
         return
     copy_ms = report.time_detail.copy_ms
-    lost_s = copy_ms * report.steps / 1000 if copy_ms else idle_s or 0.0
+    lost_s = idle_s or 0.0
+    if copy_ms:
+        lost_s = copy_ms * report.steps / 1000
     # Without a timed copy, it must be large enough to explain the idle time, at 1 GiB/s or more.
     explains = copy_ms or lost_s <= (inputs.batch_mib or 0.0) * report.steps / 1024
     if not explains or not is_worth(report, lost_s):
@@ -198,7 +219,10 @@ def large_batches(report: Report) -> Iterator[Cause]:
 
 
 def recompiling(report: Report) -> Iterator[Cause]:
-    """The validation step compiles again too, and one fix serves both."""
+    """Find steps that keep being compiled.
+
+    The validation step compiles again too, and one fix serves both.
+    """
     validation = report.time_detail.validation or Validation(0, 0)
     parts = [
         (report.time_detail.recompiles, report.time_s.recompile or 0.0),
@@ -210,7 +234,8 @@ def recompiling(report: Report) -> Iterator[Cause]:
     if count < thresholds.LEAST_RECOMPILES or not is_worth(report, lost_s):
         return
     costliest = max(found, key=lambda part: part[1])[0]
-    varying, summary = costliest.varying, f"The step was compiled {count} more times"
+    varying = costliest.varying
+    summary = f"The step was compiled {count} more times"
     if costliest.for_new_shapes is not None and 2 * costliest.for_new_shapes < costliest.count:
         summary += ", for inputs of shapes that it knew."
         fix = (

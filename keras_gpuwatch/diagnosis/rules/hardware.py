@@ -10,8 +10,11 @@ from keras_gpuwatch.record.report import Report
 
 
 def gpu_unused(report: Report) -> Iterator[Cause]:
+    """Find a model that runs on the CPU of a machine with a GPU, and say why."""
     devices = report.devices
-    placement, machine, framework = devices.placement, devices.machine, devices.framework
+    placement = devices.placement
+    machine = devices.machine
+    framework = devices.framework
     if placement is None or machine is None or framework is None or framework.backend not in NAMES:
         return
     if placement.on_gpu or not all(label.startswith("CPU") for label in placement.step_devices):
@@ -43,6 +46,7 @@ def gpu_unused(report: Report) -> Iterator[Cause]:
 
 
 def weights_on_cpu(report: Report) -> Iterator[Cause]:
+    """Find a model on a GPU that has some of its weights on the CPU."""
     placement = report.devices.placement
     if placement is None or not placement.on_gpu or placement.weights_on_gpu_pct is None:
         return
@@ -53,7 +57,9 @@ def weights_on_cpu(report: Report) -> Iterator[Cause]:
     largest = max(layers, key=lambda layer: layer.parameters)
     others = f" and {len(layers) - 1} more" if len(layers) > 1 else ""
     is_torch = report.environment.settings.backend == "torch"
-    fix = 'Call `model.to("cuda")`' if is_torch else "Build or load the model outside any CPU scope"
+    fix = "Build or load the model outside any CPU scope"
+    if is_torch:
+        fix = 'Call `model.to("cuda")`'
     yield Cause(
         "weights_on_cpu",
         f"{on_cpu_pct:.0f}% of the weights are on the CPU (layer `{largest.name}`{others}), "
@@ -71,9 +77,12 @@ def weights_on_cpu(report: Report) -> Iterator[Cause]:
 
 
 def throttled(report: Report) -> Iterator[Cause]:
+    """Find each card that is slowed by heat, its hardware brake or its power limit."""
     for gpu in used_gpus(report):
-        slowed, capped = reading(gpu, "throttled"), reading(gpu, "at_power_limit")
-        clock, top_mhz = reading(gpu, "sm_clock_mhz"), gpu.max_sm_clock_mhz
+        slowed = reading(gpu, "throttled")
+        capped = reading(gpu, "at_power_limit")
+        clock = reading(gpu, "sm_clock_mhz")
+        top_mhz = gpu.max_sm_clock_mhz
         speed = min(clock.mean / top_mhz, 1.0) if clock and top_mhz else None
         cost = Cost.FAULT
         if (
@@ -81,21 +90,23 @@ def throttled(report: Report) -> Iterator[Cause]:
             and slowed.mean >= thresholds.THROTTLED_SHARE
             and round(slowed.mean * slowed.samples) >= thresholds.THROTTLED_SAMPLES
         ):
-            share, heat = slowed.mean, reading(gpu, "throttled_by_heat")
+            share = slowed.mean
+            heat = reading(gpu, "throttled_by_heat")
             if heat and heat.mean >= share / 2:
-                why, fix = "heat", "Improve the cooling: check the fans, the airflow and dust."
+                why = "heat"
+                fix = "Improve the cooling: check the fans, the airflow and dust."
             else:
-                why, fix = (
-                    "its hardware brake",
-                    "Check the power supply, its cables and the cooling.",
-                )
+                why = "its hardware brake"
+                fix = "Check the power supply, its cables and the cooling."
         elif (
             capped
             and capped.mean >= thresholds.POWER_CAPPED_SHARE
             and speed is not None
             and speed < thresholds.POWER_CAPPED_CLOCK
         ):
-            share, cost, why = capped.mean, Cost.REMARK, "its power limit"
+            share = capped.mean
+            cost = Cost.REMARK
+            why = "its power limit"
             fix = "Plug a laptop in, or see whether `nvidia-smi -q -d POWER` allows a higher limit."
         else:
             continue
@@ -106,7 +117,9 @@ def throttled(report: Report) -> Iterator[Cause]:
             evidence["sm_clock_mhz"] = clock.mean
         if temperature := reading(gpu, "temperature_c"):
             evidence["max_temperature_c"] = temperature.max
-        loss = share * thresholds.LOSS_THROTTLED if speed is None else min(1 - speed, share)
+        loss = share * thresholds.LOSS_THROTTLED
+        if speed is not None:
+            loss = min(1 - speed, share)
         lost_s = compute_s(report) * loss
         yield Cause(
             "throttled",
@@ -121,9 +134,11 @@ def throttled(report: Report) -> Iterator[Cause]:
 
 
 def gpu_shared(report: Report) -> Iterator[Cause]:
+    """Find each card that other processes keep busy, or whose memory they hold."""
     fix = "See who with `nvidia-smi`. Stop them, or pick a free card with `CUDA_VISIBLE_DEVICES`."
     for gpu in used_gpus(report):
-        busy, held = reading(gpu, "others_utilization_pct"), reading(gpu, "others_memory_mib")
+        busy = reading(gpu, "others_utilization_pct")
+        held = reading(gpu, "others_memory_mib")
         if busy and busy.mean >= thresholds.OTHERS_UTILIZATION_PCT:
             summary = f"Other processes kept GPU {gpu.index} at least {busy.mean:.0f}% busy."
             evidence = {"gpu": gpu.index, "others_utilization_pct": busy.mean}

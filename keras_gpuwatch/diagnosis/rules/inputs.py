@@ -22,6 +22,7 @@ _TAKES = {
 
 
 def input_bound(report: Report) -> Iterator[Cause]:
+    """Find a model that waits for input. Other rules find the cause."""
     stats = input_stats(report)
     if stats is None or stats.is_part_of_short_epochs:
         return
@@ -52,7 +53,8 @@ def input_bound(report: Report) -> Iterator[Cause]:
             f"The model waits for input at least {waited}. The input also {_TAKES[stats.takes]}, "
             "and that is counted as compute."
         )
-    advice, cost = Advice(_first_aid(stats), "ready_batches"), Cost.BOUND
+    advice = Advice(_first_aid(stats), "ready_batches")
+    cost = Cost.BOUND
     if stats.loader.in_memory and (report.inputs.batch_mib or math.inf) < 1:
         summary += " Keras takes that long to hand over each batch, however small it is."
         cost = Cost.ESTIMATE  # its fix shortens more than the wait
@@ -63,7 +65,7 @@ def input_bound(report: Report) -> Iterator[Cause]:
 
 
 def fewer_bytes(report: Report) -> str | None:
-    """How a batch of this shape and type could be smaller."""
+    """Say how a batch of this shape and type could be smaller, if it could."""
     shapes = report.inputs.batch_shapes
     values = [math.prod(filter(None, shape)) for shape in shapes]
     is_wide = len(shapes) > 1 and (shapes[-1][-1] or 0) >= thresholds.MANY_CLASSES
@@ -80,7 +82,9 @@ def fewer_bytes(report: Report) -> str | None:
 
 
 def _first_aid(stats: InputStats) -> str:
-    loader, inputs = stats.loader, stats.report.inputs
+    """Return the advice for this kind of loader, where no rule has found the wait's cause."""
+    loader = stats.loader
+    inputs = stats.report.inputs
     bytes_hint = fewer_bytes(stats.report) or "Return fewer bytes."
     if stats.workers_keep_up and loader.kind == "DataLoader":
         return (
@@ -88,7 +92,9 @@ def _first_aid(stats: InputStats) -> str:
             "batch, or on a GPU pass `pin_memory=True`, which receives them in the background."
         )
     if stats.workers_keep_up:
-        fix = bytes_hint if (inputs.batch_mib or 0.0) >= 1 else "Put fewer arrays in a batch."
+        fix = "Put fewer arrays in a batch."
+        if (inputs.batch_mib or 0.0) >= 1:
+            fix = bytes_hint
         return f"The workers keep up, but passing their batches to TensorFlow is slow. {fix}"
     if loader.kind == "arrays" and not loader.in_memory:
         return "The arrays are read from a file. If they fit, load them first: `x = np.array(x)`."
@@ -100,15 +106,18 @@ def _first_aid(stats: InputStats) -> str:
 
 
 def less_work(stats: InputStats) -> str:
-    """What can be said of a slow loader, by what its samples were seen to do."""
-    report, samples = stats.report, stats.report.inputs.samples
+    """Return the advice for a slow loader, by what its samples were seen to do."""
+    report = stats.report
+    samples = stats.report.inputs.samples
     each_epoch = samples.each_epoch if samples else None
     if each_epoch == "same":
         return (
             "The second epoch's samples were the first's, so make them once, before training, and "
             "keep them in arrays or a file."
         )
-    fix = "Make that code cheaper." if lines_of(report, "input") else "Do less work for each batch."
+    fix = "Do less work for each batch."
+    if lines_of(report, "input"):
+        fix = "Make that code cheaper."
     if each_epoch == "fresh":
         fix += (
             " The samples differ from epoch to epoch, so only work before their draws can be kept."
@@ -119,8 +128,9 @@ def less_work(stats: InputStats) -> str:
 
 
 def slow_line(report: Report) -> Iterator[Cause]:
-    """The place of a wait that no other rule explains."""
-    stats, lines = input_stats(report), lines_of(report, "input")
+    """Find the place of a wait that no other rule explains."""
+    stats = input_stats(report)
+    lines = lines_of(report, "input")
     if stats is None or not stats.is_starved or not is_worth(report, stats.wait_s):
         return
     if costliest_lines(lines, stats.wait_s):
@@ -135,12 +145,14 @@ def slow_line(report: Report) -> Iterator[Cause]:
 
 
 def cpu_saturated(report: Report) -> Iterator[Cause]:
+    """Find a starved model on a machine whose cores are too busy for more workers."""
     stats = input_stats(report)
     if stats is None or stats.load is None or not stats.is_starved or stats.loader.in_memory:
         return
     if stats.is_gil_bound or not (stats.is_saturated or stats.competition == "cores"):
         return
-    load, loading = stats.load, stats.loader_cores or 0.0
+    load = stats.load
+    loading = stats.loader_cores or 0.0
     ours = load.process_cores + (loading if stats.loader.processes else 0.0)
     fix = f"{less_work(stats)} More cores would help too."
     if ours < stats.busy_cores / 2:
@@ -158,8 +170,12 @@ def cpu_saturated(report: Report) -> Iterator[Cause]:
 
 
 def reads_per_byte(stats: InputStats) -> float:
-    """Results from loader processes arrive through pipes, which count as reads too."""
-    load, batch_mib = stats.load, stats.report.inputs.batch_mib
+    """Return the bytes that the loader reads for each one that it delivers, or 0 if unknown.
+
+    Results from loader processes arrive through pipes, which count as reads too.
+    """
+    load = stats.load
+    batch_mib = stats.report.inputs.batch_mib
     if load is None or not batch_mib or stats.loader.processes:
         return 0.0
     rate = load.file_read_mib_per_s or 0.0
@@ -177,10 +193,13 @@ def is_serial_by_lock(stats: InputStats) -> bool:
 
 
 def wasted_reads(report: Report) -> Iterator[Cause]:
+    """Find a loader that reads far more than it delivers, or reads under h5py's lock."""
     stats = input_stats(report)
     if stats is None or not stats.is_starved or stats.loader.kind in ("tf.data", "arrays"):
         return
-    loader, ratio, locked = stats.loader, reads_per_byte(stats), is_serial_by_lock(stats)
+    loader = stats.loader
+    ratio = reads_per_byte(stats)
+    locked = is_serial_by_lock(stats)
     # A loader that only waits for its files is told of their storage instead.
     is_wasteful = ratio >= thresholds.WASTED_READS and (locked or not stats.loader_sleeps)
     if not is_wasteful and not locked:
@@ -203,6 +222,7 @@ def wasted_reads(report: Report) -> Iterator[Cause]:
 
 
 def slow_storage(report: Report) -> Iterator[Cause]:
+    """Find a loader that mostly sleeps while files are read."""
     stats = input_stats(report)
     if stats is None or stats.load is None or not stats.is_starved:
         return
@@ -214,7 +234,9 @@ def slow_storage(report: Report) -> Iterator[Cause]:
     # Reading several files at once hides the wait, where moving the data may not be possible.
     advice = more_workers(stats) or unless_refused(parallel_map, stats) or Advice("")
     move = "copy the data to a local SSD, or keep the files' bytes in memory once read."
-    text = f"{advice.text} If that is not enough, {move}" if advice.text else f"If so, {move}"
+    text = f"If so, {move}"
+    if advice.text:
+        text = f"{advice.text} If that is not enough, {move}"
     yield Cause(
         "slow_storage",
         f"The loader mostly sleeps while files are read at {rate:.3g} MiB/s, which points to slow "

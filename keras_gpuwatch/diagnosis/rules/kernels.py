@@ -27,6 +27,7 @@ _FAST_FLOAT16_BEFORE_VOLTA = (5.3, 6.0, 6.2)
 
 
 def rnn_not_cudnn(report: Report) -> Iterator[Cause]:
+    """Find recurrent layers whose arguments rule out cuDNN's kernel."""
     traits = _traits_on_gpu(report)
     if traits is None or not traits.off_cudnn or not any(gpu.uuid for gpu in used_gpus(report)):
         return  # only an NVIDIA card has cuDNN
@@ -54,7 +55,9 @@ def rnn_not_cudnn(report: Report) -> Iterator[Cause]:
 
 
 def xla_disabled(report: Report) -> Iterator[Cause]:
-    traits, settings = _traits_on_gpu(report), report.environment.settings
+    """Find layers that turn XLA off for the whole model."""
+    traits = _traits_on_gpu(report)
+    settings = report.environment.settings
     if traits is None or not traits.without_xla or settings.jit_compile is not False:
         return
     if settings.backend == "tensorflow":
@@ -90,13 +93,16 @@ def xla_disabled(report: Report) -> Iterator[Cause]:
 
 
 def precision(report: Report) -> Iterator[Cause]:
+    """Find a dtype that the card is slow at, or a busy card that is faster in 16 bits."""
     traits = _traits_on_gpu(report)
     gpus = [gpu for gpu in used_gpus(report) if gpu.compute_capability]
     if traits is None or traits.dtype_policy is None or not gpus:
         return
     gpu = min(gpus, key=lambda gpu: gpu.compute_capability or 0.0)
-    policy, capability = traits.dtype_policy, gpu.compute_capability or 0.0
-    card, dtype = gpu.name or f"GPU {gpu.index}", policy.removeprefix("mixed_")
+    policy = traits.dtype_policy
+    capability = gpu.compute_capability or 0.0
+    card = gpu.name or f"GPU {gpu.index}"
+    dtype = policy.removeprefix("mixed_")
     best = "float32" if dtype == "float64" else best_policy(report, gpu)
     unsuited = {
         "float64": capability not in _FAST_FLOAT64,

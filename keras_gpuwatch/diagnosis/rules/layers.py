@@ -33,9 +33,11 @@ FUSED_IN_TORCH = {
 
 
 def to_pipeline(names: list[str], augments: bool) -> str:
-    """How to move layers out of the model."""
+    """Say how to move layers out of the model, into its input pipeline."""
     call = "layer(x, training=True)" if augments else "layer(x)"
-    where = "the training data only" if augments else "all data, in validation and in serving too"
+    where = "all data, in validation and in serving too"
+    if augments:
+        where = "the training data only"
     return (
         f"Take {listed(names)} out of the model, and apply {'each' if len(names) > 1 else 'it'} to "
         f"{where}, after any cache, with `.map(lambda x, y: ({call}, y), tf.data.AUTOTUNE)`."
@@ -43,7 +45,9 @@ def to_pipeline(names: list[str], augments: bool) -> str:
 
 
 def costly_layers(report: Report) -> Iterator[Cause]:
-    traits, step_ms = report.devices.model, sum(row.total_ms for row in report.layer_times)
+    """Find each layer, loss or metric that takes much of the step for a known reason."""
+    traits = report.devices.model
+    step_ms = sum(row.total_ms for row in report.layer_times)
     if traits is None or not step_ms:
         return
     for row in report.layer_times:
@@ -66,8 +70,9 @@ def costly_layers(report: Report) -> Iterator[Cause]:
 
 
 def costly_op(report: Report) -> Iterator[Cause]:
-    """An op that takes much of the step and is no stock layer's work. Its cause is not known."""
-    op, traits = next(iter(report.costly_ops), None), report.devices.model
+    """Find an op that takes much of the step, for no known reason, and is no stock layer's."""
+    op = next(iter(report.costly_ops), None)
+    traits = report.devices.model
     if op is None or op.share < thresholds.COSTLY_PART or any(costly_layers(report)):
         return
     is_users = op.place is not None or (traits is not None and op.owner in traits.own_layers)
@@ -76,7 +81,9 @@ def costly_op(report: Report) -> Iterator[Cause]:
         return
     owner = f"It belongs to `{op.owner}`."
     if op.owner is None:
-        named = f" The capture calls it `{op.scope}`." if op.scope and not op.place else ""
+        named = ""
+        if op.scope and not op.place:
+            named = f" The capture calls it `{op.scope}`."
         owner = f"It lies outside any layer.{named}"
     fix = "See whether each step needs that op, and at that size."
     advice = Advice(fix)
@@ -96,8 +103,12 @@ def costly_op(report: Report) -> Iterator[Cause]:
 
 
 def costly_optimizer(report: Report) -> Iterator[Cause]:
-    """Its work is spread over many like ops, so no one of them stands out."""
-    rows, compute_ms = report.layer_times, report.step_ms.compute or 0.0
+    """Find an optimizer that takes most of the step.
+
+    Its work is spread over many like ops, so no one of them stands out.
+    """
+    rows = report.layer_times
+    compute_ms = report.step_ms.compute or 0.0
     if not rows or rows[0].kind != "optimizer" or compute_ms <= thresholds.SHORT_STEP_MS:
         return
     share = rows[0].total_ms / (sum(row.total_ms for row in rows) or 1.0)
@@ -118,15 +129,24 @@ def costly_optimizer(report: Report) -> Iterator[Cause]:
 
 
 def _subject(traits: ModelTraits, row: LayerTime) -> str:
+    """Return the beginning of a sentence on a row, such as "The loss takes"."""
     if row.kind == "metrics":
-        among = f", among them {listed(traits.own_metrics)}," if traits.own_metrics else ""
+        among = ""
+        if traits.own_metrics:
+            among = f", among them {listed(traits.own_metrics)},"
         return f"The metrics{among} take"
-    return "The loss takes" if row.kind == "loss" else f"The {row.kind} layer `{row.name}` takes"
+    if row.kind == "loss":
+        return "The loss takes"
+    return f"The {row.kind} layer `{row.name}` takes"
 
 
 def _waste(report: Report, traits: ModelTraits, row: LayerTime) -> tuple[str, str] | None:
-    """Why the row costs more than it should, and the fix. A merely large layer has neither."""
-    in_python, loops = _is_in_python(row), _loops_over_items(report, row)
+    """Return why the row costs more than it should, and the fix.
+
+    A merely large layer has neither.
+    """
+    in_python = _is_in_python(row)
+    loops = _loops_over_items(report, row)
     why = ""
     if in_python:
         why = ", in Python code inside the step"
@@ -156,13 +176,17 @@ def _is_in_python(row: LayerTime) -> bool:
 
 
 def _loops_over_items(report: Report, row: LayerTime) -> bool:
+    """Whether a row's most repeated op runs a whole number of times for each sample."""
     size = report.environment.settings.batch_size or 0
     turns = row.repeats / size if size >= thresholds.LOOP_TURNS else 0.0
     return turns > 0.5 and abs(turns - round(turns)) <= max(1 / size, 0.05)  # a few may be lost
 
 
 def _only_waits(report: Report, row: LayerTime, share: float) -> bool:
-    """Python that keeps no core busy is waiting for something that we cannot judge."""
+    """Whether a row's Python mostly sleeps.
+
+    Python that keeps no core busy is waiting for something that we cannot judge.
+    """
     load = report.inputs.load
     if load is None or not _is_in_python(row):
         return False
@@ -171,8 +195,12 @@ def _only_waits(report: Report, row: LayerTime, share: float) -> bool:
 
 
 def small_ops(report: Report) -> Iterator[Cause]:
-    """Layers of one class count together, since one edit mends them all."""
-    traits, rows = report.devices.model, scaled_to(report.layer_times, report.step_ms.compute)
+    """Find layers that run as many small ops.
+
+    Layers of one class count together, since one edit mends them all.
+    """
+    traits = report.devices.model
+    rows = scaled_to(report.layer_times, report.step_ms.compute)
     if traits is None or report.environment.settings.eager:
         return
     by_kind = collections.defaultdict(list)
@@ -181,7 +209,8 @@ def small_ops(report: Report) -> Iterator[Cause]:
             by_kind[row.kind].append(row)
     for kind, alike in by_kind.items():
         share = sum(row.total_ms for row in alike) / sum(row.total_ms for row in rows)
-        lost_s, ops = share * compute_s(report), sum(row.ops for row in alike)
+        lost_s = share * compute_s(report)
+        ops = sum(row.ops for row in alike)
         if share < thresholds.COSTLY_PART or not is_worth(report, lost_s):
             continue
         if (found := _many_ops(report, traits, alike[0])) is not None:
@@ -200,9 +229,15 @@ def small_ops(report: Report) -> Iterator[Cause]:
 def _many_ops(
     report: Report, traits: ModelTraits, row: LayerTime
 ) -> tuple[str, Advice, Cost] | None:
-    """Why a layer has so many, and the remedy on this backend. Without a remedy, it is no fault."""
-    is_own, is_recurrent = row.name in traits.own_layers, row.kind in _RECURRENT
-    fused = FUSED_IN_TORCH.get(row.kind) if report.environment.settings.backend == "torch" else None
+    """Return why a layer has so many, and the remedy on this backend.
+
+    Without a remedy, it is no fault.
+    """
+    is_own = row.name in traits.own_layers
+    is_recurrent = row.kind in _RECURRENT
+    fused = None
+    if report.environment.settings.backend == "torch":
+        fused = FUSED_IN_TORCH.get(row.kind)
     if fused and row.ops >= thresholds.PARTS_OF_AN_OP:
         fix = (
             f"Write a layer with the same weights that calls `torch.nn.functional.{fused}`, which "
@@ -245,12 +280,17 @@ def _many_ops(
         f"unmeasured. {trial_tells(report, 'it')}",
         "jit_compile",
     )
-    why = "in small ops for each time step" if is_recurrent else "in small ops, started one by one"
+    why = "in small ops, started one by one"
+    if is_recurrent:
+        why = "in small ops for each time step"
     return why, compiled, Cost.REMARK if is_stock else Cost.ESTIMATE
 
 
 def frozen_layers(report: Report) -> Iterator[Cause]:
-    part, rows, loader = report.frozen, report.layer_times, report.inputs.loader
+    """Find frozen layers that work out the same output again in every epoch."""
+    part = report.frozen
+    rows = report.layer_times
+    loader = report.inputs.loader
     epochs = report.environment.settings.epochs or 1
     frozen_ms = sum(row.frozen_ms for row in rows)
     comes_out = _comes_out(report)
@@ -265,12 +305,14 @@ def frozen_layers(report: Report) -> Iterator[Cause]:
     lost_s = share * compute_s(report) * (1 - 1 / epochs + around_ms / frozen_ms)
     lost_s += (report.time_s.validation or 0.0) + (report.time_s.input_wait or 0.0)
     summary = f"Frozen layers take {share:.0%} of a step's compute, "
-    fix, cost = _once(report, part), Cost.BOUND
+    fix = _once(report, part)
+    cost = Cost.BOUND
     if comes_out == "same":
         summary += f"and work out the same output for each sample in each of {epochs} epochs."
     else:
         summary += f"in each of {epochs} epochs. Whether your loader augments was not seen."
-        fix, cost = f"If it does, there is nothing to gain. If not: {fix}", Cost.REMARK
+        fix = f"If it does, there is nothing to gain. If not: {fix}"
+        cost = Cost.REMARK
     if is_worth(report, share * compute_s(report)):
         evidence = {"frozen_share": share, "last_frozen": list(part.last)}
         yield Cause(
@@ -299,6 +341,7 @@ def _comes_out(report: Report) -> str | None:
 
 
 def _once(report: Report, part: FrozenPart) -> str:
+    """Say how to compute the frozen layers' output once, and how much room it takes."""
     model = report.source.model or ""
     if not model.isidentifier():
         model = "model"

@@ -13,7 +13,10 @@ from keras_gpuwatch.record.report import Report
 
 
 def python_loader(report: Report) -> Iterator[Cause]:
-    """`serial_loader` where threads would help, `gil_bound_loader` where only processes would."""
+    """Find a Python loader that needs more workers.
+
+    `serial_loader` where threads would help, `gil_bound_loader` where only processes would.
+    """
     stats = input_stats(report)
     if stats is None or not stats.is_starved:
         return
@@ -39,6 +42,7 @@ def python_loader(report: Report) -> Iterator[Cause]:
 
 
 def describe(stats: InputStats) -> str:
+    """Say how often a Python loader gives a batch, and what limits it."""
     loader = stats.loader
     text = f"The {loader.kind} `{loader.name}` gives a batch every {stats.batch_ms:.3g} ms"
     if stats.is_gil_bound:
@@ -49,6 +53,7 @@ def describe(stats: InputStats) -> str:
 
 
 def _wait_mostly_grew(stats: InputStats) -> bool:
+    """Whether most of the wait came as the fit went on, which more workers would not stop."""
     return any(
         decay.evidence["part"] == "input_wait"
         and decay.evidence["early_ms"] <= (1 - thresholds.GROWTH_OF_WAIT) * stats.wait_ms
@@ -57,11 +62,13 @@ def _wait_mostly_grew(stats: InputStats) -> bool:
 
 
 def slow_restart(report: Report) -> Iterator[Cause]:
-    """Each epoch waits for the loader to stop and start, or for its first batch."""
-    stats, detail = input_stats(report), report.time_detail
+    """Find epochs that wait for the loader to stop and start, or for its first batch."""
+    stats = input_stats(report)
+    detail = report.time_detail
     if stats is None or detail.epochs < 2 or stats.stage_that_fills:
         return
-    loader, hooks_s = stats.loader, detail.loader_hooks_s or 0.0
+    loader = stats.loader
+    hooks_s = detail.loader_hooks_s or 0.0
     is_hook = hooks_s >= detail.epochs * thresholds.SLOW_START_S and is_worth(report, hooks_s)
     lost_s = hooks_s
     if not is_hook:

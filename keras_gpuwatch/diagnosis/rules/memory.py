@@ -32,31 +32,40 @@ _PURPOSES = {
 
 
 def with_peak(report: Report) -> Memory:
-    """The fullest card's peak and limit. NVML's figure is left out: it is mostly reserved."""
+    """Return the report's memory with the fullest card's peak and limit.
+
+    NVML's figure is left out: it is mostly reserved.
+    """
     cards = [(gpu.own_peak_mib, _limit_mib(report, gpu)) for gpu in used_gpus(report)]
     peak, limit = max(cards, key=lambda card: card[0] or 0.0, default=(None, None))
     return replace(report.memory, peak_mib=peak, limit_mib=limit)
 
 
 def _limit_mib(report: Report, gpu: Gpu) -> float | None:
-    """torch may take the whole card. TensorFlow takes less than was free when it started."""
+    """Return what the allocator may take of a card, if that is known.
+
+    torch may take the whole card. TensorFlow takes less than was free when it started.
+    """
     if limit := gpu.readings.get("allocator_limit_mib"):
         return limit.last
-    return None if report.environment.settings.backend == "tensorflow" else gpu.memory_total_mib
+    if report.environment.settings.backend == "tensorflow":
+        return None
+    return gpu.memory_total_mib
 
 
 def _smaller_batch(report: Report, size: int | None, parts: int = 2) -> str:
-    settings, traits, failure = (
-        report.environment.settings,
-        report.devices.model,
-        report.out_of_memory,
-    )
+    """Say how to divide a batch of `size` into `parts`, and what that changes."""
+    settings = report.environment.settings
+    traits = report.devices.model
+    failure = report.out_of_memory
     if size is not None and size < parts * settings.replicas:
         return (
             "A smaller batch cannot help. Make each sample smaller, with a shorter sequence or a "
             "smaller image, or make the model smaller. Either changes what it learns."
         )
-    divide = "Halve the batch size" if parts == 2 else f"Divide the batch size by {parts} or more"
+    divide = f"Divide the batch size by {parts} or more"
+    if parts == 2:
+        divide = "Halve the batch size"
     if size:
         divide += f" (it is {size})"
     if report.kind != "fit":
@@ -72,13 +81,15 @@ def _smaller_batch(report: Report, size: int | None, parts: int = 2) -> str:
 
 
 def memory_pressure(report: Report) -> Iterator[Cause]:
+    """Find each card that is close to running out of memory, or that keeps recovering from it."""
     if report.out_of_memory is not None:
         return
     advice = Advice(_smaller_batch(report, report.environment.settings.batch_size))
     for gpu in used_gpus(report):
         retries = gpu.readings.get("allocator_retries")
         used = gpu.readings.get("allocator_used_mib")
-        peak, room = gpu.own_peak_mib or (used.max if used else 0.0), _limit_mib(report, gpu)
+        peak = gpu.own_peak_mib or (used.max if used else 0.0)
+        room = _limit_mib(report, gpu)
         # A count that stands still is from the first steps, when kernels are tried out.
         if retries and retries.last > retries.mean:
             summary = (
@@ -111,6 +122,7 @@ def memory_pressure(report: Report) -> Iterator[Cause]:
 
 
 def out_of_memory(report: Report) -> Iterator[Cause]:
+    """Explain the allocation that ended the call."""
     failure = report.out_of_memory
     if failure is None:
         return
@@ -169,13 +181,16 @@ def _what_took_it(failure: OutOfMemory, grew: bool) -> Iterator[str]:
 def _avoid(
     report: Report, failure: OutOfMemory, grew: bool, others_mib: float, room_mib: float | None
 ) -> str:
+    """Return the fix for an allocation that failed, by what it was for."""
     if others_mib and others_mib >= (failure.asked_mib or math.inf):
         return "Stop those processes, or pick a free card with `CUDA_VISIBLE_DEVICES`."
     if failure.purpose:
         return _PURPOSES[failure.purpose]
     if failure.batch_shape is None and failure.on_host:
         return "It did not fail in the model: see what the loader or a callback allocates or keeps."
-    size = failure.batch_shape[0] if failure.batch_shape else report.environment.settings.batch_size
+    size = report.environment.settings.batch_size
+    if failure.batch_shape:
+        size = failure.batch_shape[0]
     too_large = (failure.asked_mib or 0.0) / room_mib if room_mib else 0.0
     parts = 2 ** math.ceil(math.log2(max(too_large, 2)))
     largest = failure.activations[0] if failure.activations else Activation("", 0.0)

@@ -12,7 +12,10 @@ from keras_gpuwatch.record.report import Report
 
 
 def validation_leak(report: Report) -> Iterator[Cause]:
-    """Both pipelines begin alike, and are split only after a shuffle that draws anew."""
+    """Find validation data that overlaps the training data.
+
+    Both pipelines begin alike, and are split only after a shuffle that draws anew.
+    """
     training, validation = report.inputs.loader, report.inputs.validation_loader
     split = _split_after_shuffle(training)
     other = _split_after_shuffle(validation) if validation else None
@@ -35,7 +38,7 @@ def validation_leak(report: Report) -> Iterator[Cause]:
 
 
 def _split_after_shuffle(loader: Loader) -> tuple[Stage, ...] | None:
-    """The stages up to the first `take` or `skip`, if the order is drawn anew before that."""
+    """Return the stages up to the first `take` or `skip`, if the order is drawn anew before that."""
     reshuffled = False
     for position, stage in enumerate(loader.stages):
         if stage.kind in ("Take", "Skip"):
@@ -45,7 +48,9 @@ def _split_after_shuffle(loader: Loader) -> tuple[Stage, ...] | None:
 
 
 def cached_randomness(report: Report) -> Iterator[Cause]:
-    stages, samples = report.inputs.loader.stages, report.inputs.samples
+    """Find a `cache` behind a stage that draws random numbers."""
+    stages = report.inputs.loader.stages
+    samples = report.inputs.samples
     if report.kind != "fit" or (report.environment.settings.epochs or 1) < 2:
         return
     for position, stage in enumerate(stages):
@@ -64,8 +69,12 @@ def cached_randomness(report: Report) -> Iterator[Cause]:
 
 
 def data_ran_out(report: Report) -> Iterator[Cause]:
-    """Keras 3 goes on where the last epoch stopped, and ends an epoch when the data does."""
-    asked, progress = report.environment.settings.steps_per_epoch, report.progress
+    """Find an epoch that got far fewer steps than `steps_per_epoch` asks for.
+
+    Keras 3 goes on where the last epoch stopped, and ends an epoch when the data does.
+    """
+    asked = report.environment.settings.steps_per_epoch
+    progress = report.progress
     if not asked or progress is None:
         return
     # The last epoch that ended may have been stopped by a callback.
@@ -90,7 +99,10 @@ def data_ran_out(report: Report) -> Iterator[Cause]:
 
 
 def repeated_samples(report: Report) -> Iterator[Cause]:
-    """The steps of a pipeline with a `repeat` are judged by `extra_passes`, from its counts."""
+    """Find a loader that gives the same samples several times in one epoch.
+
+    The steps of a pipeline with a `repeat` are judged by `extra_passes`, from its counts.
+    """
     samples, loader = report.inputs.samples, report.inputs.loader
     if samples is None or samples.batches < thresholds.LEAST_STEPS or loader.stages:
         return
@@ -100,9 +112,11 @@ def repeated_samples(report: Report) -> Iterator[Cause]:
         f"Of the {samples.read:,} samples that were read in the first epoch, only "
         f"{samples.distinct:,} differ."
     )
-    steps, workers = report.environment.settings.steps_per_epoch, loader.workers or 0
+    steps = report.environment.settings.steps_per_epoch
+    workers = loader.workers or 0
     batches_repeat = samples.distinct_batches <= (1 - thresholds.REPEATED_SHARE) * samples.batches
-    is_one_batch, cost = samples.distinct_batches < 3, Cost.FAULT
+    is_one_batch = samples.distinct_batches < 3
+    cost = Cost.FAULT
     if loader.processes and workers > 1 and batches_repeat and not is_one_batch:
         summary += f" Whole batches come again, and {workers} worker processes make them."
         fix = (

@@ -14,6 +14,7 @@ _BUCKETS = 4
 
 
 def padding(report: Report) -> Iterator[Cause]:
+    """Find batches that are mostly padding, and advise by how the model takes sequences."""
     seen = report.inputs.padding
     if seen is None or 1 - seen.mean_length / seen.padded_length < thresholds.PADDING_SHARE:
         return
@@ -34,7 +35,8 @@ def padding(report: Report) -> Iterator[Cause]:
     elif spared >= thresholds.PADDING_SHARE:
         fix = _to_longest(report, seen)
     else:  # it takes other batches to gain much, and those train differently
-        spared, cost = 1 - seen.mean_length / seen.padded_length, Cost.REMARK
+        spared = 1 - seen.mean_length / seen.padded_length
+        cost = Cost.REMARK
         fix = (
             "Put sequences of like length in one batch, as `Dataset.bucket_by_sequence_length` "
             f"does. That changes which samples share a batch. {_mind(report, seen)}"
@@ -52,6 +54,7 @@ def padding(report: Report) -> Iterator[Cause]:
 
 
 def _to_longest(report: Report, seen: Padding) -> str:
+    """Say how to pad each batch only to its own longest sequence."""
     how = {
         "tf.data": "use `padded_batch`, or map `TextVectorization` over whole batches without its "
         "`output_sequence_length`",
@@ -63,10 +66,12 @@ def _to_longest(report: Report, seen: Padding) -> str:
 
 
 def _is_hidden(seen: Padding) -> bool:
+    """Whether a mask hides the padding from every layer."""
     return seen.sequences.masked and not seen.sequences.ignore_masks
 
 
 def _mind(report: Report, seen: Padding) -> str:
+    """Say what else shorter padding needs, and whether it changes the results."""
     notes = []
     if seen.sequences.fixed_length:
         notes.append("The model's `Input` needs `None` for that length.")
@@ -90,7 +95,7 @@ def _mind(report: Report, seen: Padding) -> str:
 
 
 def _kernel_skips_it(report: Report, seen: Padding) -> bool:
-    """TensorFlow gives cuDNN each sequence's own length."""
+    """Whether cuDNN skips the padding, since TensorFlow gives it each sequence's own length."""
     traits, settings = report.devices.model, report.environment.settings
     has_cudnn = traits is not None and traits.recurrent_layers > len(traits.off_cudnn)
     on_card = is_on_gpu(report) and settings.backend == "tensorflow"
@@ -98,7 +103,10 @@ def _kernel_skips_it(report: Report, seen: Padding) -> bool:
 
 
 def _in_layers_s(report: Report) -> float:
-    """Starting a step and updating the weights cost the same at any length."""
+    """Return the compute that grows with a sequence's length.
+
+    Starting a step and updating the weights cost the same at any length.
+    """
     rows = report.layer_times
     if not (total_ms := sum(row.total_ms for row in rows)):
         return compute_s(report) - dispatch_s(report)

@@ -19,6 +19,7 @@ from keras_gpuwatch.record.report import Report
 
 
 def no_prefetch(report: Report) -> Iterator[Cause]:
+    """Find a pipeline that makes each batch only when the model asks for it."""
     stats = input_stats(report)
     if stats is not None and is_worth(report, seconds := _prefetch_hides_s(stats)):
         yield Cause(
@@ -32,16 +33,23 @@ def no_prefetch(report: Report) -> Iterator[Cause]:
 
 
 def _prefetch_hides_s(stats: InputStats) -> float:
-    """No more of the wait than the rest of the step is long. JAX overlaps the two anyway."""
+    """Return the wait that a `prefetch` would hide: at most as long as the rest of the step.
+
+    JAX overlaps the two anyway.
+    """
     settings = stats.report.environment.settings
     runs_ahead = settings.backend == "jax" and not settings.sync_forced_by
     if stats.loader.kind != "tf.data" or stats.loader.overlapped or runs_ahead:
         return 0.0
-    return stats.wait_s * min(stats.busy_ms / stats.wait_ms, 1.0) if stats.is_starved else 0.0
+    if not stats.is_starved:
+        return 0.0
+    return stats.wait_s * min(stats.busy_ms / stats.wait_ms, 1.0)
 
 
 def slow_stage(report: Report) -> Iterator[Cause]:
-    stats, slow = input_stats(report), report.inputs.slow_stage
+    """Find the stage for which a starved model waits."""
+    stats = input_stats(report)
+    slow = report.inputs.slow_stage
     if stats is None or not stats.is_starved or not is_worth(report, stats.lost_s):
         return
     stage = costly_stage(stats)
@@ -64,7 +72,10 @@ def slow_stage(report: Report) -> Iterator[Cause]:
 
 
 def unless_unseen(stats: InputStats, stage: Stage, advice: Advice) -> Advice:
-    """Keeping what Python makes is advised only once that was seen to be the same each time."""
+    """Return `advice`, or a safer one in its place.
+
+    Keeping what Python makes is advised only once that was seen to be the same each time.
+    """
     if advice.settings.get("remedy") not in ("cache", "precompute") or stats.comes_out(stage):
         return advice
     text = "Make its Python cheaper. It was not seen whether that gives the same samples each time."
@@ -80,8 +91,9 @@ def _op(op: str) -> str:
 
 
 def discarded_work(report: Report) -> Iterator[Cause]:
-    """A `skip`, `shard` or `filter` throws away what a costly stage has made."""
-    stats, slow = input_stats(report), report.inputs.slow_stage
+    """Find a `skip`, `shard` or `filter` that throws away what a costly stage has made."""
+    stats = input_stats(report)
+    slow = report.inputs.slow_stage
     stage = costly_stage(stats) if stats else None
     if stats is None or stage is None or not is_worth(report, stats.lost_s):
         return
@@ -115,6 +127,7 @@ def _discard_at_source(later: Stage) -> Advice:
 
 
 def shuffle_refill(report: Report) -> Iterator[Cause]:
+    """Find epochs that begin by waiting for a shuffle buffer to fill."""
     stats = input_stats(report)
     shuffle = stats.stage_that_fills if stats else None
     if stats is None or shuffle is None or shuffle.kind != "Shuffle":
@@ -160,11 +173,15 @@ def iterator_stall(report: Report) -> Iterator[Cause]:
     tf.data's autotuner can miss the signal to stop, and freeing the iterator then waits out its
     sleep. It comes and goes between identical fits.
     """
-    detail, validation = report.time_detail, report.time_detail.validation
-    stalls, lost_s = detail.iterator_stalls or 0, recurring_stalls_s(report)
+    detail = report.time_detail
+    validation = report.time_detail.validation
+    stalls = detail.iterator_stalls or 0
+    lost_s = recurring_stalls_s(report)
     if not is_worth(report, lost_s):
         return
-    after = [f"the input's iterator after {stalls} of {detail.epochs} epochs"] if stalls else []
+    after = []
+    if stalls:
+        after.append(f"the input's iterator after {stalls} of {detail.epochs} epochs")
     if validation and validation.stalls_s:
         after.append("validation's iterator")
     advice = unless_refused(TRIALS["no_autotune"].propose, report) or Advice(

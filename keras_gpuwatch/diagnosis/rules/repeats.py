@@ -32,8 +32,12 @@ _KEEP_COUNT = (*ONE_FOR_ONE, "Shuffle")
 
 
 def extra_passes(report: Report) -> Iterator[Cause]:
-    """Long epochs can be meant. A count of samples where Keras wants batches is not."""
-    settings, inputs = report.environment.settings, report.inputs
+    """Find epochs or validations that pass over their data many times.
+
+    Long epochs can be meant. A count of samples where Keras wants batches is not.
+    """
+    settings = report.environment.settings
+    inputs = report.inputs
     if report.kind != "fit":
         return
     checking_s = validating_s(report)
@@ -93,7 +97,7 @@ def _extra_passes(
 
 
 def _one_pass(loader: Loader) -> tuple[float, float] | None:
-    """The samples and the batches before a pipeline's `repeat` brings them round again."""
+    """Return the samples and the batches before a pipeline's `repeat` brings them round again."""
     samples = elements = None
     repeats = False
     for stage in loader.stages:
@@ -109,6 +113,7 @@ def _one_pass(loader: Loader) -> tuple[float, float] | None:
 
 
 def remade_items(report: Report) -> Iterator[Cause]:
+    """Find a starved model whose input makes the same items again and again."""
     stats = input_stats(report)
     if stats is None or not stats.is_starved or not is_worth(report, stats.lost_s):
         return
@@ -119,6 +124,7 @@ def remade_items(report: Report) -> Iterator[Cause]:
 
 
 def _before_repeat(stats: InputStats) -> tuple[str, Advice] | None:
+    """Return a summary and the fix, if a costly stage makes the same items after each `repeat`."""
     stage = costly_stage(stats)
     if stage is None or stats.comes_out(stage) != "same":
         return None
@@ -129,9 +135,15 @@ def _before_repeat(stats: InputStats) -> tuple[str, Advice] | None:
 
 
 def files_again(stats: InputStats) -> tuple[str, Advice] | None:
-    """Where the cores are too few for workers to keep up, only less work helps much."""
-    report, loader, load = stats.report, stats.loader, stats.load
-    epochs, batch_mib = report.environment.settings.epochs or 0, report.inputs.batch_mib
+    """Return a summary and the fix, if a Python loader reads its files again in each epoch.
+
+    Where the cores are too few for workers to keep up, only less work helps much.
+    """
+    report = stats.report
+    loader = stats.loader
+    load = stats.load
+    epochs = report.environment.settings.epochs or 0
+    batch_mib = report.inputs.batch_mib
     if loader.kind not in ("PyDataset", "DataLoader") or loader.is_stream or loader.processes:
         return None
     if load is None or not batch_mib or epochs < thresholds.MANY_PASSES or stats.loader_sleeps:

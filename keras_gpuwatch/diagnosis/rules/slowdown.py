@@ -24,7 +24,10 @@ _READINGS = {
 
 
 def slowdown(report: Report) -> Iterator[Cause]:
-    """Goes by samples per second, so that a growing batch is no slowdown."""
+    """Find throughput that falls over the run, and say what grew.
+
+    It goes by samples per second, so that a growing batch is no slowdown.
+    """
     # Workers have two queues' worth ready for a fit's start.
     ready = 2 * (thresholds.QUEUE_BATCHES + 2) if report.inputs.loader.workers else 0
     windows = [
@@ -43,7 +46,8 @@ def slowdown(report: Report) -> Iterator[Cause]:
     # Even the early run's slow windows must beat the late run's fast ones, or it may be noise.
     if early_low < thresholds.SLOWDOWN_FACTOR * late_high:
         return
-    early, late = windows[:quarter], windows[-quarter:]
+    early = windows[:quarter]
+    late = windows[-quarter:]
     growth = {part: _median_ms(late, part) - _median_ms(early, part) for part in _PARTS}
     part = max(growth, key=lambda part: growth[part])
     summary = f"Throughput fell from {early_rate:,.0f} to {late_rate:,.0f} samples/s over the run."

@@ -10,7 +10,10 @@ from keras_gpuwatch.record.report import Report
 
 
 def standstill(report: Report) -> Iterator[Cause]:
-    """A first step may be compiling for that long, so it is no finding."""
+    """Find a call that has finished no step for a while.
+
+    A first step may be compiling for that long, so it is no finding.
+    """
     still = report.standstill
     if still is None or still.seconds < thresholds.STANDSTILL_S:
         return

@@ -95,17 +95,21 @@ class Reading:
         except (*_DAMAGE, RecursionError):
             raise CaptureError(f"cannot read {file}: it is damaged, or not a capture") from None
         total = length(step.span for step in steps)
-        self.cards, self.capture_ms, self.has_gpu = trace.cards, trace.ms, bool(trace.cards)
+        self.cards = trace.cards
+        self.capture_ms = trace.ms
+        self.has_gpu = bool(trace.cards)
         self.steps = len(self._steps) * trace.batches_per_marker or None
         self.step_ms = total / batches if total else None
-        self.between_steps_ms = sum(step.between_ms for step in steps) / batches if total else None
+        self.between_steps_ms = None
+        if total:
+            self.between_steps_ms = sum(step.between_ms for step in steps) / batches
         waited = sum(length(step.waits) for step in steps)
         busy = sum(length(step.gpu_busy) for step in steps)
         self.input_wait_share = waited / total if total and trace.fetches else None
         self.gpu_busy_share = busy / total if total and self.has_gpu else None
 
     def figures(self) -> dict[str, Any]:
-        """The fields of a report's `Capture`."""
+        """Return the fields of a report's `Capture`."""
         return {
             "steps": self.steps,
             "step_ms": self.step_ms,
@@ -140,10 +144,11 @@ class Reading:
         return notes
 
     def slow_stage(self, stages: Sequence[Stage]) -> SlowStage | None:
+        """Return which of these tf.data stages took most time, if one stands out."""
         return slow_stage(self._trace.input, stages)
 
     def host_ops(self) -> tuple[OpTime, ...]:
-        """The model's costliest ops on the host, apart from those that only launch kernels."""
+        """Return the model's costliest ops on the host, apart from those that only launch kernels."""
         if self._space is None or self._lost_kernels:
             return ()
         ops = self._trace.ops
@@ -167,6 +172,7 @@ class Reading:
         return bytes(self._space.SerializeToString())
 
     def _read(self, file: Path, events_bytes: int) -> Trace:
+        """Read the file's events, in the format that its name gives."""
         opener: Any = gzip.open if file.suffix == ".gz" else open
         with opener(file, "rb") as stream:
             if file.name.endswith((".json", ".json.gz")):
@@ -183,5 +189,8 @@ class Reading:
 
 
 def _parts(file: Path) -> ModelParts | None:
+    """Return what `save_parts` stored beside a capture, if anything."""
     beside = file.with_name(_PARTS_FILE)
-    return decode(ModelParts, json.loads(beside.read_bytes())) if beside.is_file() else None
+    if not beside.is_file():
+        return None
+    return decode(ModelParts, json.loads(beside.read_bytes()))

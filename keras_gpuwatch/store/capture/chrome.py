@@ -33,9 +33,11 @@ _BEFORE_2022 = {  # the categories had other names, and annotations were operato
     "Runtime": "cuda_runtime",
 }
 _AROUND_OPS = (_STEP, "enumerate(DataLoader)", "Optimizer.")
-_FIRST_EVENT, _EVENT = re.compile(rb'"traceEvents"\s*:\s*\['), re.compile(rb'\{\s*"ph"')
+_FIRST_EVENT = re.compile(rb'"traceEvents"\s*:\s*\[')
+_EVENT = re.compile(rb'\{\s*"ph"')
 _START = re.compile(rb'"ts": ?([\d.]+)')
-_PIECE_BYTES, _MOST_MIB = 1 << 20, 512
+_PIECE_BYTES = 1 << 20
+_MOST_MIB = 512
 
 
 class _Event(NamedTuple):
@@ -48,7 +50,7 @@ class _Event(NamedTuple):
 
 
 def read_chrome(stream: IO[bytes], most_bytes: int) -> Trace:
-    """Read the first steps only, where all the events come to more than `most_bytes`."""
+    """Read a trace, or only its first steps where all events come to more than `most_bytes`."""
     events, until = _events(stream, most_bytes)
     trace = Trace(runs_ahead=True, is_partial=until < math.inf)
     parts = _Parts()
@@ -109,7 +111,8 @@ def _events(stream: IO[bytes], most_bytes: int) -> tuple[list[_Event], float]:
     """Return the events by start, and the moment after which only kernels were read."""
     events: list[_Event] = []
     step_starts: list[float] = []
-    until, size = math.inf, 0
+    until = math.inf
+    size = 0
     for piece in _pieces(stream):
         is_late = until < math.inf and all(
             float(us) >= until * 1000 for us in _START.findall(piece)
@@ -198,6 +201,7 @@ class _Parts:
             bisect.insort(self.ranges, (span, scope))
 
     def at(self, moment: float) -> str:
+        """Return the name of the range that holds `moment`, or ""."""
         position = bisect.bisect_right(self.ranges, moment, key=lambda item: item[0].start)
         if not position:
             return ""

@@ -10,7 +10,8 @@ from keras_gpuwatch.store.capture import schema
 from keras_gpuwatch.store.capture.programs import Programs
 from keras_gpuwatch.store.capture.trace import Card, Op, Span, length, merged
 
-NAME, SHOWN_NAME = "/device:GPU:", "/device:CUSTOM:GPU:"
+NAME = "/device:GPU:"
+SHOWN_NAME = "/device:CUSTOM:GPU:"
 
 _STREAM = "Stream #"  # older TensorFlow adds lines that show the same time by op, scope and step
 _FRAMEWORK_OP = re.compile(r"([^:\s#]+):((?:_Fused|_Mkl|[A-Za-z])\w*)")  # and no "_Send"
@@ -18,11 +19,12 @@ _LONGEST_NAME = 60  # of a kernel
 
 
 def find(space: Any) -> list[Any]:
+    """Return the planes that belong to GPUs."""
     return [plane for plane in space.planes if plane.name.startswith((NAME, SHOWN_NAME))]
 
 
 def busiest_first(space: Any) -> list[tuple[Card, Any]]:
-    """The cards that ran kernels, and not just copies, each with its plane."""
+    """Return the cards that ran kernels, and not just copies, each with its plane."""
     cards = []
     for plane in find(space):
         work = [event[:3] for event in _events(plane, _STREAM)]
@@ -33,15 +35,19 @@ def busiest_first(space: Any) -> list[tuple[Card, Any]]:
 
 
 def steps(plane: Any) -> list[Span]:
+    """Return the steps as the profiler marked them on the GPU."""
     return merged(event[1:3] for event in _events(plane, "Steps"))
 
 
 def kernels(plane: Any, programs: Programs, launches: dict[int, float], until: float) -> list[Op]:
-    stats_of, ops = schema.stats_reader(plane), []
+    """Return a card's work before `until`, each op with its scope and the time of its launch."""
+    stats_of = schema.stats_reader(plane)
+    ops = []
     graphs: dict[tuple[Any, Any], list[Op]] = collections.defaultdict(list)
     for name, start, end, raw in _events(plane, _STREAM, until):
         stats = stats_of(raw)
-        launch, instruction = stats.get("correlation_id", 0), str(stats.get("hlo_op", ""))
+        launch = stats.get("correlation_id", 0)
+        instruction = str(stats.get("hlo_op", ""))
         program = programs.named(str(stats.get("hlo_module")), stats.get("program_id", 0))
         op = Op(start, end, launches.get(launch, start), "", name, on_gpu=True)
         if instruction.startswith("command_buffer"):

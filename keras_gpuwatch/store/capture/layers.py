@@ -16,7 +16,9 @@ from keras_gpuwatch.store.capture.steps import CapturedStep, compute_ms, undistu
 from keras_gpuwatch.store.capture.trace import Op, Trace
 
 _MAX_ROWS = 300
-_MOST_OPS, _LEAST_OP_SHARE, _OPS_LOOKED_UP = 8, 0.01, 200
+_MOST_OPS = 8
+_LEAST_OP_SHARE = 0.01
+_OPS_LOOKED_UP = 200
 _OPTIMIZER = re.compile(
     r"(optimizer|sgd|rmsprop|n?adam(w|ax)?|ada(grad|delta|factor)|ftrl|lamb|lion|muon"
     r"|loss_scale_optimizer)(_\d+)?",
@@ -32,7 +34,9 @@ _NUMBER = re.compile(r"_\d+$")
 
 Complete = Callable[[str, Origin], Origin]
 _Row = tuple[str, str]  # name and kind
-_UNASSIGNED, _LOSS, _METRICS = (NO_LAYER, "other"), ("loss", "loss"), ("metrics", "metrics")
+_UNASSIGNED = (NO_LAYER, "other")
+_LOSS = ("loss", "loss")
+_METRICS = ("metrics", "metrics")
 
 
 class _Timed(NamedTuple):
@@ -122,6 +126,7 @@ def _timed_alike(steps: list[CapturedStep], ops: list[Op], owners: "_Owners") ->
 def _rows(
     timed: list[_Timed], owners: "_Owners", compute: float, batches: int
 ) -> tuple[LayerTime, ...]:
+    """Add the ops up by owner, per batch. What no op explains goes to the row for no layer."""
     rows: dict[_Row, _Sums] = collections.defaultdict(_Sums)
     for op, ms, times in timed:
         row, is_frozen = owners.of(op.scope, op.origin)
@@ -147,7 +152,10 @@ def _rows(
 def _costliest(
     timed: list[_Timed], owners: "_Owners", compute: float, complete: Complete
 ) -> tuple[CostlyOp, ...]:
-    """Ops of one name and shape in one part of the model count together."""
+    """Return the costliest ops.
+
+    Ops of one name and shape in one part of the model count together.
+    """
     totals: dict[tuple[Origin, _Row], float] = collections.defaultdict(float)
     scopes: dict[tuple[Origin, _Row], str] = {}
     named = sorted((alike for alike in timed if alike.op.origin.name), key=lambda alike: -alike.ms)
@@ -172,6 +180,7 @@ def _costliest(
 
 
 def _add(sums: _Sums, op: Op, ms: float, times: int) -> None:
+    """Count an op that ran `times` times, for `ms` in all, towards its row."""
     if _is_backward(op.scope):
         sums.backward += ms
     else:
@@ -218,7 +227,8 @@ def _shared_out(ops: list[Op], groups: list[tuple[int, _Row]]) -> list[float]:
     running = {False: 0, True: 0}
     credit_ms = {False: 0.0, True: 0.0}  # what an op would have got that ran all the time
     times = [0.0] * count
-    last_moment, last_group = 0.0, None
+    last_moment = 0.0
+    last_group = None
     for edge in sorted(range(2 * count), key=moments.__getitem__):
         index = edge % count
         elapsed = moments[edge] - last_moment
@@ -244,7 +254,7 @@ def _is_backward(scope: str) -> bool:
 
 
 def _path(scope: str) -> list[str]:
-    """The scopes from Keras's first one on, without the op's own name."""
+    """Return the scopes from Keras's first one on, without the op's own name."""
     path: list[str] = []
     for part in scope.partition(";")[0].split("/")[:-1]:
         while inner := _TRANSFORM.fullmatch(part):
@@ -255,16 +265,21 @@ def _path(scope: str) -> list[str]:
 
 
 class _Owners:
-    """Without `parts`, the model is the scope that holds most ops in scopes of their own."""
+    """Finds the row to which an op belongs.
+
+    Without `parts`, the model is the scope that holds most ops in scopes of their own.
+    """
 
     def __init__(self, ops: list[Op], parts: ModelParts | None, complete: Complete) -> None:
-        self._complete, self.of = complete, functools.cache(self._of)
+        self._complete = complete
+        self.of = functools.cache(self._of)
         scopes = collections.Counter(op.scope for op in ops)
         roots: collections.Counter[str] = collections.Counter()
         for scope, count in scopes.items():
             if len(path := _path(scope)) > 1 and self._special(path[0]) is None:
                 roots[path[0]] += count
-        self._parts, self._frozen = parts, set(parts.frozen if parts else ())
+        self._parts = parts
+        self._frozen = set(parts.frozen if parts else ())
         self._has_model_scope = not any(scope.startswith("jit(") for scope in scopes)
         self._model = roots.most_common(1)[0][0] if roots else None
 
@@ -275,6 +290,7 @@ class _Owners:
         return _Owner(self._other(scope, path, origin))
 
     def _other(self, scope: str, path: list[str], origin: Origin) -> _Row:
+        """Return the row of an op that is in no layer."""
         parts = self._parts
         if path and (special := self._special(path[0])):
             return special
@@ -283,9 +299,12 @@ class _Owners:
         if path and parts and path[0] == parts.optimizer:
             return "optimizer", "optimizer"
         # Keras gives metrics no scope, so only the stack on which an op was traced tells.
-        return _METRICS if self._complete(scope, origin).in_metric else _UNASSIGNED
+        if self._complete(scope, origin).in_metric:
+            return _METRICS
+        return _UNASSIGNED
 
     def _layer(self, path: list[str]) -> _Owner | None:
+        """Return the model's own layer that holds a scope, if any does."""
         parts = self._parts
         if parts is None:
             return self._guessed_layer(path)
@@ -313,8 +332,11 @@ class _Owners:
 
     @staticmethod
     def _special(root: str) -> _Row | None:
+        """Return the row of a scope that is Keras's for the loss, the metrics or the optimizer."""
         if _NUMBER.sub("", root) == "compile_loss":
             return _LOSS
         if root in ("compile_metrics", "metrics"):
             return _METRICS
-        return ("optimizer", "optimizer") if _OPTIMIZER.fullmatch(root) else None
+        if _OPTIMIZER.fullmatch(root):
+            return "optimizer", "optimizer"
+        return None

@@ -34,7 +34,7 @@ def unnamed_ops(
     named: list[Op],
     markers: list[Span],
 ) -> Iterator[Op]:
-    """Each run of them goes to the layer with a loop whose own named op is nearest in time.
+    """Yield an op for each run of cheap ops, under the layer whose named op is nearest in time.
 
     Args:
         threads: The events of each, and about how many those are.

@@ -45,22 +45,26 @@ def show_true_steps(space: Any, steps: list[CapturedStep], first_step: int, batc
 
 
 def _cut(step: CapturedStep, batches: int) -> Iterator[tuple[Span, list[Span]]]:
-    """An execution in equal parts, one per batch, each with the waits that fall in it."""
-    first, each = step.span.start, (step.span.end - step.span.start) / batches
+    """Cut an execution into equal parts, one per batch, each with the waits that fall in it."""
+    first = step.span.start
+    each = (step.span.end - step.span.start) / batches
     for start, end in ((first + n * each, first + (n + 1) * each) for n in range(batches)):
         waits = (Span(max(wait.start, start), min(wait.end, end)) for wait in step.waits)
         yield Span(start, end), [wait for wait in waits if wait.end > wait.start]
 
 
 def _add(entries: Any, *names: str) -> range:
+    """Add names to a plane's table of names, and return their ids."""
     first = max(schema.names(entries), default=0) + 1
     for key, name in enumerate(names, first):
         entry = entries.add(key=key)
-        entry.value.id, entry.value.name = key, name
+        entry.value.id = key
+        entry.value.name = name
     return range(first, first + len(names))
 
 
 def _event(line: Any, name_id: int, span: Span, margin_ps: int) -> Any:
+    """Add an event to a line, shorter than `span` by a margin at each end."""
     start, end = (round((ms - line.timestamp_ns / 1e6) * 1e9) for ms in span)
     duration = max(end - start - 2 * margin_ps, 0)
     return line.events.add(name_id=name_id, offset_ps=start + margin_ps, duration_ps=duration)

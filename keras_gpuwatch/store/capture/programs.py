@@ -21,6 +21,8 @@ _HELPERS = re.compile(r"mem(set|cpy)|splitk|convertTensor|nchwToNhwc|nhwcToNchw"
 
 
 class Program:
+    """One compiled XLA program, which knows the scope and origin of each instruction."""
+
     def __init__(self, data: bytes = b"") -> None:
         self._module = module = schema.Program.FromString(data).module
         self._computations = {
@@ -39,7 +41,8 @@ class Program:
             for called in loop.calls
             for inner in self._computations.get(called, ())
         }
-        self.scope, self.fused = functools.cache(self._scope), functools.cache(self._fused)
+        self.scope = functools.cache(self._scope)
+        self.fused = functools.cache(self._fused)
         self.in_graph = functools.cache(self._in_graph)
         self.origin = functools.cache(self._origin)
 
@@ -51,7 +54,7 @@ class Program:
         return name in self._by_name and self._by_name[name].opcode in _CONTAINERS
 
     def _parts(self, instruction: Any) -> list[Any]:
-        """The instruction, and the work that was fused into it."""
+        """Return the instruction, and the work that was fused into it."""
         if instruction.opcode != "fusion":
             return [instruction]
         fused = (
@@ -60,7 +63,10 @@ class Program:
         return [instruction, *(part for part in fused if part.opcode not in _FREE)]
 
     def _origin(self, name: str) -> Origin:
-        """A fused op is called after its convolution or product, if it has one."""
+        """Return an instruction's name, shapes and lines.
+
+        A fused op is called after its convolution or product, if it has one.
+        """
         if (instruction := self._by_name.get(name)) is None:
             return Origin(_family(name))
         parts = self._parts(instruction)
@@ -75,6 +81,7 @@ class Program:
         return traced_at(origin, self._stack(frame_id))
 
     def _stack(self, frame_id: int) -> Iterator[tuple[str, int, str]]:
+        """Yield the file, line and function of each frame, the innermost first."""
         stacks = self._module.stacks
         for _ in stacks.frames:  # so that a damaged file cannot lead round in a circle
             if not 0 < frame_id <= len(stacks.frames):
@@ -92,7 +99,10 @@ class Program:
         return tuple(part.source.scope for part in parts if "/" in part.source.scope)
 
     def _scope(self, name: str) -> str:
-        """A fused op is named after its last part, but a convolution or product is what costs."""
+        """Return an instruction's scope.
+
+        A fused op is named after its last part, but a convolution or product is what costs.
+        """
         if (instruction := self._by_name.get(name)) is None:
             return ""
         heavy = self._heavy_scope(instruction)
@@ -106,15 +116,19 @@ class Program:
         return self.scope(self._loops[name]) if name in self._loops else own
 
     def _heavy_scope(self, instruction: Any) -> str | None:
+        """Return the scope of its convolution or product: "" for a lost one, and None for none."""
         parts = self._parts(instruction)
         return next((part.source.scope for part in parts if part.opcode in _HEAVY), None)
 
     def _gradient_scope(self, gradient: Any) -> str:
-        """On a CPU, the convolution that gives a kernel's gradient loses its name.
+        """Return the scope of a nameless convolution, by the layer whose gradient it gives.
+
+        On a CPU, the convolution that gives a kernel's gradient loses its name.
 
         Tensors of the same size lead through the optimizer to the kernel, and so to its layer.
         """
-        size, seen = math.prod(gradient.shape.lengths), {gradient.name, *self._operands(gradient)}
+        size = math.prod(gradient.shape.lengths)
+        seen = {gradient.name, *self._operands(gradient)}
         queue = [gradient.name]
         for name in queue:
             for neighbour in self._neighbours[name]:
@@ -160,6 +174,7 @@ class Program:
         return names
 
     def _scheduled(self, computation: int) -> Iterator[Any]:
+        """Yield the instructions that launch kernels, in the order in which they run."""
         instructions = self._computations.get(computation, ())
         by_id = {instruction.id: instruction for instruction in instructions}
         order = next(
@@ -174,10 +189,13 @@ class Program:
 
 
 def _kernel_of(instruction: Any) -> str:
-    return _LIBRARY if instruction.opcode == "custom-call" else _family(instruction.name)
+    if instruction.opcode == "custom-call":
+        return _LIBRARY
+    return _family(instruction.name)
 
 
 def _family(name: str) -> str:
+    """Return a kernel's or an instruction's name without its number."""
     return re.sub(r"\W", "_", name).rstrip("_0123456789")
 
 

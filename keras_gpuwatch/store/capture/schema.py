@@ -75,6 +75,7 @@ _MESSAGES = {
 
 
 def _classes() -> dict[str, Any]:
+    """Build a message class for each entry of `_MESSAGES`."""
     field = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="gpuwatch.proto", package="gpuwatch")
     for name, fields in _MESSAGES.items():
@@ -99,7 +100,9 @@ def _classes() -> dict[str, Any]:
 
 
 _CLASSES = _classes()
-Space, Program, Stat = _CLASSES["Space"], _CLASSES["Program"], _CLASSES["Stat"]
+Space = _CLASSES["Space"]
+Program = _CLASSES["Program"]
+Stat = _CLASSES["Stat"]
 
 Event = tuple[str, float, float, Any]  # the name, the start and end in ms, and the message
 

@@ -14,7 +14,9 @@ _BRANCH = re.compile(r"\[(\d+)\]$")  # as in "Zip[1]::Map", the map on its secon
 
 
 def slow_stage(events: InputEvents, stages: Sequence[Stage]) -> SlowStage | None:
-    """A stage costs the time its consumer spent in it, less the time it spent in its inputs.
+    """Return the stage that costs most, if it is busy for enough of the capture.
+
+    A stage costs the time its consumer spent in it, less the time it spent in its inputs.
 
     The inputs count on whichever thread they ran. That is what clears a parallel stage that only
     waits for a slow one upstream.
@@ -45,24 +47,27 @@ def slow_stage(events: InputEvents, stages: Sequence[Stage]) -> SlowStage | None
 
 
 def _consumer(path: _Path) -> _Path:
+    """Return the path of the stage that reads from this one."""
     return (*path[:-2], *(_BRANCH.sub("", name) for name in path[-2:-1]))
 
 
 def _kept_share(path: _Path, events: InputEvents) -> float | None:
-    """Of the elements that a later `filter` is given, the share that it lets through."""
+    """Return the share of its elements that a later `filter` lets through."""
     for end in range(len(path) - 1, 0, -1):
-        given, kept = events.calls.get(path[: end + 1]), events.calls.get(path[:end])
+        given = events.calls.get(path[: end + 1])
+        kept = events.calls.get(path[:end])
         if "Filter" in path[end - 1] and given and kept:
             return min(kept / given, 1.0)
     return None
 
 
 def _family(iterator: str) -> str:
-    """The kind of stage behind an iterator's name, as in ParallelMapV2 or MapAndBatch."""
+    """Return the kind of stage behind an iterator's name, as in ParallelMapV2 or MapAndBatch."""
     return re.sub(r"^(Parallel|Forever|Finite|Memory|File)|(V\d+|Impl|And\w+)$", "", iterator)
 
 
 def _candidates(path: _Path, stages: Sequence[Stage]) -> list[Stage]:
+    """Return those of the user's stages that an iterator may stand for."""
     family = _family(path[-1])
     if family == "Generator" and not any("FlatMap" in name for name in path):
         return []
@@ -71,13 +76,19 @@ def _candidates(path: _Path, stages: Sequence[Stage]) -> list[Stage]:
 
 
 def _source_first(path: _Path) -> list[float]:
+    """Return a key that sorts paths as `Loader.stages` are, from the source onwards."""
     branches = [_BRANCH.search(name) for name in path[:-1]]
     return [*(int(branch[1]) if branch else 0 for branch in branches), float("inf")]
 
 
 def _users_stage(path: _Path, events: InputEvents, stages: Sequence[Stage]) -> Stage:
-    """Undo tf.data's rewrites: go by `name=`, else by position, else by the costliest op."""
-    family, candidates, label = _family(path[-1]), _candidates(path, stages), events.labels[path]
+    """Return the user's stage behind an iterator.
+
+    Undo tf.data's rewrites: go by `name=`, else by position, else by the costliest op.
+    """
+    family = _family(path[-1])
+    candidates = _candidates(path, stages)
+    label = events.labels[path]
     names = re.split(r"[(),]", label)
     fusions_with_batch = 1 if path[-1] == "MapAndBatch" else 0
     is_single_map = family == "Map" and label.count("fused(") <= fusions_with_batch

@@ -20,8 +20,12 @@ class CapturedStep(NamedTuple):
 
 
 def find_steps(trace: Trace) -> list[CapturedStep]:
-    """A step runs from the end of the one before until both the host and its ops have finished."""
-    markers, starts = trace.markers, [marker.start for marker in trace.markers]
+    """Divide the trace into steps.
+
+    A step runs from the end of the one before until both the host and its ops have finished.
+    """
+    markers = trace.markers
+    starts = [marker.start for marker in trace.markers]
     ops: list[list[Op]] = [[] for _ in markers]
     for op in trace.ops:
         position = bisect.bisect_right(starts, op.launched) - 1
@@ -38,14 +42,15 @@ def find_steps(trace: Trace) -> list[CapturedStep]:
         fetching = sum(end - begin for begin, end in _within(waits, Span(start, marker.start)))
         between = max(marker.start - start - fetching, 0.0)
         if between > longest_gap:
-            start, between = marker.start, 0.0
+            start = marker.start
+            between = 0.0
         span = Span(start, max(start, marker.end, *(op.end for op in own)))
         steps.append(CapturedStep(span, own, _within(waits, span), _within(on_gpu, span), between))
     return steps
 
 
 def typical(steps: list[CapturedStep]) -> list[CapturedStep]:
-    """The first step is left out: the input got ahead while the profiler started."""
+    """Leave out the first step, for which the input got ahead while the profiler started."""
     return steps[1:] or steps
 
 
@@ -60,6 +65,7 @@ def undisturbed(steps: list[CapturedStep]) -> list[CapturedStep]:
 
 
 def _within(spans: list[Span], window: Span) -> list[Span]:
+    """Return the parts of sorted `spans` that lie inside `window`."""
     first = bisect.bisect_right(spans, window.start, key=lambda span: span.end)
     last = bisect.bisect_left(spans, window.end, key=lambda span: span.start)
     cut = (Span(max(a, window.start), min(b, window.end)) for a, b in spans[first:last])
@@ -67,6 +73,7 @@ def _within(spans: list[Span], window: Span) -> list[Span]:
 
 
 def _without(spans: list[Span], busy: list[Span]) -> list[Span]:
+    """Return the parts of `spans` that lie outside all of `busy`."""
     left = []
     for span in spans:
         edges = [span.start, *(edge for taken in _within(busy, span) for edge in taken), span.end]

@@ -20,7 +20,8 @@ from keras_gpuwatch.store.capture.trace import (
     merged,
 )
 
-MARKER, HOST_MARKER = "train", "host step"
+MARKER = "train"
+HOST_MARKER = "host step"
 STEPS_LINE = "Steps, by keras-gpuwatch"
 
 _TRAINING = (MARKER, HOST_MARKER, "train_function")  # the last is Keras 2's call of its step
@@ -28,7 +29,8 @@ _FETCH = re.compile(r"IteratorGetNext\w*(Op::DoCompute)?")
 _JAX_STEP = re.compile(r"PjitFunction\(\w*(train|test|predict)_step\)")
 _OP = re.compile(r"([^:\s]+):([A-Za-z_]\w*)")  # "scope:Type"
 _NO_WORK = re.compile(r"Iterator|Optional|Timestamp|^_(?!Fused|Mkl)|^NoOp$|PartitionedCall$|While$")
-_END, _EXECUTOR = "end: ", "ThunkExecutor::Execute"
+_END = "end: "
+_EXECUTOR = "ThunkExecutor::Execute"
 # Most of a capture's events, and of no use here.
 _PLUMBING = re.compile(
     rf"{_END}|{_EXECUTOR}|Memory(A|Dea)llocation$|Threadpool|Wait for|Executor[A-Z]|ParallelFor$|\$"
@@ -50,9 +52,11 @@ def host_plane(space: Any) -> Any:
 
 
 def read_xplane(space: Any, most_bytes: int) -> Trace:
-    """Read the first steps only, where all the events come to more than `most_bytes`."""
+    """Read a capture, or only its first steps where all events come to more than `most_bytes`."""
     metadata = next((plane for plane in space.planes if plane.name == "/host:metadata"), None)
-    programs, host, cards = Programs(metadata), host_plane(space), gpu_planes.busiest_first(space)
+    programs = Programs(metadata)
+    host = host_plane(space)
+    cards = gpu_planes.busiest_first(space)
     gpu = cards[0][1] if cards else None  # mirrored cards do the same work, and wait for this one
     lines = [line for line in (*host.lines, *(gpu.lines if gpu else ())) if line.events]
     first, last = _extent(lines)
@@ -60,13 +64,15 @@ def read_xplane(space: Any, most_bytes: int) -> Trace:
     while True:
         until = first + share * (last - first) if 0 < share < 1 else math.inf
         trace = _Host(host, programs, until, gpu).read(first, last)
-        trace.cards, trace.ms = [card for card, _ in cards], last - first
+        trace.cards = [card for card, _ in cards]
+        trace.ms = last - first
         if not trace.is_partial or not trace.markers or _keep_whole_steps(trace) >= LEAST_STEPS:
             return trace
         share *= 2
 
 
 def _extent(lines: list[Any]) -> Span:
+    """Return the time from the first event of these lines to the last."""
     edges = [
         line.timestamp_ns / 1e6 + ps / 1e9
         for line in lines
@@ -97,7 +103,10 @@ class _Calls:
     total: float = 0.0
 
     def over(self, span: float) -> float:
-        """A capture loses the calls that its ends cut, up to two of six. Go by their pace."""
+        """Return their time within `span`.
+
+        A capture loses the calls that its ends cut, up to two of six. Go by their pace.
+        """
         count: float = self.count
         if count >= 3 and self.last > self.first:
             count = min(max(span * (count - 1) / (self.last - self.first), count), count + 2)
@@ -105,9 +114,15 @@ class _Calls:
 
 
 class _Host:
+    """Sorts the events of the host's plane into a `Trace`, up to the moment `until`."""
+
     def __init__(self, plane: Any, programs: Programs, until: float, gpu: Any | None) -> None:
-        self._plane, self._programs, self._until, self._gpu = plane, programs, until, gpu
-        self._names, self._stats = schema.names(plane.event_names), schema.stats_reader(plane)
+        self._plane = plane
+        self._programs = programs
+        self._until = until
+        self._gpu = gpu
+        self._names = schema.names(plane.event_names)
+        self._stats = schema.stats_reader(plane)
         is_jax = any(name.startswith("PjitFunction") for name in self._names.values())
         self._trace = Trace(runs_ahead=is_jax, is_partial=until < math.inf)
         self._launches: dict[int, float] = {}  # by the id that ties a kernel to its launch
@@ -149,16 +164,19 @@ class _Host:
 
     def _add_input(self, name: str, start: float, end: float, raw: Any) -> None:
         calls = self._input.get(name) or self._input.setdefault(name, _Calls(raw, start, start))
-        calls.first, calls.last = min(calls.first, start), max(calls.last, start)
+        calls.first = min(calls.first, start)
+        calls.last = max(calls.last, start)
         calls.count += 1
         calls.total += end - start
 
     def _add(self, name: str, span: Span, raw: Any) -> None:
+        """Note an event that is a launch, a compiled op, a fetch or a step's marker."""
         stats = self._stats(raw)
         if "correlation_id" in stats:
             self._launches[stats["correlation_id"]] = span.start
         elif "run_id" in stats and "hlo_op" in stats and not self._gpu:
-            module, name = str(stats.get("hlo_module")), str(stats["hlo_op"])
+            module = str(stats.get("hlo_module"))
+            name = str(stats["hlo_op"])
             program = self._programs.named(module, stats.get("program_id", 0))
             if not program.only_calls_others(name):
                 op = program.named(Op(*span, span.start, "", name), name)
@@ -175,7 +193,10 @@ class _Host:
             self._jax_steps.append(span)
 
     def _find_steps(self, last: float) -> None:
-        """Keras 3's own captures have no markers. And on a CPU, nothing ties JAX's ops to one."""
+        """Set the trace's markers, and give it the compiled ops.
+
+        Keras 3's own captures have no markers. And on a CPU, nothing ties JAX's ops to one.
+        """
         trace, kinds = self._trace, self._markers
         trace.markers = _outermost(kinds.get(MARKER) or max(kinds.values(), key=len, default=[]))
         if self._runs:
@@ -198,6 +219,7 @@ class _Host:
             trace.markers = list(map(Span, starts, [*starts[1:], last]))
 
     def _tie_runs_to_markers(self) -> None:
+        """Give each run of JAX's main program to the step that started it, by their order."""
         trace = self._trace
         costs: dict[str, float] = collections.defaultdict(float)
         for (module, _), ops in self._runs.items():
@@ -217,6 +239,7 @@ class _Host:
             trace.ops += [Op(op.start, op.end, launched, *op[3:]) for op in ops]
 
     def _input_events(self, span: float) -> InputEvents:
+        """Add up tf.data's events by stage and by op."""
         events = InputEvents(span=span)
         for name, calls in self._input.items():
             if op := _OP.fullmatch(name):
@@ -232,7 +255,7 @@ class _Host:
 
 
 def _outermost(markers: list[Span]) -> list[Span]:
-    """Keras 2 marks steps too, around ours."""
+    """Drop the markers that lie inside another. Keras 2 marks steps too, around ours."""
     kept: list[Span] = []
     for marker in sorted(markers):
         if not kept or marker.start >= kept[-1].end:
@@ -241,7 +264,9 @@ def _outermost(markers: list[Span]) -> list[Span]:
 
 
 def _compiled_ends(plane: Any, names: dict[int, str], until: float) -> dict[str, list[_End]]:
-    """By op: when its end was marked, and when its work had really ended.
+    """Return the ends of the compiled ops.
+
+    By op: when its end was marked, and when its work had really ended.
 
     The thread that finishes an op first runs the ops that waited for it, and marks the end after
     all of those.
@@ -263,7 +288,10 @@ def _compiled_ends(plane: Any, names: dict[int, str], until: float) -> dict[str,
 
 
 def _until_its_end(op: Op, ends: list[_End]) -> Op:
-    """A compiled op's event may only start its work on the thread pool."""
+    """Extend an op to its marked end.
+
+    A compiled op's event may only start its work on the thread pool.
+    """
     position = bisect.bisect_left(ends, (op.start,))
     end = max(op.end, ends[position][1]) if position < len(ends) else op.end
     return op._replace(end=end, type="XLA")
