@@ -10,7 +10,7 @@ import time
 from keras_gpuwatch.record.account import Account
 from keras_gpuwatch.record.codec import ReportError, decode, dumps
 from keras_gpuwatch.store import files
-from keras_gpuwatch.store.reports import MAX_REPORT_BYTES
+from keras_gpuwatch.store.reports import reading
 
 _FOLDER = "gpuwatch-scripts"
 _NAME = re.compile(r"account-[\d-]+\.json")
@@ -36,16 +36,10 @@ def find_accounts(log_dir: str) -> list[str]:
 
 def read_account(path: str) -> Account:
     """Open one account file, or raise `ReportError`."""
-    try:
-        if not files.is_remote(path) and not os.path.isfile(path):
-            raise ReportError("it is not a regular file")
-        account = decode(Account, json.loads(files.read(path, MAX_REPORT_BYTES)))
-    except (OSError, ReportError) as error:
-        raise ReportError(f"cannot read {path}: {error}") from None
-    except (ValueError, RecursionError):
-        raise ReportError(f"cannot read {path}: it is truncated or not JSON") from None
-    if account.format_version > Account.format_version:
-        raise ReportError(f"cannot read {path}: it needs a newer keras-gpuwatch")
+    with reading(path) as data:
+        account = decode(Account, json.loads(data))
+        if account.format_version > Account.format_version:
+            raise ReportError("it needs a newer keras-gpuwatch")
     return account
 
 

@@ -6,7 +6,7 @@ import json
 import os
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -28,6 +28,18 @@ _BRIEF = frozenset(
     | {"updated_at", "last_step_at", "trials"}
 )
 _WORKER_NAME = re.compile(r"worker-\d+")
+
+
+class UnreadableFile(ReportError):
+    """A stored file cannot be read. `why` says so without its path, for a row of a list."""
+
+    def __init__(self, path: str, why: str) -> None:
+        super().__init__(path, why)
+        self.path = path
+        self.why = why
+
+    def __str__(self) -> str:
+        return f"cannot read {self.path}: {self.why}"
 
 
 @dataclass(frozen=True)
@@ -70,23 +82,32 @@ def find_fits(log_dir: str) -> list[StoredFit]:
     return [StoredFit(*key, tuple(sorted(found))) for key, found in sorted(paths.items())]
 
 
-def read_report(path: str, brief: bool = False) -> Report:
-    """Open one report file, or raise `ReportError`. A `brief` one has only its main figures."""
+@contextlib.contextmanager
+def reading(path: str) -> Iterator[bytes]:
+    """Lend a stored file's bytes. A failure to read or to decode them raises `UnreadableFile`."""
     try:
         if not files.is_remote(path) and not os.path.isfile(path):
             raise ReportError("it is not a regular file")
         data = files.read(path, MAX_REPORT_BYTES + 1)
         if len(data) > MAX_REPORT_BYTES:
             raise ReportError(f"it is over the limit of {MAX_REPORT_BYTES // 2**20} MiB")
+        yield data
+    except OSError as error:
+        raise UnreadableFile(path, error.strerror or str(error)) from None
+    except ReportError as error:
+        raise UnreadableFile(path, str(error)) from None
+    except ArithmeticError:
+        raise UnreadableFile(path, "it holds figures that no fit could have") from None
+    except (ValueError, RecursionError):
+        raise UnreadableFile(path, "it is truncated or not JSON") from None
+
+
+def read_report(path: str, brief: bool = False) -> Report:
+    """Open one report file, or raise `ReportError`. A `brief` one has only its main figures."""
+    with reading(path) as data:
         if brief:
             return _brief(data)
         return Report.from_dict(json.loads(data))
-    except (OSError, ReportError) as error:
-        raise ReportError(f"cannot read {path}: {error}") from None
-    except ArithmeticError:
-        raise ReportError(f"cannot read {path}: it holds figures that no fit could have") from None
-    except (ValueError, RecursionError):
-        raise ReportError(f"cannot read {path}: it is truncated or not JSON") from None
 
 
 def _brief(data: bytes) -> Report:
@@ -211,8 +232,8 @@ def _listed(fit: StoredFit, _: object) -> Listed:
         if len(fit.paths) > 1:
             return Listed(fit, read_fit(fit.paths))
         return Listed(fit, read_report(fit.paths[0], brief=True))
-    except ReportError as error:
-        return Listed(fit, None, str(error).rpartition(": ")[2])
+    except UnreadableFile as error:
+        return Listed(fit, None, error.why)
 
 
 def _by_name(fit: StoredFit) -> tuple[str, int]:

@@ -1,5 +1,7 @@
 """The terminal, the page and the table of all fits come to the same conclusions."""
 
+import errno
+import json
 import os
 import time
 from dataclasses import replace
@@ -14,6 +16,7 @@ from keras_gpuwatch.record.report import Environment
 from keras_gpuwatch.record.source import Source
 from keras_gpuwatch.record.timing import FitSeconds, Forecast, StepMs
 from keras_gpuwatch.record.trials import Baseline, Trial, Trials, Verification
+from keras_gpuwatch.store import files
 from keras_gpuwatch.store.accounts import write_account
 from keras_gpuwatch.views.conclusions import conclude
 from keras_gpuwatch.views.state import state_of
@@ -54,6 +57,16 @@ def test_the_headline_does_not_call_a_loss_in_the_steps_the_models_own_work(
     for text in views()[:2]:
         assert headline in text
         assert "own work" not in text
+
+
+def test_the_list_says_why_a_report_cannot_be_opened_in_place_of_its_path(monkeypatch, capsys):
+    def refuse(path, limit):
+        raise PermissionError(errno.EACCES, "Permission denied", path)
+
+    store("logs", made_report())
+    monkeypatch.setattr(files, "read", refuse)
+    assert main(["report", "logs", "--all", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)[0]["problem"] == "Permission denied"
 
 
 def test_the_largest_loss_is_fixed_first_and_its_cause_comes_before_its_symptom(views):
