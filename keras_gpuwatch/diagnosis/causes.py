@@ -146,7 +146,7 @@ def _finding(report: Report, cause: Cause) -> Finding:
 
 
 def _in_the_end_s(report: Report, part: PartId | None, owned_s: float, once_s: float) -> float:
-    """Return what those seconds come to in the forecast: they grow as their part of the account does."""
+    """Return what those seconds come to in the forecast, growing as their part of it does."""
     forecast = report.forecast
     if forecast is None or owned_s <= once_s:
         return owned_s

@@ -27,7 +27,7 @@ def is_worth(report: Report, seconds: float) -> bool:
 
 
 def compute_s(report: Report) -> float:
-    """Return the time that a faster device could shorten: the whole fit, where compute is unmeasured."""
+    """Return the time that a faster device could shorten: all, where compute is unmeasured."""
     if report.time_s.compute is None:
         return working_s(report)
     return report.time_s.compute

@@ -14,9 +14,9 @@ def stored_by(report: Report) -> str:
 
 
 def is_judged_anew(report: Report) -> bool:
-    """Whether an earlier release stored it.
+    """Whether today's rules replace its findings, because an earlier release stored it.
 
-    One merged from workers has lost their readings, and keeps its findings.
+    A report that was merged from workers has lost their readings, so it keeps its findings.
     """
     return _numbers(stored_by(report)) < _numbers(__version__) and not report.workers
 

@@ -40,7 +40,7 @@ def code_at(text: str | None, function: str | None, place: str | None) -> str:
 
 
 def op_name(op: CostlyOp) -> str:
-    """Return an op with its shapes and place, such as "`MatMul` on (32, 64) and (64, 10), from train.py:7"."""
+    """Name an op, as in "`MatMul` on (32, 64) and (64, 10), from train.py:7"."""
     name = f"`{op.name}`"
     if op.shape:
         name += f" on {op.shape}"

@@ -25,7 +25,7 @@ class Conclusions:
 
     @property
     def headline(self) -> str:
-        """The one sentence that leads every view: why the call stands still, or else its verdict."""
+        """The sentence that leads every view: why the call stands still, or its verdict."""
         report = self.report
         call = words.call(self.report)
         if self.state.phase == "Killed":
@@ -43,7 +43,7 @@ class Conclusions:
 
     @property
     def mood(self) -> Mood:
-        """The headline's colour: "good" only where the fit was measured in full and needs nothing."""
+        """The headline's colour. It is "good" only for a fully measured fit that needs nothing."""
         report = self.report
         severities = {finding.severity for finding in report.findings}
         if "critical" in severities:

@@ -295,7 +295,7 @@ def captured_steps(capture: Capture, between: str) -> str:
 
 
 def captured(capture: Capture) -> str:
-    """Return a capture's figures, such as " (104 ms per step, input wait 94 ms)", as far as the capture tells."""
+    """Return what a capture tells, such as " (104 ms per step, input wait 94 ms)", or ""."""
     step_ms, wait = capture.step_ms, capture.input_wait_share
     figures = []
     if step_ms:

@@ -59,7 +59,7 @@ def _is_mostly_starting(report: Report, starting_ms: float) -> bool:
 
 
 def _seen_ms(report: Report) -> float:
-    """Return what a capture of a short step found outside all layers, the loss and the optimizer."""
+    """Return the time that a capture of a short step found outside all parts of the model."""
     compute_ms = report.step_ms.compute or 0.0
     settings = report.environment.settings
     if compute_ms > thresholds.SHORT_STEP_MS or settings.steps_per_execution > 1:

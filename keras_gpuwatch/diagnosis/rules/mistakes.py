@@ -38,7 +38,7 @@ def validation_leak(report: Report) -> Iterator[Cause]:
 
 
 def _split_after_shuffle(loader: Loader) -> tuple[Stage, ...] | None:
-    """Return the stages up to the first `take` or `skip`, if the order is drawn anew before that."""
+    """Return the stages up to the first `take` or `skip`, if a new order is drawn before it."""
     reshuffled = False
     for position, stage in enumerate(loader.stages):
         if stage.kind in ("Take", "Skip"):

@@ -148,7 +148,7 @@ class Reading:
         return slow_stage(self._trace.input, stages)
 
     def host_ops(self) -> tuple[OpTime, ...]:
-        """Return the model's costliest ops on the host, apart from those that only launch kernels."""
+        """Return the model's costliest ops on the host, without those that launch kernels."""
         if self._space is None or self._lost_kernels:
             return ()
         ops = self._trace.ops
