@@ -157,13 +157,8 @@ def _rows(facts: Facts) -> Iterator[tuple[str, str]]:
     if facts.keras_version:
         yield "Keras", facts.keras_version
     yield from _watching_rows(facts)
-    if facts.machine_failure:
-        yield "Driver", f"unavailable ({facts.machine_failure})"
-    elif machine.driver_version:
-        ceiling = ""
-        if machine.driver_cuda_major:
-            ceiling = f", up to CUDA {machine.driver_cuda_major}"
-        yield "Driver", machine.driver_version + ceiling
+    if driver := _driver(facts):
+        yield "Driver", driver
     for card in machine.cards:
         yield f"GPU {card.index}", _card(card, facts)
     if others := [maker for maker in machine.adapters if maker != "NVIDIA"]:
@@ -172,6 +167,16 @@ def _rows(facts: Facts) -> Iterator[tuple[str, str]]:
         yield "Setting", f'CUDA_VISIBLE_DEVICES="{machine.cuda_visible_devices}"'
     if facts.product_on:
         yield "Proof", f"a small convolution and matrix product ran on {facts.product_on}"
+
+
+def _driver(facts: Facts) -> str | None:
+    """Return the driver's version and the newest CUDA that it runs, or why it gave no answer."""
+    machine = facts.machine
+    if facts.machine_failure:
+        return f"unavailable ({facts.machine_failure})"
+    if machine.driver_version and machine.driver_cuda_major:
+        return f"{machine.driver_version}, up to CUDA {machine.driver_cuda_major}"
+    return machine.driver_version
 
 
 def _watching_rows(facts: Facts) -> Iterator[tuple[str, str]]:
