@@ -9,7 +9,7 @@ from keras_gpuwatch import options
 from keras_gpuwatch.callbacks.base import WatchCallback
 from keras_gpuwatch.console import Console
 from keras_gpuwatch.watch.loop import Loop
-from keras_gpuwatch.watch.origin import Origin
+from keras_gpuwatch.watch.origin import CallOrigin
 from keras_gpuwatch.watch.plan import Plan, full_plan
 from keras_gpuwatch.watch.run import Run
 
@@ -78,7 +78,9 @@ class GPUWatch(WatchCallback):
     def _start_loop(self, model: Any) -> Run | None:
         if self.enabled and options.flag() is not False:
             with Console().guard("Watching"):
-                run = Run(self.plan(), model, Origin(None, sys._getframe()), stands_for_model=self)
+                run = Run(
+                    self.plan(), model, CallOrigin(None, sys._getframe()), stands_for_model=self
+                )
                 run.start()
                 self.outcome = run.outcome
                 return run

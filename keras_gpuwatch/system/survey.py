@@ -1,6 +1,6 @@
 """The work of the GPU thread: find out which cards the model is on, then keep reading them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 from keras_gpuwatch.console import Console
@@ -8,7 +8,6 @@ from keras_gpuwatch.record.devices import Framework, Machine, Placement
 from keras_gpuwatch.system import nvml
 from keras_gpuwatch.system.gpus import Accelerator, GpuSet
 from keras_gpuwatch.system.machine import describe_machine
-from keras_gpuwatch.system.naming import gpu_labels, on_devices
 
 
 class FrameworkView(Protocol):
@@ -48,7 +47,7 @@ class Survey:
             return  # any of them may be another worker's
         on_gpu = placement is not None and placement.on_gpu
         devices = placement.step_devices if placement else ()
-        labels = gpu_labels(placement) if placement else []
+        labels = _gpu_labels(placement) if placement else []
         if labels != self._labels:
             self._follow([self._described(view, label) for label in labels])
             self._labels = labels
@@ -60,10 +59,10 @@ class Survey:
 
     def knows(self, placement: Placement) -> bool:
         """Whether `summary` can name the physical cards yet."""
-        return not placement.on_gpu or self._labels == gpu_labels(placement)
+        return not placement.on_gpu or self._labels == _gpu_labels(placement)
 
     def summary(self, placement: Placement) -> str:
-        return on_devices(placement, self._used if self.knows(placement) else ())
+        return _on_devices(placement, self._used if self.knows(placement) else ())
 
     def _described(self, view: FrameworkView | None, label: str) -> Accelerator:
         describe: Callable[[str], Accelerator] = view.accelerator if view else Accelerator
@@ -83,3 +82,43 @@ class Survey:
             watched = own
         self.gpus.watch(watched, used)
         self._used = used
+
+
+def _on_devices(
+    placement: Placement, used: Sequence[tuple[Accelerator, nvml.Card | None]] = ()
+) -> str:
+    """Say where a model runs, as in "on GPU 0, GeForce RTX 2060".
+
+    GPUs are named by NVML's index if every card is known, and otherwise as the framework does.
+    """
+    if not placement.on_gpu:
+        kinds = {label.partition(":")[0] for label in placement.step_devices}
+        return "on " + " and ".join(sorted(kinds))
+    labels = _gpu_labels(placement)
+    names = [(card.gpu.name if card else None) or accelerator.name for accelerator, card in used]
+    indices = sorted({card.gpu.index for _, card in used if card})
+    known = bool(used) and all(card for _, card in used)
+    if known:
+        noun = "GPUs" if len(indices) > 1 else "GPU"
+        line = f"{noun} {_listed(list(map(str, indices)))}"
+    else:
+        line = _listed(labels)
+    if any(names):
+        line += ", " + _listed(list(dict.fromkeys(filter(None, names))))
+    if known and labels != [f"GPU:{index}" for index in indices]:
+        line += f" ({_listed(labels)} in this process)"
+    if placement.weights_on_gpu_pct is not None and placement.weights_on_gpu_pct <= 99:
+        line += f", with {100 - placement.weights_on_gpu_pct:.0f}% of the weights on the CPU"
+    return f"on {line}"
+
+
+def _gpu_labels(placement: Placement) -> list[str]:
+    """Return the framework's labels for the GPUs that run the step."""
+    if not placement.on_gpu:
+        return []
+    return [label for label in placement.step_devices if not label.startswith("CPU")]
+
+
+def _listed(items: list[str]) -> str:
+    """Return a text such as "a, b and c"."""
+    return " and ".join(filter(None, [", ".join(items[:-1]), *items[-1:]]))

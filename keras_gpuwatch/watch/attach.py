@@ -18,7 +18,7 @@ from keras_gpuwatch.console import warn
 from keras_gpuwatch.record.report import CallKind
 from keras_gpuwatch.store import set_aside
 from keras_gpuwatch.watch.call_sites import CallSite
-from keras_gpuwatch.watch.origin import Origin
+from keras_gpuwatch.watch.origin import CallOrigin
 from keras_gpuwatch.watch.plan import Plan, combine, full_plan
 from keras_gpuwatch.watch.run import Outcome, Run, running
 
@@ -101,7 +101,9 @@ def attach(
     if plan is None or (model is None and member is None):
         return None
 
-    origin = Origin(kind, call.frame or sys._getframe(), model if call.is_stock else None, called)
+    origin = CallOrigin(
+        kind, call.frame or sys._getframe(), model if call.is_stock else None, called
+    )
     run = Run(plan, model, origin, call, others, stands_for_model=member)
     if warning := set_aside.warning():
         _warn_once(warning)

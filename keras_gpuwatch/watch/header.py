@@ -90,7 +90,7 @@ def _settings_of_call(call: KerasCall, adapter: Adapter, callbacks: list[Any]) -
             callback for callback in at_end if not getattr(callback, "async_safe", False)
         ]
     return {
-        "keras2": keras_call.is_keras2(call.callback_list),
+        "keras2": keras_call.is_keras2_list(call.callback_list),
         "steps_per_execution": adapter.spe,
         "eager": adapter.is_eager(),
         "jit_compile": is_jit_compiled(adapter.model()),

@@ -20,7 +20,7 @@ from keras_gpuwatch.watch.short_calls import SHORT_S, ShortCalls, short_calls_of
 from keras_gpuwatch.watch.summaries import summaries
 
 
-class Origin:
+class CallOrigin:
     """Adds a call to its site's and its script's sums, and tells its report of the other calls.
 
     Made on the training thread, while the call is on its stack.

@@ -26,7 +26,7 @@ from keras_gpuwatch.watch.hardware import HardwareWatch
 from keras_gpuwatch.watch.header import report_header, weight_tensors
 from keras_gpuwatch.watch.history import history_of
 from keras_gpuwatch.watch.listener import RunListener
-from keras_gpuwatch.watch.origin import Origin
+from keras_gpuwatch.watch.origin import CallOrigin
 from keras_gpuwatch.watch.plan import Plan
 from keras_gpuwatch.watch.recorder import Recorder
 from keras_gpuwatch.watch.writer import Writer
@@ -87,7 +87,7 @@ class Run:
         self,
         plan: Plan,
         model: Any,
-        origin: Origin,
+        origin: CallOrigin,
         call: KerasCall | None = None,
         callbacks: Sequence[Any] = (),
         stands_for_model: Any = None,

@@ -20,7 +20,7 @@ from keras_gpuwatch.watch.summaries import summaries
 _MOST_FIT_IDS = 10_000
 
 
-class Script:
+class ScriptClock:
     """Times the calls that are made from call sites, and the time that is in none of them."""
 
     def __init__(self, started: float) -> None:
@@ -88,7 +88,7 @@ class Script:
                 write_account(self._log_dir, account)
 
 
-script = Script(LOADED_AT)
+script = ScriptClock(LOADED_AT)
 in_forked_child(lambda: script.restart(time.perf_counter()))
 
 

@@ -11,7 +11,7 @@ from keras_gpuwatch.measure.stopwatch import Stopwatch
 from keras_gpuwatch.record.devices import Devices
 from keras_gpuwatch.record.timing import Progress
 from keras_gpuwatch.watch.loop import Loop
-from keras_gpuwatch.watch.origin import Origin
+from keras_gpuwatch.watch.origin import CallOrigin
 from keras_gpuwatch.watch.plan import Plan
 from keras_gpuwatch.watch.recorder import Recorder
 from keras_gpuwatch.watch.run import Run
@@ -42,7 +42,7 @@ def test_the_forecast_counts_a_refill_once_for_each_epoch(steps_so_far):
 
 
 def test_a_report_that_is_asked_for_has_the_steps_that_have_just_ended(tmp_path):
-    run = Run(Plan((str(tmp_path),)), None, Origin(None, sys._getframe()))
+    run = Run(Plan((str(tmp_path),)), None, CallOrigin(None, sys._getframe()))
     run.start()
     with Loop(lambda: run) as loop:
         for epoch in (1, 2, 3):

@@ -138,16 +138,16 @@ def model_of(callback_list: Any) -> Any:
 
     Keras 3's `model` property would force a state sync on JAX.
     """
-    return private(callback_list, "model" if is_keras2(callback_list) else "_model")
+    return private(callback_list, "model" if is_keras2_list(callback_list) else "_model")
 
 
-def is_keras2(callback_list: Any) -> bool:
+def is_keras2_list(callback_list: Any) -> bool:
     return private(callback_list, "_supports_tf_logs") is not None
 
 
 def keras_waits_for_device(callback_list: Any, kind: CallKind) -> bool:
     """Whether Keras copies each step's logs to the host before it goes on."""
-    if is_keras2(callback_list) or kind == "predict":
+    if is_keras2_list(callback_list) or kind == "predict":
         return False
     return not private(callback_list, f"_async_{MODES[kind]}")
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from keras_gpuwatch.backends.adapter import Adapter, is_keras_own
-from keras_gpuwatch.backends.keras.call import KerasCall, is_keras2
+from keras_gpuwatch.backends.keras.call import KerasCall, is_keras2_list
 from keras_gpuwatch.backends.overrides import NameMoved, Overrides, required
 from keras_gpuwatch.backends.private import private
 from keras_gpuwatch.backends.torch.workers import WorkerWaits
@@ -23,7 +23,7 @@ class Feed:
         self._clock = listener.clock
         self._backend = adapter.name
         self._adapter = adapter
-        self._keras2 = is_keras2(call.callback_list)
+        self._keras2 = is_keras2_list(call.callback_list)
         self._name = "data_handler" if self._keras2 else "epoch_iterator"
         self._epochs: Any = call.arguments.get(self._name)
         self._is_stock = call.is_stock

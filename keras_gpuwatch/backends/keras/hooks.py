@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from keras_gpuwatch.backends.adapter import Adapter, is_keras_own
-from keras_gpuwatch.backends.keras.call import MODES, FrameEnd, KerasCall, has_hook, is_keras2
+from keras_gpuwatch.backends.keras.call import MODES, FrameEnd, KerasCall, has_hook, is_keras2_list
 from keras_gpuwatch.backends.keras.callback_times import CallbackTimes
 from keras_gpuwatch.backends.keras.feed import Feed
 from keras_gpuwatch.backends.overrides import NameMoved, Overrides
@@ -87,7 +87,7 @@ class ListHooks:
         self._times = CallbackTimes(call.callback_list, listener)
         self._overrides = Overrides()
         self._is_stock = call.is_stock
-        self._keras2 = is_keras2(call.callback_list)
+        self._keras2 = is_keras2_list(call.callback_list)
         on_tensorflow = adapter.name == "tensorflow"
         # TensorFlow's iterators are fetched inside the train function whoever wrote the loop.
         self._sees_fetch = call.is_stock or (on_tensorflow and call.kind == "fit")

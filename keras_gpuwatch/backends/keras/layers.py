@@ -6,10 +6,10 @@ import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 from keras_gpuwatch.backends.adapter import is_keras_own
-from keras_gpuwatch.backends.keras.xla import refuses_xla_for_any_model
 from keras_gpuwatch.backends.private import private, why_off
 from keras_gpuwatch.backends.private_names import Feature
 from keras_gpuwatch.measure.step import leaves
@@ -124,8 +124,17 @@ def traits(model: Any, backend: str | None) -> ModelTraits | None:
         own_metrics=tuple(map(_name, filter(is_users_code, leaves(metrics))))[:_MAX_NOTES],
         own_loss=any(map(is_users_code, leaves(getattr(model, "loss", None)))),
         under_strategy=is_under_strategy(model),
-        xla_is_refused=refuses_xla_for_any_model(),
+        xla_is_refused=_refuses_xla_for_any_model(),
     )
+
+
+def _refuses_xla_for_any_model() -> bool:
+    """Whether Keras would turn XLA off even for an empty model.
+
+    Keras 3 does so under op determinism and on Apple's GPUs.
+    """
+    supports = private(sys.modules.get("keras.src.trainers.trainer"), "model_supports_jit")
+    return supports is not None and not supports(SimpleNamespace(_flatten_layers=tuple))
 
 
 def is_under_strategy(model: Any) -> bool:
