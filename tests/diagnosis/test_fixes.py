@@ -11,8 +11,8 @@ from keras_gpuwatch.record.inputs import Loader
 from keras_gpuwatch.record.look import DataLook, Decoding, Look, Tokens
 from keras_gpuwatch.record.places import SlowLine
 from keras_gpuwatch.record.source import Source
-from keras_gpuwatch.record.timing import Validation
-from tests.support.records import IDLE, changed, fit, found
+from keras_gpuwatch.record.timing import CallbackTime, Validation
+from tests.support.records import IDLE, PIPELINE, changed, fit, found
 
 ARRAYS = Loader("arrays", in_memory=True)
 
@@ -55,12 +55,26 @@ def test_decoded_files_go_where_there_is_room(mib, trial):
 
 def test_a_preprocessor_is_shortened_only_if_all_texts_were_read():
     def with_longest(longest):
-        return changed(fit(), look=Look(DataLook(tokens=Tokens(128, 15.0, longest, True))))
+        tokens = Tokens(128, 15.0, longest, by_preprocessor=True)
+        return changed(fit(loader=PIPELINE), look=Look(DataLook(tokens=tokens)))
 
     assert propose("shorter_padding", with_longest(17))[0].changes == (SequenceLength(24, 128),)
     for longest, why in ((None, "not all of the data"), (125, "need 128 of their 128")):
         with pytest.raises(Refused, match=why):
             propose("shorter_padding", with_longest(longest))
+
+
+def test_padded_arrays_are_left_to_the_user():
+    with pytest.raises(Refused, match=r"only batches from tf\.data.*`verify`"):
+        propose("shorter_padding", fit(loader=ARRAYS))
+
+
+def test_a_slow_checkpoint_on_keras_2_is_listed_with_its_reason():
+    saving = {"callbacks": (CallbackTime("ModelCheckpoint", 5.0, {"on_epoch_end": 5.0}),)}
+    report = fit(time={"callbacks": 5.0}, detail=saving, keras2=True)
+    assert "async_checkpoint" in worth_trying(report, 0.0)
+    with pytest.raises(Refused, match="only on Keras 3"):
+        propose("async_checkpoint", report)
 
 
 def test_slow_pandas_indexing_is_named_in_place_of_workers():

@@ -50,7 +50,9 @@ def place_for_cache(stats: InputStats) -> Place:
         raise Refused("each epoch takes another part of the shuffled data, and a cache keeps one")
     epochs = stats.report.environment.settings.epochs or math.inf
     if stats.report.kind != "fit" or batches >= _epoch_batches(stats) * epochs:
-        raise Refused("the fit passes over the data only once, so a cache would never be read")
+        raise Refused(
+            "this fit passes over the data only once, and a cache gains only on a second pass"
+        )
     return Place(costly, cut or stage, batches, repeat is not None and repeat not in later)
 
 

@@ -166,9 +166,8 @@ def worth_trying(report: Report, validation_share: float) -> list[str]:
         ids = [trial_id for trial_id in ids if trial_id != "validation_input"]
     if report.environment.settings.loop == "fit":
         ids += _for_the_step(report)
-    is_checkpoint_slow = _checkpoint_share(report) >= thresholds.MENTION_SHARE
-    if is_checkpoint_slow and unless_refused(model.async_checkpoint, report):
-        ids.append("async_checkpoint")
+    if _checkpoint_share(report) >= thresholds.MENTION_SHARE:
+        ids.append("async_checkpoint")  # where it is refused, the user is told why
     return in_running_order(list(dict.fromkeys(ids)))
 
 

@@ -61,7 +61,7 @@ def _decodings(stats: InputStats) -> dict[Data, Decoding]:
     if report.look is None or (own := report.look.at(stats.data).decoding) is None:
         raise Refused("no code was seen to turn a file into the same sample each time")
     if report.environment.settings.epochs == 1:
-        raise Refused("the fit passes over the data only once, so nothing kept would be read")
+        raise Refused("this fit has only one epoch, and what is kept gains only in a second")
     found = {stats.data: own}
     if held_out := report.look.validation.decoding:
         found["validation"] = held_out

@@ -210,10 +210,13 @@ def async_checkpoint(report: Report) -> Advice:
     if not any(callback.name == "ModelCheckpoint" for callback in report.time_detail.callbacks):
         raise Refused("no `ModelCheckpoint` takes time")
     if report.environment.settings.keras2:
-        raise Refused("only Keras 3 can save a copy of the model's state")
+        raise Refused(
+            "a checkpoint can be written in the background only on Keras 3, and this is Keras 2"
+        )
     text = (
         "Use `keras_gpuwatch.BackgroundCheckpoint` in place of `ModelCheckpoint`. It saves the "
-        "same files while training goes on, from a copy of the weights in the host's memory."
+        "same `.keras` or `.weights.h5` files while training goes on, from a copy of the weights "
+        "in the host's memory."
     )
     return Advice(text, "async_checkpoint", changes=(changes.AsyncCheckpoint(),))
 

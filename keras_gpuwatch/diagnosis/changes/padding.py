@@ -14,10 +14,15 @@ _MOST_LENGTHS = 4  # that a compiled step is to meet
 
 def shorter_padding(report: Report) -> Advice:
     """Propose cutting each batch after its longest sequence, or a shorter `sequence_length`."""
+    if report.inputs.loader.kind != "tf.data":
+        raise Refused(
+            "only batches from tf.data can be cut for you. Pad each batch to its own longest "
+            "sequence in your loader, and check that edit with `verify`"
+        )
     if report.look is None or (tokens := report.look.training.tokens) is None:
         raise Refused(
-            "it needs batches of tokens from tf.data that end in padding, and a model that masks "
-            "it and takes any length"
+            "it needs batches of tokens that end in padding, and a model that masks it and takes "
+            "any length"
         )
     found: dict[Data, Tokens] = {"training": tokens}
     if held_out := report.look.validation.tokens:

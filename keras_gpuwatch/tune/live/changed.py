@@ -143,7 +143,10 @@ def _with_background_checkpoints(callbacks: tuple[Any, ...]) -> tuple[Any, ...]:
     for callback in callbacks:
         if type(callback).__name__ == "ModelCheckpoint":
             if not str(callback.filepath).endswith(SUFFIXES):
-                raise CannotApply("the legacy `.h5` format cannot be saved from a copy")
+                raise CannotApply(
+                    "the legacy `.h5` format cannot be written in the background. Save as "
+                    "`.keras` or `.weights.h5`, and try again"
+                )
             callback = copy.copy(callback)
             callback.__class__ = BackgroundCheckpoint
         twins.append(callback)

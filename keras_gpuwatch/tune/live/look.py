@@ -30,7 +30,6 @@ from keras_gpuwatch.tune.patch.patch import FitEdits, make_patch, read_cell
 
 T = TypeVar("T")
 
-_LEAST_WAIT = 0.02  # of a step, for a look at what the loader does
 _SPREAD = (0, 1, 0.5, 0.25, 0.75, 0.125, 0.375, 0.625, 0.875)  # places in the data
 
 
@@ -54,15 +53,12 @@ def _is_compiled_by_library(sites: Sites) -> bool:
 
 def _at_data(job: Job, report: Report, which: Data, known: tuple[Reader, ...]) -> DataLook:
     data = job.users.data(which)
-    stats = input_stats(report) if which == "training" else validation_stats(report)
     if not is_pipeline(data):
-        waits = stats is not None and (stats.share >= _LEAST_WAIT or stats.takes is not None)
-        if not (waits or known or which == "validation"):
-            return DataLook()
         return DataLook(_or_none(lambda: _decoding(job, which, known)))
     from keras_gpuwatch.tune.live import look_at_pipeline
 
     tokens = _or_none(lambda: look_at_pipeline.tokens_of(job.model, data, job.scratch))
+    stats = input_stats(report) if which == "training" else validation_stats(report)
     if stats is None:
         return DataLook(tokens=tokens)
     return DataLook(
