@@ -12,7 +12,7 @@ from keras_gpuwatch.record.look import DataLook, Decoding, Look, Tokens
 from keras_gpuwatch.record.places import SlowLine
 from keras_gpuwatch.record.source import Source
 from keras_gpuwatch.record.timing import CallbackTime, Validation
-from tests.support.records import IDLE, PIPELINE, changed, fit, found
+from tests.support.records import IDLE, PIPELINE, changed, fit, found, on_a_cpu
 
 ARRAYS = Loader("arrays", in_memory=True)
 
@@ -75,6 +75,21 @@ def test_a_slow_checkpoint_on_keras_2_is_listed_with_its_reason():
     assert "async_checkpoint" in worth_trying(report, 0.0)
     with pytest.raises(Refused, match="only on Keras 3"):
         propose("async_checkpoint", report)
+
+
+def test_a_checkpoint_is_weighed_against_a_whole_epoch():
+    saving = (CallbackTime("ModelCheckpoint", 10.0, {"on_epoch_end": 10.0}),)
+    detail = {"callbacks": saving, "epochs": 1, "first_epoch_steps": 99_000}
+    cut_short = fit(time={"callbacks": 10.0}, detail=detail)
+    assert most_saved("async_checkpoint", cut_short, 0.0) == pytest.approx(0.01)
+
+
+@pytest.mark.parametrize(("loader_cores", "is_tried"), [(0.25, True), (0.01, False)])
+def test_a_loader_that_shares_a_busy_cpu_with_the_model_is_tried(loader_cores, is_tried):
+    load = replace(IDLE, cores=2, busy_cores=2.0, process_cores=0.5, loader_cores=loader_cores)
+    report = on_a_cpu(fit(wait=0.01, loader=PIPELINE, load=load))
+    assert ("cache" in worth_trying(report, 0.0)) == is_tried
+    assert most_saved("cache", report, 0.0) == pytest.approx(loader_cores / 0.5)
 
 
 def test_slow_pandas_indexing_is_named_in_place_of_workers():

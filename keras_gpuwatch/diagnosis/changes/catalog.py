@@ -12,7 +12,7 @@ from keras_gpuwatch.diagnosis.changes.keeping import keep_decoded, prepare_once,
 from keras_gpuwatch.diagnosis.changes.padding import shorter_padding
 from keras_gpuwatch.diagnosis.changes.rewrite import slow_indexing
 from keras_gpuwatch.diagnosis.changes.workers import loader_workers, more_workers
-from keras_gpuwatch.diagnosis.facts import is_on_gpu, working_s
+from keras_gpuwatch.diagnosis.facts import is_on_gpu
 from keras_gpuwatch.diagnosis.input_stats import InputStats, input_stats, validation_stats
 from keras_gpuwatch.record.inputs import Stage
 from keras_gpuwatch.record.report import Report
@@ -156,7 +156,7 @@ def worth_trying(report: Report, validation_share: float) -> list[str]:
     ids = [finding.trial for finding in report.findings if finding.trial]
     stats = input_stats(report)
     keeping = None
-    if stats and ("ready_batches" in ids or stats.share >= thresholds.STARVED or stats.takes):
+    if stats and ("ready_batches" in ids or _input_costs_time(stats)):
         if keeping := way_to_keep(stats):
             ids.insert(0, keeping)
         ids += _for_slow_input(stats)
@@ -171,6 +171,11 @@ def worth_trying(report: Report, validation_share: float) -> list[str]:
     return in_running_order(list(dict.fromkeys(ids)))
 
 
+def _input_costs_time(stats: InputStats) -> bool:
+    share = max(stats.share, bounds.loader_cpu_share(stats))
+    return share >= thresholds.STARVED or stats.takes is not None
+
+
 def _for_slow_input(stats: InputStats) -> list[str]:
     ids = ["cache", "parallel_map"] if stats.loader.kind == "tf.data" else []
     workers = more_workers(stats)
@@ -181,7 +186,8 @@ def _for_slow_input(stats: InputStats) -> list[str]:
 
 def _checkpoint_share(report: Report) -> float:
     timed = report.time_detail.callbacks
-    return sum(each.total_s for each in timed if each.name == "ModelCheckpoint") / working_s(report)
+    checkpoints = [callback for callback in timed if callback.name == "ModelCheckpoint"]
+    return bounds.share_of_callbacks(report, checkpoints)
 
 
 def _keeps_validation_too(trial_id: str, report: Report) -> bool:
