@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -49,9 +49,7 @@ class Result:
         figure = Measurement.seconds if self.is_of_whole_job else Measurement.step_s
         ratios = [figure(before) / figure(after) for before, after in self.pairs]
         noises = [math.hypot(before.noise(), after.noise()) for before, after in self.pairs]
-        if len(self.pairs) == 1:
-            noises = [max(noises[0], _start_up_gap(*self.pairs[0]))]
-        return speedup_of(ratios, statistics.fmean(noises))
+        return speedup_of(ratios, max(statistics.fmean(noises), _start_up_noise(self.pairs)))
 
     def means(self, figure: Callable[[Measurement], float]) -> tuple[float, float]:
         """Return a figure before and after. The means are geometric, as the speed-up is."""
@@ -128,15 +126,19 @@ def _with_next_pair(result: Result, before: Version, after: Version) -> Result:
     return result.with_pair(before.measure(), changed, after_led=True)
 
 
-def _start_up_gap(before: Measurement, after: Measurement) -> float:
-    """Return how far apart two start-ups are, as the logarithm of their ratio.
+def _start_up_noise(pairs: Sequence[Pair]) -> float:
+    """Return the noise of a pair's ratio that the start-ups show.
 
-    Few edits touch start-up. So with one pair, this shows how much the machine's speed changed.
+    A version starts in the same way each time, so they show how much the machine's speed changes.
+    With one pair, the two versions' are taken to be alike, since few edits touch start-up.
     """
-    starts_s = before.calls[0].before_s, after.calls[0].before_s
-    if min(starts_s) <= 0:
+    starts_s = [(before.calls[0].before_s, after.calls[0].before_s) for before, after in pairs]
+    if min(map(min, starts_s)) <= 0:  # a live fit has no start-up
         return 0.0
-    return math.log(max(starts_s) / min(starts_s))
+    gaps = [math.log(before_s / after_s) for before_s, after_s in starts_s]
+    if len(gaps) == 1:
+        return abs(gaps[0])
+    return statistics.stdev(gaps)
 
 
 def _mean(values: list[float]) -> float:

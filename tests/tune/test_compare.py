@@ -56,6 +56,19 @@ def test_one_pair_whose_start_ups_disagree_shows_nothing():
     assert Result(()).with_pair(run(1), run(2)).speedup.outcome == "no_gain"
 
 
+def test_start_ups_that_vary_widen_the_interval_and_one_that_an_edit_changed_does_not():
+    def run(start_s, whole_s):
+        return Measurement((Call(before_s=start_s, time=CallTime(later_s=(whole_s - start_s,))),))
+
+    def outcome(*edited_starts_s):
+        result = Result(())
+        for start_s in edited_starts_s:
+            result = result.with_pair(run(5, 13), run(start_s, 10))
+        return result.speedup.outcome
+
+    assert (outcome(3, 3), outcome(4, 6)) == ("faster", "no_gain")
+
+
 def test_timings_that_agree_by_luck_have_no_narrow_interval():
     assert speedup_of([1.08, 1.08]).low < 1
 
@@ -91,6 +104,17 @@ def test_the_interval_holds_the_truth_though_it_is_looked_at_after_every_pair(no
     results = [Machine().compare(timing(gain), timing(1.0)).speedup for _ in range(400)]
     assert statistics.fmean(result.low <= gain <= result.high for result in results) > 0.94
     assert statistics.fmean(result.low > gain for result in results) < 0.05
+
+
+def test_the_interval_misses_one_time_in_seven_where_timings_are_far_noisier_than_assumed():
+    draw = random.Random(0)
+
+    def timing(now):
+        return draw.lognormvariate(0, 0.12)
+
+    results = [Machine().compare(timing, timing).speedup for _ in range(400)]
+    misses = statistics.fmean(not result.low <= 1 <= result.high for result in results)
+    assert misses == approx(1 / 7, abs=0.03)
 
 
 def test_no_pair_is_begun_that_would_end_after_the_deadline():
