@@ -10,6 +10,7 @@ from keras_gpuwatch.diagnosis.today import is_judged_anew, judged_today, stored_
 from keras_gpuwatch.record.report import Finding, Report
 from keras_gpuwatch.views import words
 from keras_gpuwatch.views.blocks import Mood
+from keras_gpuwatch.views.headline import verdict_sentence
 from keras_gpuwatch.views.state import State, state_of
 
 
@@ -39,7 +40,7 @@ class Conclusions:
             if report.standstill is not None and report.standstill.place:
                 return f"{stalled} It stands at {report.standstill.place}."
             return f"{stalled} A callback, the input or compiling is holding it up."
-        return words.verdict_sentence(report)
+        return verdict_sentence(report)
 
     @property
     def mood(self) -> Mood:

@@ -12,6 +12,7 @@ from keras_gpuwatch.views import summary as fit
 from keras_gpuwatch.views import text, trials, words
 from keras_gpuwatch.views.blocks import Block, Row
 from keras_gpuwatch.views.conclusions import conclude
+from keras_gpuwatch.views.headline import verdict_sentence
 from keras_gpuwatch.views.state import State
 
 _FINDINGS_SHOWN = 3
@@ -91,7 +92,7 @@ def ended_early(report: Report) -> str:
     """Return what is said of a fit that raised: one line, unless it ran out of memory."""
     if report.out_of_memory is not None:
         return "\n" + summary(report)
-    line = f"keras-gpuwatch: {words.verdict_sentence(report)}"
+    line = f"keras-gpuwatch: {verdict_sentence(report)}"
     if report.run_dir:
         line += f" For its report: {_report_command(report).strip('`')}"
     return printable(line)

@@ -16,7 +16,7 @@ from keras_gpuwatch.record.devices import LayerNote, ModelTraits
 from keras_gpuwatch.record.inputs import SlowStage
 from keras_gpuwatch.record.model import LayerTime
 from keras_gpuwatch.record.timing import CallbackTime, Recompiles, StepMs, StepSpan, Validation
-from keras_gpuwatch.views import words
+from keras_gpuwatch.views.headline import verdict_sentence
 from tests.support.records import (
     DECODE,
     IDLE,
@@ -89,7 +89,7 @@ def test_an_estimate_makes_no_gain():
 def test_the_headline_names_the_largest_loss_with_the_findings_own_share():
     report = with_callback(74.0, wait=14, compute=4, time={"compile": 8.0})
     assert (report.verdict, ids(report)[0]) == ("overhead_bound", "slow_callback")
-    assert "callbacks take 74% of the fit" in words.verdict_sentence(report)
+    assert "callbacks take 74% of the fit" in verdict_sentence(report)
     assert "74% of the fit" in report.findings[0].summary
     assert "14% of the fit" in found(report, "input_bound").summary
 
@@ -97,7 +97,7 @@ def test_the_headline_names_the_largest_loss_with_the_findings_own_share():
 def test_restarting_the_workers_is_in_the_headline_and_in_the_ceiling():
     restarts = {"time": {"input_wait": 16.0}, "detail": {"input_restart_s": 12.5}}
     report = fit(3.5, loader=replace(PYTHON, workers=8), **restarts)
-    assert "62% of the fit" in words.verdict_sentence(report)
+    assert "62% of the fit" in verdict_sentence(report)
     assert found(report, "input_bound").speedup == approx(2.6)
 
 

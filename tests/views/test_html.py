@@ -10,6 +10,7 @@ from keras_gpuwatch.record.report import Capture, Environment, Finding, Report, 
 from keras_gpuwatch.record.timing import CallbackTime, FitSeconds, StepMs, TimeDetail
 from keras_gpuwatch.record.trials import Baseline, Trial, Trials
 from keras_gpuwatch.views import words
+from keras_gpuwatch.views.headline import verdict_sentence
 from keras_gpuwatch.views.html import static_text
 from keras_gpuwatch.views.notebook import report_html
 from keras_gpuwatch.views.page import page_html, view_html
@@ -149,7 +150,7 @@ def test_merged_workers_name_the_straggler_and_a_missing_worker():
 )
 def test_the_verdict_names_the_dominant_overhead(time_s, expected):
     report = made_report(verdict="overhead_bound", time_s=time_s, input_wait_share=0.0)
-    assert expected in words.verdict_sentence(report)
+    assert expected in verdict_sentence(report)
 
 
 def test_the_parts_add_up_to_the_fit():
