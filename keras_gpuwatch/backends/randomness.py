@@ -56,7 +56,7 @@ def global_generators() -> list[RandomGenerator]:
 
 
 def global_seed() -> int | None:
-    """What `keras.utils.set_random_seed` was given. Older releases pass it only to TensorFlow."""
+    """Return what `keras.utils.set_random_seed` was given. Older releases tell only TensorFlow."""
     modules = sys.modules
     in_keras = private(modules.get("keras.src.utils.rng_utils"), "get_random_seed")
     seed = in_keras() if in_keras else None
@@ -105,17 +105,21 @@ def seed_from_the_start() -> None:
 @contextlib.contextmanager
 def watching_draws(generators: Sequence[RandomGenerator]) -> Iterator[Callable[[], bool]]:
     """Yield what tells whether any generator has moved, or a new one was made, since last asked."""
-    overrides, made, last = Overrides(), [0], [b""]
+    made = 0
+    last_seen = b""
 
     def counted(randbits: Callable[[int], int], bits: int) -> int:
-        made[0] += 1
+        nonlocal made
+        made += 1
         return randbits(bits)
 
     def has_drawn() -> bool:
-        states = list(map(_digest, generators))
-        earlier, last[0] = last[0], pickle.dumps((states, made[0]))
-        return earlier != last[0]
+        nonlocal last_seen
+        earlier = last_seen
+        last_seen = pickle.dumps((list(map(_state_bytes, generators)), made))
+        return earlier != last_seen
 
+    overrides = Overrides()
     overrides.wrap(sys.modules[_NUMPY_ENTROPY], "randbits", counted)
     try:
         has_drawn()
@@ -124,10 +128,9 @@ def watching_draws(generators: Sequence[RandomGenerator]) -> Iterator[Callable[[
         overrides.remove()
 
 
-def _digest(generator: RandomGenerator) -> bytes:
+def _state_bytes(generator: RandomGenerator) -> bytes:
     state = generator.get()
-    if generator.is_torch:  # a pickled tensor holds its address
-        return b"".join(
-            one.numpy().tobytes() for one in (state if isinstance(state, list) else [state])
-        )
-    return pickle.dumps(state)
+    if not generator.is_torch:
+        return pickle.dumps(state)
+    tensors = state if isinstance(state, list) else [state]  # a pickled one holds its address
+    return b"".join(tensor.numpy().tobytes() for tensor in tensors)

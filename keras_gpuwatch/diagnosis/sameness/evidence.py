@@ -18,7 +18,7 @@ class Evidence(NamedTuple):
 
 
 def are_close(first: Any, second: Any) -> Any:
-    """For each row, whether it stands for the same values to rounding."""
+    """Return, for each row, whether it stands for the same values to rounding."""
     return (np.abs(first - second) <= _ROUNDING * np.abs(first[..., :1]) + 1e-12).all(axis=-1)
 
 
@@ -63,6 +63,7 @@ def student_limit(freedom: float) -> float:
 
 
 def means_differ(first: Any, second: Any) -> bool:
+    """Whether the means of two sets of numbers differ beyond chance and rounding."""
     if min(len(first), len(second)) < 4:
         return False
     error = np.sqrt(first.var(ddof=1) / len(first) + second.var(ddof=1) / len(second))

@@ -10,7 +10,8 @@ from keras_gpuwatch.diagnosis.sameness.evidence import Evidence, is_beyond_chanc
 from keras_gpuwatch.record.observation import Computation, Run
 
 # Relative, for the first epoch of a run. A GPU's TF32 products differ from kernel to kernel.
-_ROUNDING = {False: 1e-4, True: 2e-3}
+_CPU_ROUNDING = 1e-4
+_GPU_ROUNDING = 2e-3
 _MOVED_ROUNDING = 0.02  # Adam makes full steps of gradients that are only rounding
 _NOISE_MARGIN = 10  # one nudged run is a single draw of the noise, and may be a small one
 _HALF_PRECISION = 0.05  # how far 16-bit arithmetic may move a first loss
@@ -58,8 +59,9 @@ def compare_validation(before: Computation, after: Computation) -> Iterator[Evid
     """Yield how the figures differ that both gave for the same samples and weights."""
     for name, was in before.validation.items():
         now = after.validation.get(name, was)
-        # A score that counts can gain or lose one sample to rounding.
-        tolerance = 10 * _ROUNDING[before.on_gpu] * abs(was) + (name != "loss") * 0.01
+        tolerance = 10 * _rounding_share(before.on_gpu) * abs(was)
+        if name != "loss":  # a score that counts can gain or lose one sample to rounding
+            tolerance += 0.01
         if abs(now - was) > tolerance:
             why = (
                 f"from the same weights, validation's `{name}` is {now:.4g}, where it was {was:.4g}"
@@ -75,7 +77,7 @@ def compare_padding(before: Computation, after: Computation) -> Iterator[Evidenc
         yield Evidence(
             "unknown", "the batches have other shapes, and their losses were not compared"
         )
-    elif not math.isclose(was, now, rel_tol=_ROUNDING[before.on_gpu]):
+    elif not math.isclose(was, now, rel_tol=_rounding_share(before.on_gpu)):
         yield Evidence("different", f"with this padding the loss is {now:.5g}, and not {was:.5g}")
 
 
@@ -119,6 +121,7 @@ def _first_losses_agree(before: Computation, after: Computation, tolerance: floa
 
 
 def _figures(run: Run) -> Any:
+    """Return each epoch's loss, and then how far the weights went."""
     return np.array([*run.losses, run.moved])
 
 
@@ -126,8 +129,13 @@ def _sizes(run: Run) -> Any:
     return np.maximum(np.abs(_figures(run)), 1e-12)
 
 
+def _rounding_share(on_gpu: bool) -> float:
+    return _GPU_ROUNDING if on_gpu else _CPU_ROUNDING
+
+
 def _rounding(run: Run, on_gpu: bool) -> Any:
-    shares = [_ROUNDING[on_gpu] * 4**epoch for epoch in range(len(run.losses))]
+    """Return how far rounding may move each of a run's figures."""
+    shares = [_rounding_share(on_gpu) * 4**epoch for epoch in range(len(run.losses))]
     return np.abs(_figures(run)) * [*shares, _MOVED_ROUNDING] + 1e-7
 
 
@@ -142,7 +150,8 @@ def _beyond_chance(before: Computation, runs: tuple[Run, ...]) -> Evidence | Non
     noises = np.maximum(deviation, [*pooled, 0.0])
     rounding = _rounding(before.runs[0], before.on_gpu)
     for position, (was, now) in enumerate(zip(old.mean(axis=0), new.mean(axis=0), strict=True)):
-        error, gap = noises[position] * math.sqrt(1 / len(old) + 1 / len(new)), abs(now - was)
+        error = noises[position] * math.sqrt(1 / len(old) + 1 / len(new))
+        gap = abs(now - was)
         if gap > rounding[position] and is_beyond_chance(gap, error, 2 * freedom):
             if position < len(pooled):
                 steps, what = before.steps * (position + 1) // len(pooled), "the loss is"

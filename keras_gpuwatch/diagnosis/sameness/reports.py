@@ -52,7 +52,7 @@ def did_same_work(old: Report, new: Report) -> bool:
 
 
 def work_ratio(old: Report, new: Report) -> float:
-    """The samples of `new` for each one of `old`. Both have steps."""
+    """Return the samples of `new` for each one of `old`. Both have steps."""
     if did_same_work(old, new):
         return 1.0
     sizes = _batch_sizes(old, new)
@@ -103,12 +103,14 @@ def _why_other_loops(old: Report, new: Report) -> str | None:
 
 
 def _batch_sizes(old: Report, new: Report) -> tuple[int, int]:
-    """0 where unknown. With several steps per execution, a stored size may be their mean, which
-    one short batch lowers."""
-    settings = old.environment.settings, new.environment.settings
-    was, now = (max(one.batch_size or 0, 0) for one in settings)
-    smaller, larger = settings[now < was], max(was, now)
-    averaged = min(smaller.steps_per_execution, epoch_steps(old))
+    """Return both fits' batch sizes, with 0 for one that is unknown.
+
+    With several steps per execution, a stored size may be their mean, which one short batch lowers.
+    """
+    was, now = (max(report.environment.settings.batch_size or 0, 0) for report in (old, new))
+    larger = max(was, now)
+    with_smaller = new if now < was else old
+    averaged = min(with_smaller.environment.settings.steps_per_execution, epoch_steps(old))
     if old.steps == new.steps and averaged > 1 and abs(was - now) < larger / averaged + 1:
         return larger, larger
     return was, now
@@ -134,11 +136,12 @@ def _differences(old: Report, new: Report) -> Iterator[Evidence]:
 
 
 def _by_losses(old: Report, new: Report) -> Evidence:
-    if not all(any(one.loss is not None or one.diverged for one in r.losses) for r in (old, new)):
+    """Judge two fits with the same settings by the losses of their epochs."""
+    if not (_has_losses(old) and _has_losses(new)):
         return Evidence("unknown", "a report holds no losses, as in those from before 0.3.0")
-    if any(one.diverged for one in old.losses):
+    if any(epoch.diverged for epoch in old.losses):
         return Evidence("unknown", "the fit before has no finite loss to compare")
-    if bad := next((one for one in new.losses if one.diverged), None):
+    if bad := next((epoch for epoch in new.losses if epoch.diverged), None):
         return Evidence("different", f"the loss is no longer finite in epoch {bad.epoch}")
     if any(
         (was.val_loss is None) != (now.val_loss is None)
@@ -158,16 +161,23 @@ def _by_losses(old: Report, new: Report) -> Evidence:
     if clear and _draws(old) == _draws(new):
         return Evidence("different", f"from the same seed, {clear[0]}")
     why = "rounding, another order of the samples or other random draws could explain that"
-    return Evidence("unknown", f"{(clear or gaps[0])[0]}, but {why}")
+    clause = clear[0] if clear else gaps[0][0]
+    return Evidence("unknown", f"{clause}, but {why}")
+
+
+def _has_losses(report: Report) -> bool:
+    return any(epoch.loss is not None or epoch.diverged for epoch in report.losses)
 
 
 def _gaps(old: Report, new: Report) -> Iterator[tuple[str, bool]]:
-    """Each loss that differs beyond rounding: in words, and whether the gap is a clear one."""
+    """Yield a clause on each loss that differs beyond rounding, and whether the gap is clear."""
     on_gpu = is_on_gpu(old) or is_on_gpu(new)
-    scale = next((abs(one.loss) for one in old.losses if one.loss), 0.0)
+    scale = next((abs(epoch.loss) for epoch in old.losses if epoch.loss), 0.0)
     for position, (before, after) in enumerate(zip(old.losses, new.losses, strict=False)):
+        if before.epoch != after.epoch:
+            continue
         earlier = (0.0,) * min(position, _GROWING_EPOCHS)
-        for name in ("loss", "val_loss") if before.epoch == after.epoch else ():
+        for name in ("loss", "val_loss"):
             was, now = getattr(before, name) or 0.0, getattr(after, name) or 0.0
             if not runs_agree(Run((*earlier, was), (), 0.0), Run((*earlier, now), (), 0.0), on_gpu):
                 clause = f"epoch {after.epoch}'s `{name}` is {now:.5g}, where it was {was:.5g}"
@@ -175,8 +185,8 @@ def _gaps(old: Report, new: Report) -> Iterator[tuple[str, bool]]:
 
 
 def _draws(report: Report) -> object:
-    """What decides the order of the samples and the random draws, besides the seed."""
+    """Return what decides the order of the samples and the random draws, besides the seed."""
     settings, loader = report.environment.settings, report.inputs.loader
-    stages = [(one.kind, one.size, one.parallel_calls) for one in loader.stages]
+    stages = [(stage.kind, stage.size, stage.parallel_calls) for stage in loader.stages]
     step = settings.backend, settings.keras2, settings.jit_compile, settings.eager
     return step, is_on_gpu(report), loader.kind, loader.workers, loader.processes, stages

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from keras_gpuwatch.diagnosis.sameness.evidence import Evidence
 from keras_gpuwatch.record.observation import Callback, Conduct, Observation, Part
@@ -24,11 +25,17 @@ _REPORTING = frozenset(
     ]
 )
 _CHECKPOINTS = frozenset({"ModelCheckpoint", "OrbaxCheckpoint"})
-_CHOICE_OF_BEST = ("monitor", "mode", "initial_value_threshold")
 _SETTLE = "Leave it as it was, or compare two full runs"
 
 
+class _Best(NamedTuple):
+    monitor: str | None
+    is_highest: bool
+    threshold: str
+
+
 def compare_callbacks(before: Observation, after: Observation) -> Iterator[Evidence]:
+    """Yield how the callbacks differ. One with code that acts on nothing may come, go or change."""
     yield from compare_arguments(before, after)
     old, new = _with_code(before), _with_code(after)
     for callback in list(old):
@@ -59,9 +66,9 @@ def compare_arguments(before: Observation, after: Observation) -> Iterator[Evide
     else:
         for first, second in zip(old, new, strict=True):
             yield from differing_arguments(first, second, f"`{second.name}`")
-    kept = [_what_is_kept(c.part) for c in after.callbacks if c.part.kind in _CHECKPOINTS]
-    for part in (c.part for c in before.callbacks if c.part.kind in _CHECKPOINTS):
-        if _what_is_kept(part) not in kept:
+    kept = [_choice_of(part) for part in _checkpoints(after)]
+    for part in _checkpoints(before):
+        if _choice_of(part) not in kept:
             why = f"`{part.name}` kept {_what_is_kept(part)}, and no callback does now. {_SETTLE}"
             yield Evidence("unknown", why)
 
@@ -85,12 +92,27 @@ def _steering(observation: Observation) -> list[Part]:
     return sorted(parts, key=lambda part: part.kind)
 
 
-def _what_is_kept(part: Part) -> str:
-    if part.config.get("save_best_only") != "True":
+def _checkpoints(observation: Observation) -> list[Part]:
+    parts = (callback.part for callback in observation.callbacks)
+    return [part for part in parts if part.kind in _CHECKPOINTS]
+
+
+def _choice_of(checkpoint: Part) -> _Best | None:
+    """Return how a checkpoint chooses the best model, or None if it keeps the latest."""
+    config = checkpoint.config
+    if config.get("save_best_only") != "True":
+        return None
+    threshold = config.get("initial_value_threshold", "None")
+    return _Best(config.get("monitor"), config.get("mode") == "max", threshold)
+
+
+def _what_is_kept(checkpoint: Part) -> str:
+    best = _choice_of(checkpoint)
+    if best is None:
         return "the latest model"
-    monitor, mode, threshold = (part.config.get(name) for name in _CHOICE_OF_BEST)
-    beyond = "" if threshold in (None, "None") else f" beyond {threshold}"
-    return f"the model with the {'highest' if mode == 'max' else 'lowest'} `{monitor}`{beyond}"
+    extreme = "highest" if best.is_highest else "lowest"
+    beyond = "" if best.threshold == "None" else f" beyond {best.threshold}"
+    return f"the model with the {extreme} `{best.monitor}`{beyond}"
 
 
 def _with_code(observation: Observation) -> list[Callback]:
@@ -108,9 +130,10 @@ def _not_passive(callbacks: list[Callback]) -> list[Callback]:
 def _hook_frequency(
     callback: Callback, before: Observation, after: Observation
 ) -> Iterator[Evidence]:
-    is_as_often = (before.steps_per_execution, before.total_steps) == (
-        after.steps_per_execution,
-        after.total_steps,
+    """Yield what it means for an unchanged callback that its batch hooks run at another pace."""
+    is_as_often = (
+        before.steps_per_execution == after.steps_per_execution
+        and before.total_steps == after.total_steps
     )
     if callback.hooks_batches and not is_as_often and not _is_passive(callback):
         name = callback.part.name
@@ -123,6 +146,7 @@ def _hook_frequency(
 
 
 def _edited(was: Callback, now: Callback) -> Iterator[Evidence]:
+    """Yield how two versions of a callback act otherwise, or that this is not known."""
     name = f"the callback `{now.part.name}`"
     old, new = was.conduct or Conduct(), now.conduct or Conduct()
     for epoch, (first, second) in enumerate(zip(old.rates, new.rates, strict=False), start=1):
@@ -139,7 +163,9 @@ def _edited(was: Callback, now: Callback) -> Iterator[Evidence]:
 
 
 def _alone(callback: Callback, fate: str) -> Evidence:
-    name, conduct = f"the callback `{callback.part.name}`", callback.conduct or Conduct()
+    """Say what it means that only one version has a callback."""
+    name = f"the callback `{callback.part.name}`"
+    conduct = callback.conduct or Conduct()
     if conduct.rates:
         return Evidence("different", f"{name}, which sets the learning rate, {fate}")
     if conduct.stops_after is not None:

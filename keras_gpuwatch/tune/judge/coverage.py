@@ -1,7 +1,6 @@
 """Accounts for each changed file and line: it ran or was read, or it is not covered."""
 
 import ast
-import itertools
 import os
 from collections.abc import Iterator
 
@@ -51,6 +50,7 @@ def not_covered(edit: Edit, before: Trace, after: Trace) -> list[str]:
 def _gap_in_file(
     file: ChangedFile, is_read: dict[Side, bool], traces: dict[Side, Trace]
 ) -> str | None:
+    """Return the rest of a sentence on why the file as a whole is not covered, if it is not."""
     is_output = all(Mark(file.path, "rewritten") in trace.marks for trace in traces.values())
     if is_output and not any(is_read.values()):
         return None
@@ -72,13 +72,10 @@ def _gap_in_file(
 
 
 def _gaps_in_code(file: ChangedFile, traces: dict[Side, Trace]) -> list[str]:
-    """Neighbouring statements with the same gap share a sentence, as do both sides of a line."""
+    """Return a sentence for each run of statements with one gap. A line's two sides share one."""
     sentences: dict[tuple[int, str], str] = {}
     for side in reversed(SIDES):
-        gaps = _gaps(file, side, traces[side])
-        runs = itertools.groupby(enumerate(gaps), lambda at: (at[1][0].number - at[0], at[1][1]))
-        for (_, gap), group in runs:
-            first, *others = (statement for _, (statement, _) in group)
+        for gap, (first, *others) in _neighbours(_gaps(file, side, traces[side])):
             line = getattr(first.node, "pattern", first.node).lineno
             text = file.source(side).split("\n")[line - 1].strip()
             if len(text) > _SHOWN_CHARACTERS:
@@ -89,7 +86,20 @@ def _gaps_in_code(file: ChangedFile, traces: dict[Side, Trace]) -> list[str]:
     return list(sentences.values())
 
 
+def _neighbours(gaps: Iterator[tuple[Statement, str]]) -> list[tuple[str, list[Statement]]]:
+    """Group the statements that follow each other and have the same gap."""
+    groups: list[tuple[str, list[Statement]]] = []
+    expected = None
+    for statement, gap in gaps:
+        if (statement.number, gap) != expected:
+            groups.append((gap, []))
+        groups[-1][1].append(statement)
+        expected = statement.number + 1, gap
+    return groups
+
+
 def _gaps(file: ChangedFile, side: Side, trace: Trace) -> Iterator[tuple[Statement, str]]:
+    """Yield each changed statement that is not covered, with its key in `_GAPS`."""
     results = _names_of_results(file.source(side))
     for statement in changed_statements(file)[side]:
         marks: dict[Event, Mark] = {
@@ -108,7 +118,7 @@ def _gaps(file: ChangedFile, side: Side, trace: Trace) -> Iterator[tuple[Stateme
 
 
 def _ways_to_see(node: ast.If) -> set[Event]:
-    """A threshold may be crossed later, so it must be seen from both sides."""
+    """Return the ways that an `if` must be seen to go: both, if it has a threshold."""
     if any(isinstance(inner, _ORDERINGS) for inner in ast.walk(node.test)):
         return {"true", "false"}
     return {"true"}
@@ -134,7 +144,7 @@ def _is_result(node: ast.AST, names: set[str]) -> bool:
 
 
 def _decides_by(statement: ast.AST, results: set[str]) -> bool:
-    """A Keras call's own arguments are compared by their values, so that is no such statement."""
+    """Whether it uses a fit's results. A Keras call does not count, since it is compared."""
     nodes = list(own_nodes(statement))
     if any(isinstance(node, ast.Call) and called_name(node) in _KERAS_RESULTS for node in nodes):
         return False

@@ -14,15 +14,18 @@ from keras_gpuwatch.diagnosis.sameness.evidence import Evidence, are_close
 from keras_gpuwatch.record.observation import Stream
 
 REMAKES = 12
-_LEAST_SAMPLES, _MOST_SAMPLES = 8, 256
+_LEAST_SAMPLES = 8
+_MOST_SAMPLES = 256
 _VARIES = 1e-4  # of a sample's norm
 # Squared correlations. Chance gives 1 / (REMAKES - 1), and one draw for all gives 1.
-_APART, _TOGETHER = 0.15, 0.6
+_APART = 0.15
+_TOGETHER = 0.6
 _REGROUPINGS = 50_000
 _VERSIONS = np.repeat([1.0, -1.0], REMAKES)  # the true split
 
 
 def compare_draws(before: Stream, after: Stream) -> Iterator[Evidence]:
+    """Yield whether the draws are shared otherwise within a batch, or make other variants."""
     old, new = _variants(before), _variants(after)
     if old is None or new is None:
         return
@@ -35,13 +38,15 @@ def compare_draws(before: Stream, after: Stream) -> Iterator[Evidence]:
         yield Evidence("different", why)
     elif old.shape == new.shape and _has_same_origin(before, after):
         both = np.concatenate([old, new])
-        columns = (both[:, varies, n] for n, varies in enumerate(_varies(both).T) if varies.any())
-        if any(map(_halves_differ, columns)):
-            yield Evidence("different", "the augmentation makes other variants of the same samples")
+        for column, varies in enumerate(_varies(both).T):
+            if varies.any() and _halves_differ(both[:, varies, column]):
+                why = "the augmentation makes other variants of the same samples"
+                yield Evidence("different", why)
+                return
 
 
 def _variants(stream: Stream) -> Any:
-    """The numbers that stand for the inputs, by batch and sample. None if they show nothing."""
+    """Return the inputs' numbers by batch and sample, or None if they show nothing."""
     remade = stream.remade
     if remade is None or remade.batch_sizes != remade.batch_sizes[:1] * REMAKES:
         return None
@@ -58,7 +63,7 @@ def _varies(variants: Any) -> Any:
 
 
 def _togetherness(variants: Any) -> Any:
-    """For each of a sample's numbers, how much two samples change together, or NaN."""
+    """Return, for each of a sample's numbers, how much two samples change together, or NaN."""
     found = np.full(variants.shape[2], np.nan)
     for column, varies in enumerate(_varies(variants).T):
         if varies.sum() >= _LEAST_SAMPLES:

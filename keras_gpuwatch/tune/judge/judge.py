@@ -1,6 +1,5 @@
-"""The word `training` for one fit, with its evidence and with how much was compared."""
+"""Judges two versions of one fit, and says on what evidence and how much was compared."""
 
-import math
 from collections.abc import Iterable, Iterator
 
 from keras_gpuwatch.diagnosis.sameness import losses
@@ -22,6 +21,7 @@ def judge(before: Observation, after: Observation) -> Sameness:
 
 
 def gravest(found: Iterable[Evidence]) -> Evidence:
+    """Return the first of the evidence that speaks most against sameness."""
     return min(found, key=lambda item: _GRAVEST_FIRST.index(item.training), default=_SAME)
 
 
@@ -41,7 +41,8 @@ def evidence(before: Observation, after: Observation) -> Iterator[Evidence]:
     yield from _of_data(before, after, "training")
     yield from (found._replace(why=f"in validation, {found.why}") for found in of_validation)
     if after.training and bool(before.validation) != bool(after.validation):
-        yield Evidence("different", f"the fit has {'' if after.validation else 'no '}validation")
+        why = "the fit has validation" if after.validation else "the fit has no validation"
+        yield Evidence("different", why)
     yield from settings.compare_metrics(before, after)
     yield from settings.compare_schedules(before, after)
     yield from _of_model(before, after, is_same_validation=not of_validation)
@@ -69,9 +70,8 @@ def _of_model(
     if old is None or new is None:
         return
     is_same_code = before.step_code.digest == after.step_code.digest
-    found = list(
-        losses.compare_losses(old, new, is_same_code, before.compiled_as != after.compiled_as)
-    )
+    may_draw_otherwise = before.compiled_as != after.compiled_as
+    found = list(losses.compare_losses(old, new, is_same_code, may_draw_otherwise))
     if found:
         yield from settings.differing_at_once(before, after)
     yield from found
@@ -98,13 +98,15 @@ def _is_padded_otherwise(before: Stream, after: Stream) -> bool:
 
 
 def _has_same_form(before: Observation, after: Observation) -> bool:
-    """Not where work has moved between the data and the model, as a rescaling may."""
+    """Whether the inputs can be matched: not if work has moved between the data and the model."""
     if not (before.training and after.training):
         return True
     old, new = before.computation, after.computation
-    own_run = new.own_run if new and before.step_code.digest != after.step_code.digest else None
-    if old and own_run and losses.runs_agree(old.runs[0], own_run, old.on_gpu):
-        return False
+    is_other_model = before.step_code.digest != after.step_code.digest
+    if is_other_model and old and new and new.own_run:
+        has_moved_work = losses.runs_agree(old.runs[0], new.own_run, old.on_gpu)
+        if has_moved_work:
+            return False
     return before.training.form == after.training.form
 
 
@@ -132,10 +134,14 @@ def covered(before: Observation, after: Observation) -> str:
 
 
 def _extent(name: str, stream: Stream) -> str:
+    """Say how many samples were read, as in "all 640 training samples of two epochs"."""
     first = stream.passes[0]
-    count, epochs = len(first.labels), "two epochs" if len(stream.passes) > 1 else "one epoch"
+    count = len(first.labels)
+    epochs = "two epochs" if len(stream.passes) > 1 else "one epoch"
     if not (stream.is_shortened or stream.is_cut):
         return f"all {count:,} {name} samples of {epochs}"
-    total = (stream.steps or math.inf) * max(first.batch_sizes)
-    of_all = f" of about {float(f'{total:.2g}'):,.0f}" if 1.1 * count < total < math.inf else ""
-    return f"the first {count:,}{of_all} {name} samples over {epochs}"
+    total = (stream.steps or 0) * max(first.batch_sizes)
+    if total <= 1.1 * count:
+        return f"the first {count:,} {name} samples over {epochs}"
+    rounded = float(f"{total:.2g}")
+    return f"the first {count:,} of about {rounded:,.0f} {name} samples over {epochs}"

@@ -4,19 +4,17 @@ Statistics can refute sameness, and cannot show it. So an edited loader must giv
 samples, or else the same ones once its random draws are replayed.
 """
 
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from keras_gpuwatch.diagnosis.sameness.evidence import (
     Evidence,
     are_close,
-    identities,
     in_same_order,
 )
 from keras_gpuwatch.record.observation import Pass, Stream
-from keras_gpuwatch.tune.judge.samples import EIGHT_BITS, relative_change
+from keras_gpuwatch.tune.judge.samples import EIGHT_BITS, number_samples, relative_change
 from keras_gpuwatch.tune.judge.settings import replaced_fraction
 
 
@@ -71,7 +69,9 @@ def _is_augmented(stream: Stream) -> bool:
 
 
 def _differ_further_on(before: Stream, after: Stream) -> bool:
-    gone, fresh = before.code.tables - after.code.tables, after.code.tables - before.code.tables
+    """Whether a long array or list has changed, though its first items have not."""
+    gone = before.code.tables - after.code.tables
+    fresh = after.code.tables - before.code.tables
     return not {head for head, _ in gone}.isdisjoint(head for head, _ in fresh)
 
 
@@ -82,10 +82,8 @@ def are_same(first: Pass, second: Pass) -> bool:
     return all(are_close(old[:length], new[:length]).all() for old, new in pairs)
 
 
-def _are_among(passes: Any, known: Any) -> bool:
+def _are_among(passes: Sequence[Pass], known: Sequence[Pass]) -> bool:
     """Whether each sample, with its label, is one of the known ones."""
-    sides = passes, known
-    inputs = identities(*(np.concatenate([part.inputs for part in side]) for side in sides))
-    labels = identities(*(np.concatenate([part.labels for part in side]) for side in sides))
-    count = sum(map(len, labels)) + 1
-    return bool(np.isin(inputs[0] * count + labels[0], inputs[1] * count + labels[1]).all())
+    _, _, samples = number_samples([*passes, *known])
+    count = len(passes)
+    return bool(np.isin(np.concatenate(samples[:count]), np.concatenate(samples[count:])).all())

@@ -23,7 +23,9 @@ _SAME = ("identical", "equivalent")
 
 @dataclass(frozen=True)
 class Judgement:
-    """Attributes:
+    """The verdict on an edit.
+
+    Attributes:
     by_fit: A word for each line that fits, in the order in which they first do.
     may_be_chance: Whether the script might differ as much from itself, so that it is worth
         running the original again.
@@ -58,12 +60,7 @@ def judge_script(
     found = [item for items in by_place.values() for item in items]
     found += _count_of_fits(before, after)
     found += _of_passes(before, after)
-    gaps = not_covered(edit, before, after)
-    gaps += [
-        f"The Keras call at {place} was not reached, so what the edit does to it is not known."
-        for place in unreached
-        if any(not file.is_python or any(changed_statements(file).values()) for file in edit)
-    ]
+    gaps = [*not_covered(edit, before, after), *_not_reached(edit, unreached)]
     found += [Evidence("unknown", gap) for gap in gaps]
     topics = {ANNOUNCED[name] for name in announced if name in ANNOUNCED}
     unannounced = [item for item in found if item.topic not in topics]
@@ -89,7 +86,18 @@ def judge_script(
     )
 
 
+def _not_reached(edit: Edit, places: Sequence[str]) -> list[str]:
+    """Return a sentence for each call that no run got to, unless the edit changes nothing."""
+    if all(file.is_python and not any(changed_statements(file).values()) for file in edit):
+        return []
+    return [
+        f"The Keras call at {place} was not reached, so what the edit does to it is not known."
+        for place in places
+    ]
+
+
 def _by_place(before: Trace, after: Trace) -> dict[str | None, list[Evidence]]:
+    """Return the evidence on all fits, by the line that makes them."""
     by_place: dict[str | None, list[Evidence]] = {}
     has_several = len({fit.place for fit in after.fits}) > 1
     for old, new in zip(before.fits, after.fits, strict=False):
@@ -113,6 +121,7 @@ def _of_fit(old: SeenFit, new: SeenFit) -> Iterator[Evidence]:
 
 
 def _at_a_glance(old: SeenFit, new: SeenFit) -> Iterator[Evidence]:
+    """Yield the differences that chance cannot explain."""
     yield from differing_settings(old.glance, new.glance)
     if old.observation and new.observation:
         yield from differing_settings(old.observation, new.observation)
@@ -120,12 +129,15 @@ def _at_a_glance(old: SeenFit, new: SeenFit) -> Iterator[Evidence]:
 
 
 def _of_passes(before: Trace, after: Trace) -> Iterator[Evidence]:
-    """Each `evaluate` and `predict` that both versions make must be given the same data."""
-    keys = [
-        [(seen.kind, seen.code, seen.is_shuffled) for seen in t.passes] for t in (before, after)
-    ]
-    for tag, a, b, c, d in difflib.SequenceMatcher(None, keys[0], keys[1]).get_opcodes():
-        for old, new in zip(before.passes[a:b], after.passes[c:d], strict=False):
+    """Yield where an `evaluate` or a `predict` that both versions make gets other data."""
+    old_keys, new_keys = (
+        [(seen.kind, seen.code, seen.is_shuffled) for seen in trace.passes]
+        for trace in (before, after)
+    )
+    matcher = difflib.SequenceMatcher(None, old_keys, new_keys)
+    for tag, old_start, old_end, start, end in matcher.get_opcodes():
+        pairs = zip(before.passes[old_start:old_end], after.passes[start:end], strict=False)
+        for old, new in pairs:
             if tag == "equal" or old.kind != new.kind:
                 continue
             name = f"the `{new.kind}` at {new.place}"

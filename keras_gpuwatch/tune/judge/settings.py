@@ -54,19 +54,23 @@ def matched(
 ) -> Iterator[tuple[Part | None, Part | None, int]]:
     """Pair parts of one kind in their order. The number counts the new ones of that name."""
     kinds = [part.kind for part in old], [part.kind for part in new]
-    for tag, a, b, c, d in difflib.SequenceMatcher(None, *kinds, autojunk=False).get_opcodes():
+    matcher = difflib.SequenceMatcher(None, *kinds, autojunk=False)
+    for tag, old_start, old_end, start, end in matcher.get_opcodes():
         if tag != "equal":
-            yield from ((part, None, 0) for part in old[a:b])
-        for index in range(c, d):
+            yield from ((part, None, 0) for part in old[old_start:old_end])
+        for index in range(start, end):
+            twin = old[old_start + index - start] if tag == "equal" else None
             number = sum(part.name == new[index].name for part in new[: index + 1])
-            yield (old[a + index - c] if tag == "equal" else None), new[index], number
+            yield twin, new[index], number
 
 
 def compare_metrics(before: Observation, after: Observation) -> Iterator[Evidence]:
-    """A metric only reports, so one may come or go unless a callback may act on it."""
+    """Yield how the metrics differ. One may come or go unless a callback may act on it."""
     now = {metric.name: metric for metric in after.metrics}
     monitored = " ".join(callback.part.config.get("monitor", "") for callback in after.callbacks)
-    has_own = any(c.conduct and not c.conduct.is_passive for c in after.callbacks)
+    has_own = any(
+        callback.conduct and not callback.conduct.is_passive for callback in after.callbacks
+    )
     for old in before.metrics:
         is_acted_on = has_own or old.name in monitored
         if old.name not in now:
@@ -113,16 +117,20 @@ def replaced_fraction(old: Code, new: Code) -> bool:
 
 
 def compare_weights(before: Observation, after: Observation) -> Iterator[Evidence]:
-    """Weights may be other draws of one initializer. Any that were loaded must be the same."""
-    old, new = ([w for w in side.weights if not w.is_seed] for side in (before, after))
+    """Yield how the starting weights differ. They may be other draws of one initializer."""
+    old = [weight for weight in before.weights if not weight.is_seed]
+    new = [weight for weight in after.weights if not weight.is_seed]
     shapes = [weight.shape for weight in old], [weight.shape for weight in new]
     for start, other, length in difflib.SequenceMatcher(None, *shapes, False).get_matching_blocks():
         for was, now in zip(old[start : start + length], new[other:], strict=False):
             if not _are_same(was, now):
                 yield _other_weights(was, now)
-    seeds = ([w.figures for w in side.weights if w.is_seed] for side in (before, after))
-    if next(seeds) != next(seeds):
+    if _seeds(before) != _seeds(after):
         yield Evidence("equivalent", "the model's random layers have other seeds")
+
+
+def _seeds(observation: Observation) -> list[tuple[float, float, float]]:
+    return [weight.figures for weight in observation.weights if weight.is_seed]
 
 
 def _are_same(old: Weight, new: Weight) -> bool:
@@ -132,7 +140,9 @@ def _are_same(old: Weight, new: Weight) -> bool:
 
 
 def _other_weights(old: Weight, new: Weight) -> Evidence:
-    (old_mean, old_spread, _), (mean, spread, _) = old.figures, new.figures
+    """Say what it means that a variable starts from other values."""
+    old_mean, old_spread, _ = old.figures
+    mean, spread, _ = new.figures
     chance = 6 * max(old_spread, spread) / math.sqrt(math.prod(new.shape)) + 1e-7
     if old.is_drawn and new.is_drawn:
         return Evidence("equivalent", "the starting weights are other draws of the same kind")
@@ -160,5 +170,8 @@ def _rate_at(observation: Observation, step: int) -> float | None:
 
 
 def _differs(name: str, was: str, now: str) -> str:
-    was, now = (f"{t[:_LONGEST_TEXT]}..." if len(t) > _LONGEST_TEXT else t for t in (was, now))
-    return f"{name} is {now}, where it was {was}"
+    return f"{name} is {_cut_short(now)}, where it was {_cut_short(was)}"
+
+
+def _cut_short(text: str) -> str:
+    return f"{text[:_LONGEST_TEXT]}..." if len(text) > _LONGEST_TEXT else text

@@ -1,4 +1,4 @@
-"""What a fit is set up to do, by resolved values, with all that acts only later on."""
+"""Reads what a fit is set up to do, with all that acts only later on, by resolved values."""
 
 import copy
 import math
@@ -80,7 +80,8 @@ def with_schedule(observation: Observation, model: Any) -> Observation:
     schedules = [found for found in map(_schedule, optimizers_of(model)) if found]
     if not schedules:
         return replace(observation, rates={0: learning_rate(model.optimizer)})
-    first, rates = optimizer_steps(model) or 0, {}
+    first = optimizer_steps(model) or 0
+    rates = {}
     deadline = time.monotonic() + _SCHEDULE_S
     with ignoring(Exception):  # a function of no arguments
         for step in spread(observation.total_steps or _STEPS_IF_UNKNOWN):
@@ -161,14 +162,15 @@ def _optimizer_settings(model: Any) -> dict[str, Any]:
     settings: dict[str, Any] = {}
     names = {id(value): name for name, value in vars(model).items()}
     for optimizer in optimizers_of(model):
-        title = "the optimizer" if optimizer is model.optimizer else f"`{names[id(optimizer)]}`"
+        is_main = optimizer is model.optimizer
+        title = "the optimizer" if is_main else f"`{names[id(optimizer)]}`"
         optimizer = _inner(optimizer)
         settings[title] = part_of(optimizer).kind
         for key, value in config_of(optimizer).items():
             if key != "learning_rate":
                 settings[f"`{key}` of {title}"] = value
             elif _schedule(optimizer) is None:
-                of_which = "" if title == "the optimizer" else f" of {title}"
+                of_which = "" if is_main else f" of {title}"
                 settings[f"the learning rate{of_which}"] = value
     is_used = bool(optimizer_steps(model))
     settings["the optimizer's state"] = "kept from an earlier fit" if is_used else "new"
@@ -193,16 +195,18 @@ def _layers(model: Any) -> tuple[Part, ...]:
 
 def _wiring(model: Any) -> list[Any]:
     """Return each call in a functional model, with its inputs and its other arguments."""
+    if not is_keras(model, "Model"):
+        return []
     made: dict[int, int] = {}
     found: list[Any] = []
-    for operation, inputs, outputs in graph_nodes(model) if is_keras(model, "Model") else ():
+    for operation, inputs, outputs in graph_nodes(model):
         if not is_keras(operation, "InputLayer"):
             found += [operation, [made.get(id(tensor)) for tensor in inputs]]
             for node in private(operation, "_inbound_nodes") or ():
                 if any(tensor is outputs[0] for tensor in leaves(node.outputs)):
                     names = ("arguments.args", "call_args"), ("arguments.kwargs", "call_kwargs")
                     given = leaves([private(node, *pair) for pair in names])
-                    found.append([v for v in given if isinstance(v, (int, float, str))])
+                    found.append([item for item in given if isinstance(item, (int, float, str))])
         for tensor in outputs:
             made[id(tensor)] = len(made)
     return found
@@ -229,6 +233,7 @@ def _metric_part(metric: Any) -> Part:
 
 
 def _callback_part(model: Any, callback: Any) -> Part:
+    """Describe a callback as it will be once it has the model, by which its mode is resolved."""
     twin = copy.copy(callback)
     vars(twin)["model" if "model" in vars(twin) else "_model"] = model
     return part_of(twin)

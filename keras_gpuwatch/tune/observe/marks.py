@@ -8,6 +8,7 @@ import ast
 import builtins
 import mmap
 import os
+from collections.abc import Iterable, Sequence
 from types import CodeType
 from typing import Any, Literal, NamedTuple
 
@@ -17,6 +18,8 @@ from keras_gpuwatch.tune.observe.statements import BLOCKS, changed_statements, s
 _BYTES = "__gpuwatch_marks__"  # a builtin, so that a module's own names stay as they are
 
 Event = Literal["read", "rewritten", "ran", "true", "false"]
+_OF_STATEMENTS: tuple[Event, ...] = ("ran", "true", "false")
+_Slots = dict[tuple[ast.AST, Event], int]  # the byte for each event of each changed statement
 
 
 class Mark(NamedTuple):
@@ -28,8 +31,10 @@ class Mark(NamedTuple):
 
 
 class Marks:
-    """Args:
-    path: The shared file, which is a new one for each run of the script.
+    """The marks of one side of an edit.
+
+    Args:
+        path: The shared file, which is a new one for each run of the script.
     """
 
     def __init__(self, edit: Edit, side: Side, path: str) -> None:
@@ -62,49 +67,57 @@ class Marks:
         """Count those lines as run, since AutoGraph runs them from the source."""
         for statement in changed_statements(file)[self._side]:
             if first <= getattr(statement.node, "lineno", 0) <= last:
-                for event in ("ran", "true", "false"):
+                for event in _OF_STATEMENTS:
                     if (mark := Mark(file.path, event, statement.number)) in self._slots:
                         self.note(mark)
 
     def compiled(self, file: ChangedFile) -> CodeType:
         """Return this side's code for a file, which notes its changed statements as they run."""
         tree = ast.parse(file.source(self._side), file.path)
-        numbers = {id(statement.node): statement.number for statement in statements_of(tree)}
-
-        def slots(node: ast.AST, event: Event) -> list[int]:
-            slot = self._slots.get(Mark(file.path, event, numbers.get(id(node), -1)))
-            return [] if slot is None else [slot]
-
-        def all_slots(node: ast.AST) -> list[int]:
-            events: tuple[Event, ...] = ("ran", "true", "false")
-            return [slot for inner in ast.walk(node) for e in events for slot in slots(inner, e)]
-
-        def add_marks(parent: Any, loops: int) -> None:
-            loops += isinstance(parent, (ast.For, ast.While))
-            for name in BLOCKS:
-                block = []
-                for node in getattr(parent, name, ()):
-                    if not isinstance(node, ast.stmt):  # `except` or `case`
-                        add_marks(node, loops)
-                        node.body[:0] = _setting(slots(node, "ran"), node.body[0])
-                        block.append(node)
-                    elif _is_for_numba(node) or (loops and _is_tight_loop(node)):
-                        block += [*_setting(all_slots(node), node), node]
-                    elif isinstance(node, ast.ImportFrom) and node.module == "__future__":
-                        for slot in slots(node, "ran"):  # nothing may come before it
-                            self._bytes[slot] = 1
-                        block.append(node)
-                    else:
-                        add_marks(node, loops)
-                        block += [*_setting(slots(node, "ran"), node), node]
-                if block:
-                    setattr(parent, name, block)
-            if isinstance(parent, ast.If):
-                parent.body[:0] = _setting(slots(parent, "true"), parent)
-                parent.orelse[:0] = _setting(slots(parent, "false"), parent)
-
-        add_marks(tree, 0)
+        slots: _Slots = {}
+        for statement in statements_of(tree):
+            for event in _OF_STATEMENTS:
+                mark = Mark(file.path, event, statement.number)
+                if mark not in self._slots:
+                    continue
+                if _is_future_import(statement.node):  # nothing may come before it
+                    self.note(mark)
+                else:
+                    slots[statement.node, event] = self._slots[mark]
+        _add_marks(tree, slots, is_in_loop=False)
         return compile(tree, file.path, "exec", dont_inherit=True)
+
+
+def _add_marks(parent: Any, slots: _Slots, is_in_loop: bool) -> None:
+    """Put an assignment before each statement in `parent` that has a slot, and in each branch."""
+    is_in_loop = is_in_loop or isinstance(parent, (ast.For, ast.While))
+    for name in BLOCKS:
+        if nodes := getattr(parent, name, None):
+            marked = [each for node in nodes for each in _with_marks(node, slots, is_in_loop)]
+            setattr(parent, name, marked)
+    if isinstance(parent, ast.If):
+        parent.body[:0] = _setting(_slots_of([parent], ["true"], slots), parent)
+        parent.orelse[:0] = _setting(_slots_of([parent], ["false"], slots), parent)
+
+
+def _with_marks(node: Any, slots: _Slots, is_in_loop: bool) -> list[Any]:
+    """Return what takes a statement's place."""
+    if _is_for_numba(node) or (is_in_loop and _is_tight_loop(node)):
+        return [*_setting(_slots_of(ast.walk(node), _OF_STATEMENTS, slots), node), node]
+    _add_marks(node, slots, is_in_loop)
+    own = _slots_of([node], ["ran"], slots)
+    if isinstance(node, ast.stmt):
+        return [*_setting(own, node), node]
+    node.body[:0] = _setting(own, node.body[0])  # it is an `except` or a `case`
+    return [node]
+
+
+def _slots_of(nodes: Iterable[ast.AST], events: Sequence[Event], slots: _Slots) -> list[int]:
+    return [slots[node, event] for node in nodes for event in events if (node, event) in slots]
+
+
+def _is_future_import(node: ast.AST) -> bool:
+    return isinstance(node, ast.ImportFrom) and node.module == "__future__"
 
 
 def _setting(slots: list[int], beside: ast.AST) -> list[ast.stmt]:

@@ -78,27 +78,14 @@ def part_of(value: Any) -> Part:
 
 def config_of(value: Any) -> dict[str, str]:
     """Return the arguments of the nearest class of Keras's that `value` has."""
-    if is_keras(value, "Callback"):
-        config = _callback_config(value)
-    elif is_keras(value, "Model"):
-        config = {}
-    else:
-        config = {}
-        with ignoring(Exception):  # an argument may be one that Keras cannot serialise
-            config = _keras_class(value).get_config(value)
-        if _keras_class(value).__name__ == "Layer":  # its own arguments are among its attributes
-            config = {key: config.get(key) for key in ("trainable", "activity_regularizer")}
-        if is_keras(value, "Layer") and not is_keras(value, "Metric"):
-            config["dtype"] = value.dtype_policy.name
-        elif is_keras(value, "Loss"):
-            config["reduction"] = str(config.get("reduction")).replace(
-                "auto", "sum_over_batch_size"
-            )
-            config.pop("dtype", None)
+    if is_keras(value, "Model"):
+        return {}
+    config = _callback_config(value) if is_keras(value, "Callback") else _serialised_config(value)
     return {key: text_of(config[key]) for key in sorted(config.keys() - _INERT - _ELSEWHERE)}
 
 
 def text_of(value: Any) -> str:
+    """Return an argument as text that is the same in every run."""
     if isinstance(value, dict) and isinstance(value.get("config"), dict):
         return f"{value.get('class_name')}({text_of(value['config'])})"
     if isinstance(value, dict):
@@ -113,6 +100,21 @@ def text_of(value: Any) -> str:
 
 def _keras_class(value: Any) -> Any:
     return next(base for base in type(value).__mro__ if is_keras_own(base))
+
+
+def _serialised_config(value: Any) -> dict[str, Any]:
+    config = {}
+    with ignoring(Exception):  # an argument may be one that Keras cannot serialise
+        config = _keras_class(value).get_config(value)
+    if _keras_class(value).__name__ == "Layer":  # its own arguments are among its attributes
+        config = {key: config.get(key) for key in ("trainable", "activity_regularizer")}
+    if is_keras(value, "Layer") and not is_keras(value, "Metric"):
+        config["dtype"] = value.dtype_policy.name
+    elif is_keras(value, "Loss"):
+        reduction = str(config.get("reduction"))
+        config["reduction"] = reduction.replace("auto", "sum_over_batch_size")
+        config.pop("dtype", None)
+    return config
 
 
 def _callback_config(callback: Any) -> dict[str, Any]:

@@ -31,7 +31,8 @@ from keras_gpuwatch.tune.observe.source import outline_of
 
 _MOST_OBJECTS = 200_000
 _HEAD = 16  # the first items of a table
-_HASHED_BYTES, _GLANCED_BYTES = 2**29, 2**16  # of an array; a larger one is sampled
+_HASHED_BYTES = 2**29  # of an array; a larger one is sampled
+_GLANCED_BYTES = 2**16  # the same, for a quick walk
 _ATOMS = frozenset({str, bytes, int, float, bool, complex, type(None), range, slice})
 _MACHINERY = frozenset({"IPython", "ipykernel", "tqdm", "matplotlib", "h5py", "jax", "jaxlib"}) | (
     sys.stdlib_module_names - {"types", "argparse", "configparser"}
@@ -55,7 +56,7 @@ _DELIVERY = frozenset(
 
 
 class Reach:
-    """Walks when it is made.
+    """All that some objects lead to. The walk is made at once.
 
     Args:
         skip: Objects that are left out, with all that only they lead to.
@@ -75,6 +76,9 @@ class Reach:
         self._numbers: list[float] = []
         self._tables: set[tuple[int, int]] = set()
         self._most_bytes = _GLANCED_BYTES if is_quick else _HASHED_BYTES
+        self._walk(roots, skip)
+
+    def _walk(self, roots: Iterable[Any], skip: Iterable[Any]) -> None:
         skipped = {id(value): value for value in skip}
         seen: dict[int, Any] = {}  # it keeps each alive, so that no id is used again
         places: dict[int, int] = {}
@@ -91,7 +95,8 @@ class Reach:
                 self._words.append(f"again {places[id(value)]}")
             else:
                 if type(value) is not tuple:  # Python may or may not share equal tuples
-                    seen[id(value)], places[id(value)] = value, len(seen)
+                    places[id(value)] = len(seen)
+                    seen[id(value)] = value
                 pending += [")", *list(self._inside(value))[::-1]]
         if pending:
             self._words.append(os.urandom(8).hex())
@@ -118,6 +123,10 @@ class Reach:
             return value.func, value.args, value.keywords
         if kind is types.GeneratorType:
             return self._generator(value)
+        return self._data(value)
+
+    def _data(self, value: Any) -> Iterable[Any]:
+        """Return what stands for a value that is no code."""
         if random_generator(value) is not None or is_keras(value, "SeedGenerator"):
             return ["random generator"]
         if isinstance(value, Store):  # it holds only what the code around it has made
@@ -159,14 +168,15 @@ class Reach:
         return f"table {whole}"
 
     def _function(self, function: Any) -> Iterable[Any]:
-        code, cells = function.__code__, {}
+        """Return the values that a function uses. Of a library's, only its closure counts."""
+        code = function.__code__
+        cells = {}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with contextlib.suppress(ValueError):  # it is empty
                 cells[name] = cell.cell_contents
         if not is_users(code.co_filename):
-            if str(function.__module__).startswith("keras_gpuwatch") and "__wrapped__" in vars(
-                function
-            ):
+            is_ours = str(function.__module__).startswith("keras_gpuwatch")
+            if is_ours and "__wrapped__" in vars(function):
                 return [function.__wrapped__]
             return [f"{function.__module__}.{function.__qualname__}", *cells.values()]
         self.functions.append(function)
@@ -174,7 +184,7 @@ class Reach:
         return [*values, function.__defaults__, list((function.__kwdefaults__ or {}).values())]
 
     def _generator(self, generator: Any) -> Iterable[Any]:
-        """Its other variables depend on how far it has got, so only its arguments count."""
+        """Return its code's values and its arguments. The rest depends on how far it has got."""
         code, frame = generator.gi_code, generator.gi_frame
         if frame is None or not is_users(code.co_filename):
             return [code.co_name]
@@ -184,6 +194,7 @@ class Reach:
         return [*self._code(code, frame.f_globals, cells), *map(variables.get, arguments)]
 
     def _code(self, code: Any, scope: dict[str, Any], cells: dict[str, Any]) -> Iterator[Any]:
+        """Note a function's outline, and yield the globals and closures that it reads."""
         outline = outline_of(code, code.co_filename)
         self._words += outline.words
         self._numbers += outline.numbers
@@ -263,6 +274,7 @@ def _parts_inside(value: Any) -> list[Any]:
 
 
 def _class(kind: type) -> list[Any]:
+    """Return the name of the nearest library's class, and the members that the user wrote."""
     own = _own_classes(kind)
     found: list[Any] = [base.__qualname__ for base in kind.__mro__ if base not in own][:1]
     for base in own:

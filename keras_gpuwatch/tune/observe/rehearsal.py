@@ -74,6 +74,8 @@ class _Figures(dict[str, float]):
 
 
 class _Rehearsal:
+    """Runs a copy of one callback, and notes which of the user's lines ran."""
+
     def __init__(self, job: Job, callback: Any) -> None:
         self._job, self._model = job, job.model
         self._copier = Callbacks(job.scratch, None)
@@ -98,7 +100,9 @@ class _Rehearsal:
         self._callback.set_params(
             {"verbose": 0, "epochs": first_epoch + epochs, "steps": self._steps}
         )
-        first_rate, rates, stops_after = learning_rate(model.optimizer), [], None
+        first_rate = learning_rate(model.optimizer)
+        rates = []
+        stops_after = None
         self._call("on_train_begin", {})
         for count in range(epochs):
             if _IMPROVING_EPOCHS < count < epochs - 1 and time.monotonic() > self._deadline:
@@ -117,12 +121,8 @@ class _Rehearsal:
 
     def _finish_epoch(self, epoch: int, logs: _Figures) -> None:
         with self._marked_weights():
-            for step in range(self._steps or 1) if self._hooks_batches else ():
-                if step > 1 and time.monotonic() > self._deadline:
-                    self._is_whole = False
-                    break
-                self._call("on_train_batch_begin", step, {})
-                self._call("on_train_batch_end", step, logs)
+            if self._hooks_batches:
+                self._take_steps(logs)
             if "validation" in self._job.users.parts:
                 self._call("on_test_begin", {})
                 self._call("on_test_batch_begin", 0, {})
@@ -131,6 +131,14 @@ class _Rehearsal:
             self._call("on_epoch_end", epoch, logs)
         if self._looks_often or len(self._given) <= _IMPROVING_EPOCHS:
             self._note_changes()
+
+    def _take_steps(self, logs: _Figures) -> None:
+        for step in range(self._steps or 1):
+            if step > 1 and time.monotonic() > self._deadline:
+                self._is_whole = False
+                return
+            self._call("on_train_batch_begin", step, {})
+            self._call("on_train_batch_end", step, logs)
 
     def _conduct(self, first_rate: float, rates: list[float], stops_after: int | None) -> Conduct:
         assert self._job.weights is not None
@@ -150,14 +158,13 @@ class _Rehearsal:
         if not (has_run_all and self._is_whole):
             may_change.update(_data_within_reach(self._job, self._reach))
         reads_figures = any(logs.was_read for logs in self._given) or named & _SEEING_THE_MODEL
+        is_certain = has_run_all and self._is_whole and not (reads_figures or self._hooks_batches)
         return Conduct(
             tuple(rates) if set(rates) != {first_rate} else (),
             stops_after,
             frozenset(self._changes),
             frozenset(may_change),
-            is_certain=has_run_all
-            and self._is_whole
-            and not (reads_figures or self._hooks_batches),
+            is_certain,
         )
 
     def _hooks_code(self) -> list[Any]:
@@ -167,6 +174,7 @@ class _Rehearsal:
         return [f.__code__ for f in functions if f.__name__ not in ("__init__", "get_config")]
 
     def _has_run(self, code: Any) -> bool:
+        """Whether all that the function can do was seen."""
         return not branches_within_a_line(code) and all(
             any((code.co_filename, line) in self._lines_run for line in lines)
             for lines in acting_lines(code)
@@ -214,11 +222,16 @@ class _Rehearsal:
         variable.assign(value)
 
     def _look(self) -> dict[str, Any]:
+        """Return what stands for the model and for each part of the data, as they are now."""
         state: dict[str, Any] = {
             which: reach.code for which, reach in _data_reaches(self._job).items()
         }
         optimizer = self._model.optimizer
-        plain = {k: v for k, v in vars(optimizer).items() if isinstance(v, (int, float, str))}
+        plain = {
+            name: value
+            for name, value in vars(optimizer).items()
+            if isinstance(value, (int, float, str))
+        }
         state["model"] = step_reach(self._model, is_quick=True).code, id(optimizer), plain
         return state
 

@@ -20,7 +20,8 @@ from keras_gpuwatch.tune.live.fit_setup import FitSetup
 from keras_gpuwatch.tune.live.remembered import Remembered
 from keras_gpuwatch.tune.observe.sketch import on_host, pass_of, sketch
 
-_LEAST_BATCHES, _MOST_BATCHES = 3, 64
+_LEAST_BATCHES = 3
+_MOST_BATCHES = 64
 _MOST_EPOCHS = 200
 
 
@@ -43,7 +44,7 @@ def batches_for(seconds: float, batch_s: float) -> int:
 
 
 def replayed(data: Any, count: int, epochs: int, deadline: float) -> Pass | None:
-    """Return None for data that can be read only in its own order, as a generator's."""
+    """Return `count` batches, or None for data that has only its own order, as a generator."""
     rows = []
     with ignoring(Exception):  # the judge then does without it
         seed_globally()
@@ -70,7 +71,7 @@ def _batches(data: Any, count: int, epochs: int) -> Iterator[Any]:
 
 
 def _over_the_fit(data: Any, count: int, epochs: int) -> Iterator[Any]:
-    """The first half is from the first epoch, and the rest from all the epochs up to the last."""
+    """Yield half of the batches from the first epoch, and the rest from all the later ones."""
     last = (fit_setup.length_of(data) or count) - 1
     early = np.linspace(0, last, (count + 1) // 2).astype(int).tolist()
     late = np.linspace(epochs - 1, 0, count // 2, endpoint=False).astype(int).tolist()
@@ -79,7 +80,10 @@ def _over_the_fit(data: Any, count: int, epochs: int) -> Iterator[Any]:
         seed_globally(epoch)
         if hasattr(data, "on_epoch_begin"):
             data.on_epoch_begin()
-        for _ in range(len(early) * (epoch == 0) + late.count(epoch)):
+        wanted = late.count(epoch)
+        if epoch == 0:
+            wanted += len(early)
+        for _ in range(wanted):
             yield data[min(next(indices), (fit_setup.length_of(data) or count) - 1)]
         seed_globally(epoch)
         data.on_epoch_end()

@@ -20,14 +20,14 @@ from keras_gpuwatch.tune.live.fit_runner import FitRunner
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
 from keras_gpuwatch.tune.live.job import Job
 from keras_gpuwatch.tune.observe.fit_settings import learning_rate
-from keras_gpuwatch.tune.observe.sketch import sketch
+from keras_gpuwatch.tune.observe.sketch import inputs_in, sketch
 from keras_gpuwatch.tune.observe.streams import Seen
 
 _DRAWS = 3  # runs with other random draws, where the step draws any
 
 
 class Runs:
-    """The user's callbacks take no part, since they are rehearsed on their own.
+    """Makes one version's seeded runs, without the user's callbacks, which are rehearsed.
 
     Args:
         original: The batches of the version that this one is compared with, and `own` its own.
@@ -45,10 +45,17 @@ class Runs:
         deadline: float,
     ) -> None:
         assert isinstance(job.runner, FitRunner) and job.weights is not None
-        self._job, self._runner, self._weights = job, job.runner, job.weights
-        self._setup, self._original, self._own = setup, original, own
-        self._is_slow, self._on_gpu, self._deadline = is_slow, on_gpu, deadline
-        count, self._epochs = (2, 2) if is_slow else (4, 3)
+        self._job = job
+        self._runner = job.runner
+        self._weights = job.weights
+        self._setup = setup
+        self._original = original
+        self._own = own
+        self._is_slow = is_slow
+        self._on_gpu = on_gpu
+        self._deadline = deadline
+        self._epochs = 2 if is_slow else 3
+        count = 2 if is_slow else 4
         self._shared_batches = original["training"].batches[:count]
         self._own_batches = own["training"].batches[:count]
 
@@ -64,7 +71,8 @@ class Runs:
 
     def against(self, original: Computation) -> Computation:
         """Run it no more than it takes to agree with the original."""
-        batches, own_run, first_step = self._shared_batches, None, None
+        batches = self._shared_batches
+        own_run = first_step = None
         runs: tuple[Run, ...] = ()
 
         def agrees(run: Run | None) -> bool:
@@ -96,6 +104,7 @@ class Runs:
         )
 
     def _with_other_draws(self, first: Run, batches: list[Any]) -> tuple[Run, ...]:
+        """Add runs with other random draws, or only one if that shows that the step draws none."""
         runs = [first, self._run(batches, draw=1)]
         while len(runs) < _DRAWS and runs[0] != runs[1]:
             runs.append(self._run(batches, draw=len(runs)))
@@ -104,6 +113,7 @@ class Runs:
     def _run(
         self, batches: list[Any], draw: int = 0, epochs: int | None = None, is_nudged: bool = False
     ) -> Run:
+        """Train from the starting weights. `draw` chooses the seeds, and 0 has the model's own."""
         if time.monotonic() > self._deadline:
             raise OutOfTime
         job = self._job
@@ -136,7 +146,8 @@ class Runs:
             return []
         original, own = self._original["validation"], self._own["validation"]
         count = 2 if self._is_slow else len(original.batches)
-        left, batches = sum(original.stream.passes[0].batch_sizes[:count]), []
+        left = sum(original.stream.passes[0].batch_sizes[:count])
+        batches = []
         for batch, size in zip(own.batches, own.stream.passes[0].batch_sizes, strict=False):
             if left > 0:
                 batches.append(batch if size <= left else fit_setup.first_rows(batch, left))
@@ -166,7 +177,7 @@ def _are_alike(first: list[Any], second: list[Any]) -> bool:
 
 def _ends_in_zeros(batches: list[Any]) -> bool:
     """Whether the inputs of some sample may be a padded sequence."""
-    inputs = leaves([batch[0] if isinstance(batch, tuple) else batch for batch in batches])
+    inputs = leaves([inputs_in(batch) for batch in batches])
     sequences = [
         array for array in inputs if isinstance(array, np.ndarray) and array.ndim in (2, 3)
     ]

@@ -25,8 +25,10 @@ from keras_gpuwatch.tune.observe.marks import Mark, Marks
 
 
 class StandIns:
-    """Args:
-    prefix: What the paths of the stand-ins begin with.
+    """Gives Python's `import` and `open` one side's version of each changed file.
+
+    Args:
+        prefix: What the paths of the stand-ins begin with.
     """
 
     def __init__(self, edit: Edit, side: Side, prefix: str, marks: Marks) -> None:
@@ -79,6 +81,7 @@ class StandIns:
         return self._files.get(os.path.realpath(path))
 
     def _path_to_read(self, file: ChangedFile) -> str:
+        """Return the path of a copy with this side's content, which is written once."""
         content = file.content(self._side)
         if content is None:
             return file.path
@@ -91,6 +94,7 @@ class StandIns:
         return path
 
     def _code(self, path: str) -> CodeType | None:
+        """Return this side's code for a changed file, or None for any other file."""
         file = self._changed(os.path.realpath(path) if os.path.islink(path) else path)
         if file is None:
             return None
@@ -104,7 +108,7 @@ class StandIns:
         return self._marks.compiled(file)
 
     def _run_main(self, event: str, arguments: tuple[Any, ...]) -> None:
-        """Python opens the main file itself, just after this event."""
+        """Run this side's main file, before Python opens the one on disk."""
         if event == "cpython.run_file" and (code := self._code(os.fsdecode(arguments[0]))):
             scope = vars(sys.modules["__main__"])
             scope.update(__file__=os.fsdecode(arguments[0]), __cached__=None)
@@ -120,7 +124,7 @@ class StandIns:
         return code
 
     def _find_source(self, own: Any, function: Any) -> Any:
-        """AutoGraph compiles a function anew from its source, without the marks."""
+        """Count a function as run when AutoGraph compiles it from its source, without the marks."""
         lines, first = own(function)
         is_compiler = "autograph" in sys._getframe(1).f_globals.get("__name__", "")
         if is_compiler and (file := self._changed(inspect.getsourcefile(function))):

@@ -26,11 +26,13 @@ def weights_of(model: Any, weights: StartingWeights) -> tuple[Weight, ...]:
         for name, value in vars(layer).items()
         if is_variable(value)
     }
-    deadline, found = time.monotonic() + _REDRAWING_S, []
+    deadline = time.monotonic() + _REDRAWING_S
+    found = []
     for variable in weights.variables():
         value = weights.value(variable)
         name = str(getattr(variable, "path", None) or variable.name).removesuffix(":0")
-        figures, is_drawn = _figures(value), False
+        figures = _figures(value)
+        is_drawn = False
         if figures[1] and id(variable) in owners and time.monotonic() < deadline:
             is_drawn = _is_drawn(value, *owners[id(variable)])
         found.append(Weight(name, value.shape, figures, is_seed(variable), is_drawn))
@@ -52,7 +54,7 @@ def _probe_weights() -> Any:
 
 
 def _is_drawn(value: Any, layer: Any, attribute: str) -> bool:
-    """An initializer keeps its seed, so it makes these values again unless they were loaded."""
+    """Whether the layer's initializer, which keeps its seed, makes these values again."""
     for name, initializer in vars(layer).items():
         if is_keras(initializer, "Initializer") and name.partition("_")[0] in attribute:
             with ignoring(Exception), warnings.catch_warnings():
