@@ -93,11 +93,10 @@ def site_of(frame: FrameType) -> Site | None:
     """Return the site of the call that `frame` is making, with the route that led there."""
     if in_framework(frame.f_code.co_filename) or (call := call_at(frame)) is None:
         return None
-    chain = [each for each, _ in traceback.walk_stack(frame) if is_users(each.f_code.co_filename)]
-    route = hash(tuple((each.f_code.co_filename, each.f_lasti) for each in chain))
-    functions = frozenset((each.f_code.co_filename, each.f_code.co_firstlineno) for each in chain)
+    chain = [(each.f_code.co_filename, each.f_lasti) for each, _ in traceback.walk_stack(frame)]
+    route = hash(tuple(step for step in chain if is_users(step[0])))
     end = call.end_lineno or 0, call.end_col_offset
-    return Site(frame.f_code.co_filename, _name(call), *end, route, functions=functions)
+    return Site(frame.f_code.co_filename, _name(call), *end, route)
 
 
 def is_under_main_guard(frame: FrameType) -> bool:

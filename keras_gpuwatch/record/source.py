@@ -29,8 +29,6 @@ class Site:
     column: int | None = None
     route: int = field(default=0, compare=False)  # by which this object was made
     routes: frozenset[int] = field(default=frozenset(), compare=False)  # all that were taken so far
-    # The user's functions on this object's route, each by its file and its first line.
-    functions: frozenset[tuple[str, int]] = field(default=frozenset(), compare=False)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """The judge passes the patches that `try` writes, and still stops their harmful neighbours."""
 
-import sys
 import time
 from dataclasses import replace
 from types import SimpleNamespace
@@ -8,7 +7,6 @@ from types import SimpleNamespace
 import pytest
 
 from keras_gpuwatch import keep_decoded
-from keras_gpuwatch.backends import sites
 from keras_gpuwatch.record.observation import Code, Pass, Stream
 from keras_gpuwatch.record.source import Sites, Source
 from keras_gpuwatch.tune.judge.callbacks import compare_callbacks
@@ -18,6 +16,7 @@ from keras_gpuwatch.tune.live.job import Job, Origin, fit_runner
 from keras_gpuwatch.tune.observe import passes, streams
 from keras_gpuwatch.tune.observe.fit_settings import settings_of
 from keras_gpuwatch.tune.observe.last_read import LastRead
+from keras_gpuwatch.tune.observe.makers import note_compiler
 from keras_gpuwatch.tune.observe.observer import Observer, Reference
 from keras_gpuwatch.tune.observe.reach import Reach
 from keras_gpuwatch.tune.observe.rehearsal import rehearse
@@ -27,8 +26,8 @@ from tests.support.stack import BACKEND, KERAS2, Batches, keras, np, small_model
 pytestmark = pytest.mark.fit
 
 
-def job_of(model, data, folder, compile_site=None, **arguments):
-    origin = Origin(Source(), Sites(compile=compile_site))
+def job_of(model, data, folder, **arguments):
+    origin = Origin(Source(), Sites())
     runner = fit_runner(model, type(model).fit, lambda: None)
     arguments = {"x": data, "epochs": 3, "verbose": 0, **arguments}
     return Job(model, arguments, origin, str(folder), runner, lambda callback: True)
@@ -75,28 +74,25 @@ class TunerCallback(keras.callbacks.Callback):
         pass
 
 
-def site_of_call():
-    return sites.site_of(sys._getframe(1))
-
-
 def build():
-    return small_model(), site_of_call()
+    note_compiler(model := small_model())
+    return model
 
 
 def build_for_more_steps():
-    return small_model(steps_per_execution=4), site_of_call()
+    note_compiler(model := small_model(steps_per_execution=4))
+    return model
 
 
 def test_a_tuners_callback_is_judged_without_the_function_that_builds_the_model(tmp_path):
-    def observed(builder, objective="val_loss", is_builder=True):
+    def observed(function, objective="val_loss", is_builder=True):
         callback = TunerCallback()
-        callback.tuner = SimpleNamespace(build=builder, objective=objective)
-        model, site = builder()
-        job = job_of(model, Batches(8), tmp_path, is_builder and site, callbacks=[callback])
+        callback.tuner = SimpleNamespace(build=function, objective=objective)
+        model = function() if is_builder else small_model()
+        job = job_of(model, Batches(8), tmp_path, callbacks=[callback])
         found = settings_of(job, [callback])
-        return replace(
-            found, callbacks=(replace(*found.callbacks, conduct=rehearse(job, callback)),)
-        )
+        rehearsed = replace(found.callbacks[0], conduct=rehearse(job, callback))
+        return replace(found, callbacks=(rehearsed,))
 
     def words(before, after):
         return {found.training for found in compare_callbacks(before, after)}

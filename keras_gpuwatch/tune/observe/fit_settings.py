@@ -18,6 +18,7 @@ from keras_gpuwatch.tune.live import fit_setup
 from keras_gpuwatch.tune.live.callbacks import BATCH_HOOKS
 from keras_gpuwatch.tune.live.job import Job
 from keras_gpuwatch.tune.live.weights import optimizers_of
+from keras_gpuwatch.tune.observe.makers import makers_of
 from keras_gpuwatch.tune.observe.parts import config_of, is_configured, part_of, text_of
 from keras_gpuwatch.tune.observe.reach import Reach, has_own_code, is_own_class, own_attributes
 from keras_gpuwatch.watch.attach import Member
@@ -67,7 +68,7 @@ def settings_of(job: Job, callbacks: Iterable[Any]) -> Observation:
         layers=_layers(model),
         losses=tuple(map(part_of, _losses(model))),
         metrics=tuple(map(_metric_part, _metrics(model))),
-        callbacks=tuple(_described(job, callback) for callback in callbacks),
+        callbacks=tuple(_described(model, callback) for callback in callbacks),
         step_code=step_reach(model).code,
         compiled_as=text_of([bool(private(model, "_jit_compile")), model.run_eagerly, each]),
         steps_per_execution=each,
@@ -115,39 +116,33 @@ def step_reach(model: Any, is_quick: bool = False) -> Reach:
     return Reach(roots, [*layers, *others], is_quick)
 
 
-def callback_reach(job: Job, callback: Any) -> Reach:
+def callback_reach(model: Any, callback: Any) -> Reach:
     """Walk all that decides what a callback does, apart from the model.
 
     A tuner's callback leads to the functions that build and fit the model. They are no hooks, and
     what they make is compared in its own right, so they are left out.
     """
-    return _whole_reach(job, callback, skip=_makers_held_by(job, callback))
+    return _whole_reach(model, callback, skip=_makers_held_by(model, callback))
 
 
-def _whole_reach(job: Job, callback: Any, skip: Iterable[Any] = ()) -> Reach:
+def _whole_reach(model: Any, callback: Any, skip: Iterable[Any] = ()) -> Reach:
     attributes = own_attributes(callback)
     if _is_another_librarys(callback):
         attributes = [value for name, value in sorted(vars(callback).items()) if name[0] != "_"]
-    left_out = [job.model, job.model.optimizer, *skip]
-    return Reach([type(callback), *attributes], left_out, is_quick=True)
+    return Reach([type(callback), *attributes], [model, model.optimizer, *skip], is_quick=True)
 
 
 def _is_another_librarys(callback: Any) -> bool:
     return not is_own_class(type(callback)) and not own_attributes(callback)
 
 
-def _makers_held_by(job: Job, callback: Any) -> list[Any]:
-    """Return the user's functions that compiled or called this fit, if a library's callback leads
-    to them."""
+def _makers_held_by(model: Any, callback: Any) -> list[Any]:
+    """Return the user's functions that made this fit, if a library's callback leads to them."""
     if not _is_another_librarys(callback):
         return []
-    sites = job.origin.sites
-    makers = {place for site in (sites.compile, sites.fit) if site for place in site.functions}
-    return [
-        function
-        for function in _whole_reach(job, callback).functions
-        if (function.__code__.co_filename, function.__code__.co_firstlineno) in makers
-    ]
+    makers = makers_of(model)
+    functions = _whole_reach(model, callback).functions
+    return [function for function in functions if function.__code__ in makers]
 
 
 def learning_rate(optimizer: Any) -> float:
@@ -239,14 +234,14 @@ def _callback_part(model: Any, callback: Any) -> Part:
     return part_of(twin)
 
 
-def _described(job: Job, callback: Any) -> Callback:
-    part = _callback_part(job.model, callback)
+def _described(model: Any, callback: Any) -> Callback:
+    part = _callback_part(model, callback)
     hooks_batches = bool(with_batch_hooks([callback], *BATCH_HOOKS))
     if not has_own_code(callback):
         return Callback(part, hooks_batches=hooks_batches)
     return Callback(
         part,
-        callback_reach(job, callback).code,
+        callback_reach(model, callback).code,
         hooks_batches=hooks_batches,
-        serves_search=bool(_makers_held_by(job, callback)),
+        serves_search=bool(_makers_held_by(model, callback)),
     )

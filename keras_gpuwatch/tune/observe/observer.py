@@ -89,6 +89,7 @@ class Observer:
         """
         job = self._job
         assert job.weights is not None
+        streams.stop_reading_ahead()
         found = Observation()
         try:
             found = with_schedule(self._settings(first_epoch=first_epoch), job.model)

@@ -43,7 +43,7 @@ def rehearse(job: Job, callback: Any, first_epoch: int = 0) -> Conduct:
     """Return what one of the user's callbacks does, and put back all that it changed."""
     assert job.weights is not None
     if callback not in job.users.callbacks:  # it may not be run here
-        reach = callback_reach(job, callback)
+        reach = callback_reach(job.model, callback)
         return Conduct(may_change=frozenset({"model", *_data_within_reach(job, reach)}))
     job.objects.restore()
     job.weights.restore()
@@ -80,7 +80,7 @@ class _Rehearsal:
         self._job, self._model = job, job.model
         self._copier = Callbacks(job.scratch, None)
         self._callback = self._copier.copies([callback])[0]
-        self._reach = callback_reach(job, callback)
+        self._reach = callback_reach(job.model, callback)
         self._steps = job.steps(job.users, "training")
         self._hooks_batches = bool(with_batch_hooks([callback], *BATCH_HOOKS))
         self._deadline = time.monotonic() + _SECONDS

@@ -1,6 +1,7 @@
 """Observes the samples that a fit consumes, over two epochs."""
 
 import contextlib
+import gc
 import itertools
 import math
 import time
@@ -126,6 +127,11 @@ def observe(
     return _observe(job, changes, extents, math.inf, deadline)[0]
 
 
+def stop_reading_ahead() -> None:
+    """Free the iterators of passes that were left early, whose threads go on using the loader."""
+    gc.collect()
+
+
 def with_remade_batch(job: Job, stream: Stream, deadline: float) -> Stream:
     """Where the training data is random, add the variants that its augmentation makes."""
     if stream.remade or not stream.is_random:
@@ -195,10 +201,14 @@ def _observe(
     codes = {which: Reach(sources_of(setup, which), [job.model]).code for which in setup.parts}
     short, cut = _shortened(job, setup, extents)
     readings = _read(job, short, extents, seconds, deadline)
+    if cut or any(reading.is_cut for reading in readings.values()):
+        stop_reading_ahead()
     seen = {}
     for which, reading in readings.items():
         if reading.passes:
-            stream = _stream(job, setup, which, reading, which in extents, which in cut)
+            is_split_off = setup.data(which) is None  # from training's arrays, and so as short
+            is_shortened = which in extents or (is_split_off and "training" in extents)
+            stream = _stream(job, setup, which, reading, is_shortened, which in cut)
             workers = max(setup.workers(which)[0], 1)
             stream = replace(stream, code=codes[which])
             seen[which] = Seen(stream, reading.batches, reading.batch_s * workers)

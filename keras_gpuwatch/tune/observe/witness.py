@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from keras_gpuwatch.backends import randomness
 from keras_gpuwatch.record.observation import Observation
+from keras_gpuwatch.tune.observe.makers import note_compilers
 from keras_gpuwatch.tune.observe.marks import Mark, Marks
 from keras_gpuwatch.tune.observe.stand_ins import StandIns
 from keras_gpuwatch.tune.observe.trace import SeenFit, SeenPass, Trace
@@ -46,6 +47,8 @@ class Witness:
             run = os.path.join(order.scratch, f"run-{order.launched_at}")
             self._marks = Marks(order.edit, order.side, f"{run}.marks")
             StandIns(order.edit, order.side, run, self._marks).install()
+        if order.observes:
+            note_compilers()
         if order.task == "measure" and not order.is_worker:
             randomness.seed_from_the_start()
 
