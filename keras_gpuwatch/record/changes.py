@@ -159,8 +159,10 @@ class TrimPadding(DataChange):
 
 
 @dataclass(frozen=True)
-class SequenceLength(ModelChange):
-    """KerasHub's preprocessor pads to `length`, in place of `was`."""
+class SequenceLength(DataChange):
+    """KerasHub's preprocessor pads that data to `length`, in place of `was`."""
+
+    touches_model = True
 
     length: int
     was: int

@@ -58,7 +58,8 @@ def test_a_preprocessor_is_shortened_only_if_all_texts_were_read():
         tokens = Tokens(128, 15.0, longest, by_preprocessor=True)
         return changed(fit(loader=PIPELINE), look=Look(DataLook(tokens=tokens)))
 
-    assert propose("shorter_padding", with_longest(17))[0].changes == (SequenceLength(24, 128),)
+    (advice,) = propose("shorter_padding", with_longest(17))
+    assert advice.changes == (SequenceLength("training", 24, 128),)
     for longest, why in ((None, "not all of the data"), (125, "need 128 of their 128")):
         with pytest.raises(Refused, match=why):
             propose("shorter_padding", with_longest(longest))

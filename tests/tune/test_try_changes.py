@@ -4,6 +4,7 @@ import os
 import random
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -308,3 +309,33 @@ def test_only_the_trials_that_change_a_pipeline_need_a_copy_of_it():
     trials = tried(small_model(), data, epochs=5, only=["parallel_map", "ready_batches"])
     assert "`GroupByReducer` stage cannot be copied" in str(trials["parallel_map"])
     assert trials["ready_batches"]["outcome"] == "faster"
+
+
+@on_tensorflow
+def test_a_shorter_length_is_judged_on_what_the_tasks_preprocessor_then_makes():
+    """Like a KerasHub task, it preprocesses what it is given. Unlike one, it ignores its mask."""
+    import tensorflow as tf
+
+    class Task(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.preprocessor = SimpleNamespace(sequence_length=64)
+            self.head = keras.layers.Dense(1, kernel_initializer="ones")
+
+        def preprocess_samples(self, x, y):
+            tokens = tf.pad(x, [[0, 0], [0, self.preprocessor.sequence_length - x.shape[1]]])
+            return {"token_ids": tokens, "padding_mask": tokens != 0}, y
+
+        def call(self, inputs):
+            return self.head(tf.reduce_mean(inputs["token_ids"], 1, keepdims=True))
+
+        def evaluate(self, x, **options):
+            return super().evaluate(x.map(self.preprocess_samples), **options)
+
+    task = Task()
+    task.compile("sgd", "mse")
+    texts = tf.data.Dataset.from_tensor_slices((tf.ones((8, 5)), tf.ones(8))).batch(2)
+    trials = tried(task, texts.map(task.preprocess_samples), only="shorter_padding", epochs=2)
+    assert "`sequence_length=8`" in trials["shorter_padding"]["change"]
+    assert trials["shorter_padding"]["training"] == "different"
+    assert task.preprocessor.sequence_length == 64

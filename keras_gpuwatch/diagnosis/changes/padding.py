@@ -28,7 +28,7 @@ def shorter_padding(report: Report) -> Advice:
     if held_out := report.look.validation.tokens:
         found["validation"] = held_out
     if tokens.by_preprocessor:
-        return _for_preprocessor(report, list(found.values()))
+        return _for_preprocessor(report, found)
     multiple = 1
     if report.environment.settings.jit_compile:
         multiple = _rounded_up(tokens.padded_length / _MOST_LENGTHS)
@@ -43,19 +43,19 @@ def shorter_padding(report: Report) -> Advice:
     return Advice(text, "shorter_padding", changes=changes)
 
 
-def _for_preprocessor(report: Report, found: list[Tokens]) -> Advice:
-    lengths = [tokens.longest for tokens in found if tokens.longest is not None]
+def _for_preprocessor(report: Report, found: dict[Data, Tokens]) -> Advice:
+    lengths = [tokens.longest for tokens in found.values() if tokens.longest is not None]
     if len(lengths) < 1 + (report.inputs.validation_loader is not None):
         raise Refused("not all of the data could be read, so its longest text is not known")
-    length, was = _rounded_up(max(lengths)), found[0].padded_length
+    length, was = _rounded_up(max(lengths)), found["training"].padded_length
     _require_gain(length, was)
     text = (
         f"Give the preprocessor `sequence_length={length}` in place of {was}. The longest text of "
         f"this fit has {max(lengths)} tokens. Raise it again before the model gets longer texts, "
         "which it would cut."
     )
-    change = SequenceLength(length, was)
-    return Advice(text, "shorter_padding", {"sequence_length": length}, (change,))
+    changes = tuple(SequenceLength(data, length, was) for data in found)
+    return Advice(text, "shorter_padding", {"sequence_length": length}, changes)
 
 
 def _rounded_up(length: float) -> int:

@@ -36,7 +36,7 @@ def _new_folder(scratch: str) -> str:
 
 
 def _is_for(change: Change, which: Data) -> bool:
-    return isinstance(change, kinds.SequenceLength) or getattr(change, "data", "training") == which
+    return getattr(change, "data", "training") == which
 
 
 def _with_own_data(setup: FitSetup, which: Data, changes: list[Change], scratch: str) -> FitSetup:
@@ -89,17 +89,14 @@ def _with_workers(setup: FitSetup, which: Data, workers: kinds.Workers) -> FitSe
 def _with_less_padding(dataset: Any, change: Change) -> Any:
     import tensorflow as tf
 
+    from keras_gpuwatch.tune.live.rebuild import with_sequence_length
+
     if isinstance(change, kinds.TrimPadding):
         trim = defined(change.function("trim_padding", "tf"), __file__, {"tf": tf})
         return dataset.map(tf.autograph.experimental.do_not_convert(trim))
-    if not isinstance(change, kinds.SequenceLength):
-        return dataset
-
-    def cut(tensor: Any) -> Any:
-        is_padded = tensor.shape.rank >= 2 and tensor.shape[-1] in (change.was, None)
-        return tensor[..., : change.length] if is_padded else tensor
-
-    return dataset.map(lambda *batch: tf.nest.map_structure(cut, batch))
+    if isinstance(change, kinds.SequenceLength):
+        return with_sequence_length(dataset, change.length)
+    return dataset
 
 
 def _with_arguments(setup: FitSetup, change: Change) -> FitSetup:

@@ -14,6 +14,7 @@ import numpy as np
 
 from keras_gpuwatch import options
 from keras_gpuwatch.backends.keras.call import optimizer_steps
+from keras_gpuwatch.backends.keras.model import keras_of
 from keras_gpuwatch.backends.overrides import Overrides
 from keras_gpuwatch.backends.registry import adapter_for
 from keras_gpuwatch.console import ignoring
@@ -108,8 +109,10 @@ class FitRunner:
             return dict(self._fit(self._model, callbacks=callbacks, **arguments).history)
 
     def evaluate(self, data: Any) -> dict[str, float]:
+        """Evaluate ready batches, which a KerasHub task's own method would preprocess again."""
+        evaluate = keras_of(self._model).Model.evaluate
         with _quietly():
-            return dict(self._model.evaluate(data, verbose=0, return_dict=True))
+            return dict(evaluate(self._model, data, verbose=0, return_dict=True))
 
 
 def _as_plain(figure: Any) -> Any:

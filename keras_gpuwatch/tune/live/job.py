@@ -17,7 +17,7 @@ from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.diagnosis.changes.advice import Refused
 from keras_gpuwatch.diagnosis.facts import listed
 from keras_gpuwatch.measure.step import leaves, samples_in, shapes_of
-from keras_gpuwatch.record.changes import Change, Data, ModelChange, ReadyBatches, SequenceLength
+from keras_gpuwatch.record.changes import Change, Data, ModelChange, ReadyBatches
 from keras_gpuwatch.record.inputs import Loader
 from keras_gpuwatch.record.source import Sites, Source
 from keras_gpuwatch.tune.live import fit_setup
@@ -122,10 +122,8 @@ class Job:
 
     def _needs_copy(self, changes: Sequence[Change]) -> bool:
         """Say whether the changes cannot be measured on the user's own pipeline."""
-        for change in changes:
-            cuts_padding = isinstance(change, SequenceLength)
-            if cuts_padding or not isinstance(change, (ModelChange, ReadyBatches)):
-                return True
+        if not all(isinstance(change, (ModelChange, ReadyBatches)) for change in changes):
+            return True
         stages = self.loader(self.users, "training").stages
         has_state = any(stage.kind in ("Shuffle", "Cache") or stage.is_random for stage in stages)
         return self._must_copy and has_state

@@ -67,6 +67,35 @@ def _changed_at_end(dataset: Any, change: Change) -> Any:
     return dataset
 
 
+def with_sequence_length(dataset: Any, length: int) -> Any:
+    """Return a copy in which a KerasHub task's own preprocessor pads to that length."""
+    stages = [node for node in stage_nodes(dataset) if _preprocessor_of(node) is not None]
+    if not stages:
+        raise CannotApply("the preprocessor's stage could not be told in the pipeline")
+    stage = stages[-1]
+    preprocess, preprocessor = function_of(stage), _preprocessor_of(stage)
+
+    def preprocess_shorter(*batch: Any) -> Any:
+        """Set the length only while this is traced, so that the user's model keeps its own."""
+        own_length = preprocessor.sequence_length
+        preprocessor.sequence_length = length
+        try:
+            return preprocess(*batch)
+        finally:
+            preprocessor.sequence_length = own_length
+
+    def edit(node: Any, copy: Any) -> Any:
+        return _remade(copy, map_func=preprocess_shorter) if node is stage else copy
+
+    return rebuilt(dataset, edit)
+
+
+def _preprocessor_of(node: Any) -> Any:
+    """A task maps a method of its own over the data."""
+    task = getattr(function_of(node), "__self__", None)
+    return getattr(task, "preprocessor", None)
+
+
 def with_short_sources(dataset: Any, samples: int, batch_size: int) -> Any:
     """Return a copy of the pipeline whose sources give only about that many samples.
 

@@ -44,14 +44,14 @@ def _write_for_data(fit: Fit, change: kinds.DataChange) -> None:
             _with_option(fit, data, "options", "autotune.enabled = False", ".prefetch(2)")
         case kinds.TrimPadding():
             _trim_padding(fit, change)
+        case kinds.SequenceLength():
+            _sequence_length(fit, change)
         case _:
             raise ByHand("it is no edit")
 
 
 def _write_for_fit(fit: Fit, change: Change) -> None:
     match change:
-        case kinds.SequenceLength():
-            _sequence_length(fit, change)
         case kinds.ValidationBatch(size):
             set_argument(fit, fit.call(), "validation_batch_size", size)
         case kinds.Compile():

@@ -289,10 +289,10 @@ def test_a_value_from_the_command_line_is_left_to_the_user(word):
 
 
 def test_a_preprocessors_length_is_set_where_it_is_made_or_before_the_fit():
-    change = kinds.SequenceLength(24, 128)
+    both = [kinds.SequenceLength(data, 24, 128) for data in (T, "validation")]
     source = "p = hub.TextPreprocessor.from_preset(name, sequence_length=128)\nmodel.fit(d)\n"
-    assert edited(source, change) == source.replace("128", "24")
-    assert edited("model.fit(d)", change) == "model.preprocessor.sequence_length = 24\nmodel.fit(d)"
+    assert edited(source, *both) == source.replace("128", "24")
+    assert edited("model.fit(d)", *both) == "model.preprocessor.sequence_length = 24\nmodel.fit(d)"
 
 
 @pytest.mark.parametrize(
