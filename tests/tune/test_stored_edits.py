@@ -9,7 +9,7 @@ from dataclasses import replace
 import pytest
 
 from keras_gpuwatch.diagnosis.sameness.evidence import student_limit
-from keras_gpuwatch.diagnosis.sameness.losses import compare_losses
+from keras_gpuwatch.diagnosis.sameness.losses import compare_losses, compare_padding
 from keras_gpuwatch.record.observation import BATCH_SIZE, Code, Computation, Run
 from keras_gpuwatch.tune.judge.script import judge_script
 from keras_gpuwatch.tune.observe.trace import SeenFit, SeenPass, Trace
@@ -126,6 +126,16 @@ def test_losses_may_differ_as_much_as_the_last_bit_of_the_weights_moves_them(
 ):
     before, after = made_up(2.5, 2.0, 1.5, 1.0, nudged=nudged), made_up(first_loss, 1.7, 1.8, 0.8)
     assert [item.training for item in compare_losses(before, after, False, False)] == found
+
+
+def test_other_padding_is_identical_only_if_its_own_batches_give_the_same_losses():
+    before = replace(made_up(2.5, 2.0, 1.5), padded_loss=2.4)
+
+    def words(*own_losses):
+        after = replace(before, own_run=Run(own_losses, (), 1.0))
+        return [item.training for item in compare_padding(before, after)]
+
+    assert (words(2.0, 1.5), words(2.1, 1.4)) == ([], ["equivalent"])
 
 
 @pytest.mark.parametrize(("freedom", "quantile"), [(8, 9.1), (30, 5.11)])

@@ -79,6 +79,9 @@ def compare_padding(before: Computation, after: Computation) -> Iterator[Evidenc
         )
     elif not math.isclose(was, now, rel_tol=_rounding_share(before.on_gpu)):
         yield Evidence("different", f"with this padding the loss is {now:.5g}, and not {was:.5g}")
+    elif after.own_run and not runs_agree(before.runs[0], after.own_run, before.on_gpu):
+        why = "with this padding, random layers such as dropout get other draws"
+        yield Evidence("equivalent", why)
 
 
 def _disagreement(
