@@ -82,6 +82,12 @@ def test_no_cache_where_it_would_not_pay_or_would_do_harm(stages, continues):
     assert advice(*stages, continues=continues, load=load).evidence["remedy"] == "precompute"
 
 
+def test_advice_to_store_a_pipeline_says_what_that_takes_on_disk():
+    stages = source(1000), decode(1000, element_mib=10.24), BATCH
+    finding = advice(*stages, load=replace(FULL, free_memory_mib=8000.0))
+    assert "it takes about 10.0 GiB, so check the free disk" in finding.fix
+
+
 def test_cheap_work_on_each_item_is_told_to_batch_first():
     parse = decode(None, ops=("ParseExampleV2",))
     fix = advice(parse, Stage("Batch", size=512)).fix

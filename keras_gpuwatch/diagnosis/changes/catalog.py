@@ -8,7 +8,12 @@ from keras_gpuwatch.diagnosis import thresholds
 from keras_gpuwatch.diagnosis.changes import bounds, model, stages
 from keras_gpuwatch.diagnosis.changes.advice import Advice, Refused, unless_refused
 from keras_gpuwatch.diagnosis.changes.cache import cache
-from keras_gpuwatch.diagnosis.changes.keeping import keep_decoded, prepare_once, way_to_keep
+from keras_gpuwatch.diagnosis.changes.keeping import (
+    keep_decoded,
+    prepare_once,
+    room_on_disk,
+    way_to_keep,
+)
 from keras_gpuwatch.diagnosis.changes.padding import shorter_padding
 from keras_gpuwatch.diagnosis.changes.rewrite import slow_indexing
 from keras_gpuwatch.diagnosis.changes.workers import loader_workers, more_workers
@@ -51,7 +56,10 @@ def stage_advice(stats: InputStats, stage: Stage) -> Advice:
     for remedy in (*likely, cache):
         if advice := unless_refused(remedy, stats):
             return advice
-    return stages.do_beforehand(stats, stage)
+    advice = stages.do_beforehand(stats, stage)
+    if advice.settings["remedy"] == "precompute":
+        return replace(advice, text=f"{advice.text} {room_on_disk(stats)}")
+    return advice
 
 
 def validation_input(report: Report) -> list[Advice]:

@@ -53,6 +53,17 @@ def way_to_keep(stats: InputStats) -> str | None:
     return next((name for name, way in ways.items() if unless_refused(way, stats)), None)
 
 
+def room_on_disk(stats: InputStats) -> str:
+    """Say what a pipeline's samples would take on disk, for advice to store them by hand."""
+    try:
+        mib = total_mib([(stats, place_for_cache(stats))])
+    except Refused:
+        mib = None
+    if mib is None:
+        return "Decoded data can be far larger than its files, so check the free disk first."
+    return f"Stored, it takes {in_mib(mib)}, so check the free disk first."
+
+
 def _decodings(stats: InputStats) -> dict[Data, Decoding]:
     """Return what this data's loader decodes, and what validation's does."""
     report = stats.report
