@@ -74,10 +74,10 @@ class _Child:
                 return method(model, *args, **kwargs)
             with self._ending_on_error():
                 from keras_gpuwatch.tune.live.fit_setup import arguments_of
-                from keras_gpuwatch.tune.script_calls import KerasCall
+                from keras_gpuwatch.tune.script_calls import AskedCall
 
                 arguments, frame = arguments_of(method, model, args, kwargs), sys._getframe()
-                return calls.make(KerasCall(kind, method, model, arguments, frame, called_at))
+                return calls.make(AskedCall(kind, method, model, arguments, frame, called_at))
         finally:
             self._in_call.release()
 

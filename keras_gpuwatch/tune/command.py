@@ -11,7 +11,7 @@ from typing import Any, Literal
 import psutil
 
 from keras_gpuwatch.tune.contain import processes
-from keras_gpuwatch.tune.contain.guard import Guard, Script, guarding
+from keras_gpuwatch.tune.contain.guard import Guard, Launched, guarding
 from keras_gpuwatch.tune.measurement import Call, Made, Measurement
 from keras_gpuwatch.tune.orders import Message, Order
 from keras_gpuwatch.tune.progress import BASELINE, SearchProgress
@@ -193,7 +193,7 @@ class _Run:
     ) -> None:
         self.ending = Ending()
         self._order, self._progress, self._on_trials = order, progress, on_trials
-        self._script: Script | None = None
+        self._script: Launched | None = None
         self._trainer: psutil.Process | None = None
         self._started, self._ended = threading.Event(), threading.Event()
         self._lock = threading.Lock()
@@ -228,7 +228,7 @@ class _Run:
                 self._ended.set()
         return None
 
-    def follow(self, script: Script, was_stopped: Callable[[], bool]) -> None:
+    def follow(self, script: Launched, was_stopped: Callable[[], bool]) -> None:
         """Wait for the run to end. `was_stopped` says whether the guard has refused it anything."""
         # The job begins here, and not before the proof of the guard that a first launch waits for.
         self._script, self._order = script, replace(self._order, launched_at=time.time())
@@ -273,7 +273,7 @@ class _Run:
             wait_s = max(3 * max(gaps_s), _LEAST_LOOP_WAIT_S)
         self._deadline = time.monotonic() + wait_s
 
-    def _hangs(self, script: Script, was_stopped: Callable[[], bool]) -> bool:
+    def _hangs(self, script: Launched, was_stopped: Callable[[], bool]) -> bool:
         """Say whether it has long been silent and idle. A compilation is silent too, but busy."""
         silent_s = time.monotonic() - self._sign_of_life
         if silent_s < _HUNG_S / 3:

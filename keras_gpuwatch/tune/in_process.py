@@ -11,7 +11,7 @@ from keras_gpuwatch.console import tell
 from keras_gpuwatch.tune.contain.this_process import contained_here
 from keras_gpuwatch.tune.live.callbacks import is_stock
 from keras_gpuwatch.tune.live.fit_setup import is_arrays
-from keras_gpuwatch.tune.live.job import Job, Origin, fit_runner
+from keras_gpuwatch.tune.live.job import Job, Surroundings, fit_runner
 from keras_gpuwatch.tune.live.object_state import ObjectState
 from keras_gpuwatch.tune.live.variants import CannotApply
 from keras_gpuwatch.tune.offer import patch_of
@@ -85,7 +85,7 @@ def try_changes(
             tell(f"keras-gpuwatch: {progress.describe()}")
 
     request = Request.checked(only, seconds, allow_network)._replace(show=show)
-    origin = Origin(sites.source_of(frame), sites.sites_of(frame, model, data_of(arguments)))
+    origin = Surroundings(sites.source_of(frame), sites.sites_of(frame, model, data_of(arguments)))
     progress, results = try_here(model, type(model).fit, arguments, origin, request)
     patch = patch_of([progress], progress.plan, (), read_cell)
     return results.with_trials(patch=patch.text).saved(progress.log_dir)
@@ -97,7 +97,7 @@ def data_of(arguments: dict[str, Any]) -> dict[str, Any]:
 
 
 def try_here(
-    model: Any, fit: Any, arguments: dict[str, Any], origin: Origin, request: Request
+    model: Any, fit: Any, arguments: dict[str, Any], origin: Surroundings, request: Request
 ) -> tuple[SearchProgress, Results]:
     """Run the trials on a call of `fit`, and put the user's objects and files back."""
     arguments, callbacks = {**arguments, "verbose": 0}, arguments.get("callbacks")

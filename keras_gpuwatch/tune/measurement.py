@@ -100,7 +100,7 @@ class Made(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Line:
+class LineCalls:
     """The calls from one line. The first few were timed, and stand for the others."""
 
     calls: tuple[Call, ...]
@@ -168,7 +168,7 @@ class Measurement:
         """Whether the length of each epoch is."""
         return all(call.time.is_known for call in self.calls if call.time)
 
-    def lines(self) -> list[Line]:
+    def lines(self) -> list[LineCalls]:
         """Group the calls by the line that made them."""
         by_line: dict[int, list[Call]] = {}
         for call in self.calls:
@@ -178,7 +178,7 @@ class Measurement:
             missing = 0
             if calls[0].place in self.not_reached:
                 missing = max((calls[0].watched_calls or 0) - len(calls), 0)
-            lines.append(Line(tuple(calls), missing))
+            lines.append(LineCalls(tuple(calls), missing))
         return lines
 
     def seconds(self, stopped_at: int | None = None) -> float:

@@ -15,7 +15,7 @@ from keras_gpuwatch.tune.earlier_run import EarlierRun
 from keras_gpuwatch.tune.later_calls import LaterCalls, later_calls, place_of, users_stack
 from keras_gpuwatch.tune.live import call_time
 from keras_gpuwatch.tune.live.callbacks import is_stock
-from keras_gpuwatch.tune.live.job import Job, Origin, Unsupported, fit_runner
+from keras_gpuwatch.tune.live.job import Job, Surroundings, Unsupported, fit_runner
 from keras_gpuwatch.tune.live.loop_runner import LoopRunner
 from keras_gpuwatch.tune.live.pretend import pretend_fit
 from keras_gpuwatch.tune.measurement import Call, Made
@@ -33,7 +33,7 @@ _STEPS_TO_OBSERVE = 100  # at the most, for which the judge is allowed time besi
 
 
 @dataclass(frozen=True)
-class KerasCall:
+class AskedCall:
     """A call of `fit`, `evaluate` or `predict`, as the script makes it.
 
     Attributes:
@@ -91,7 +91,7 @@ class ScriptCalls:
         self._counting_s = 0.0  # since a call was last sampled
         self._last_sign = 0.0
 
-    def make(self, asked: KerasCall) -> Any:
+    def make(self, asked: AskedCall) -> Any:
         """Make one call briefly, and return what the script expects of it."""
         self._ask(Message("alive"))
         stack = users_stack(asked.frame)
@@ -151,7 +151,7 @@ class ScriptCalls:
         return replace(later, others=self._earlier.lines_after(self._by_place))
 
     def _fit(
-        self, asked: KerasCall, call: Call, line: _CallingLine, later: LaterCalls
+        self, asked: AskedCall, call: Call, line: _CallingLine, later: LaterCalls
     ) -> tuple[Call, Any]:
         """Time or search a fit if it is one of its line's samples, and pretend the rest of it."""
         model, arguments = asked.model, {"epochs": 1, **asked.arguments}
@@ -210,7 +210,7 @@ class ScriptCalls:
             search.run(self._shares.pop(call.line))
         return replace(call, time=search.progress.time, logs=search.progress.logs)
 
-    def _other_call(self, asked: KerasCall, call: Call, later: LaterCalls) -> tuple[Call, Any]:
+    def _other_call(self, asked: AskedCall, call: Call, later: LaterCalls) -> tuple[Call, Any]:
         """Time `evaluate` or `predict`.
 
         The script needs every row of a prediction, so only a last `predict` is cut short.
@@ -224,7 +224,7 @@ class ScriptCalls:
         found = sites.sites_of(asked.frame, asked.model, {"training": asked.arguments.get("x")})
         return replace(call, time=taken, sites=found), result
 
-    def _job(self, model: Any, arguments: dict[str, Any], origin: Origin, runner: Any) -> Job:
+    def _job(self, model: Any, arguments: dict[str, Any], origin: Surroundings, runner: Any) -> Job:
         # With the network open, a callback of the user's could log the trials to a tracker.
         runs = is_stock if self._order.allow_network else lambda callback: True
         try:
@@ -270,8 +270,8 @@ class ScriptCalls:
             self._end("done", "there was no time to count all the calls of a loop")
 
 
-def _origin(frame: FrameType, model: Any, arguments: dict[str, Any]) -> Origin:
+def _origin(frame: FrameType, model: Any, arguments: dict[str, Any]) -> Surroundings:
     data = {"training": arguments.get("x"), "validation": arguments.get("validation_data")}
-    return Origin(
+    return Surroundings(
         sites.source_of(frame), sites.sites_of(frame, model, data), sites.is_under_main_guard(frame)
     )

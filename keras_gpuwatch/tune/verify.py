@@ -10,7 +10,7 @@ from keras_gpuwatch.record.trials import FitVerification, Verification
 from keras_gpuwatch.tune.command import Command
 from keras_gpuwatch.tune.compare import Result, compare
 from keras_gpuwatch.tune.judge.script import Judgement, judge_script
-from keras_gpuwatch.tune.measurement import Line, Measurement
+from keras_gpuwatch.tune.measurement import LineCalls, Measurement
 from keras_gpuwatch.tune.observe.edit import ChangedFile
 from keras_gpuwatch.tune.orders import Order
 from keras_gpuwatch.tune.script_version import ScriptVersion
@@ -113,9 +113,9 @@ def not_reached_note(measurement: Measurement) -> str | None:
     )
 
 
-def _fit_lines(measurement: Measurement) -> list[list[Line]]:
+def _fit_lines(measurement: Measurement) -> list[list[LineCalls]]:
     """Group the lines that fit by their place, which a helper's callers share."""
-    by_place: dict[str, list[Line]] = {}
+    by_place: dict[str, list[LineCalls]] = {}
     for line in measurement.lines():
         if line.first.kind == "fit":
             by_place.setdefault(line.first.place, []).append(line)

@@ -32,7 +32,7 @@ def observe_all(versions, folder, seconds=0.2):
 def _observe(path, reference, seconds, is_original):
     from keras_gpuwatch.backends import sites
     from keras_gpuwatch.tune.live.fit_setup import arguments_of
-    from keras_gpuwatch.tune.live.job import Job, Origin, fit_runner
+    from keras_gpuwatch.tune.live.job import Job, Surroundings, fit_runner
     from keras_gpuwatch.tune.observe.fit_settings import glance_at
     from keras_gpuwatch.tune.observe.observer import Observer
     from keras_gpuwatch.tune.observe.trace import SeenFit
@@ -50,7 +50,7 @@ def _observe(path, reference, seconds, is_original):
     arguments = arguments_of(fit, model, args, called.call_args.kwargs)
     glance = glance_at(model, arguments)
     frame = sys._getframe()
-    origin = Origin(sites.source_of(frame), sites.sites_of(frame, model, {}))
+    origin = Surroundings(sites.source_of(frame), sites.sites_of(frame, model, {}))
     runner = fit_runner(model, fit, lambda: None)
     job = Job(model, arguments, origin, str(path.parent), runner, lambda callback: True)
     found = Observer(job, reference, seconds).whole(is_original, 0, time.monotonic() + 200)

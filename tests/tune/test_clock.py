@@ -3,7 +3,7 @@
 import pytest
 from pytest import approx
 
-from keras_gpuwatch.tune.live.clock import EpochClock, Limits, Meter, OutOfTime, Part
+from keras_gpuwatch.tune.live.clock import EpochClock, EpochPart, Limits, Meter, OutOfTime
 
 
 def metered(limits, step_times, queued=0):
@@ -33,4 +33,4 @@ def test_every_window_keeps_the_deadline():
     part = metered(limits, [1.0] * 100)
     assert part.seconds <= 7
     with pytest.raises(OutOfTime):
-        EpochClock(limits, lambda: part.seconds).epoch_ended(part, Part())
+        EpochClock(limits, lambda: part.seconds).epoch_ended(part, EpochPart())

@@ -7,17 +7,18 @@ from pytest import approx
 
 from keras_gpuwatch.tune.compare import Result
 from keras_gpuwatch.tune.live.call_time import whole_time
-from keras_gpuwatch.tune.live.clock import Epoch, Part
+from keras_gpuwatch.tune.live.clock import Epoch, EpochPart
 from keras_gpuwatch.tune.live.fit_runner import Timed
 from keras_gpuwatch.tune.measurement import Call, CallTime, Measurement
 from keras_gpuwatch.tune.verify import _pays_from_epoch
 
 
 def timed(*epochs_s, compile_s=0.0, planned=100):
-    epochs = [Epoch(seconds, Part(seconds, 10, seconds / 10)) for seconds in epochs_s]
+    epochs = [Epoch(seconds, EpochPart(seconds, 10, seconds / 10)) for seconds in epochs_s]
     first = epochs[0].training
     epochs[0] = Epoch(
-        first.seconds + compile_s, Part(first.seconds + compile_s, 10, first.first_s + compile_s)
+        first.seconds + compile_s,
+        EpochPart(first.seconds + compile_s, 10, first.first_s + compile_s),
     )
     job = SimpleNamespace(
         epochs=planned,

@@ -9,7 +9,7 @@ import pytest
 from keras_gpuwatch.backends import sites
 from keras_gpuwatch.record.changes import StepsPerExecution, Workers
 from keras_gpuwatch.tune.judge.judge import judge
-from keras_gpuwatch.tune.live.job import Job, Origin, fit_runner
+from keras_gpuwatch.tune.live.job import Job, Surroundings, fit_runner
 from keras_gpuwatch.tune.live.weights import StartingWeights
 from keras_gpuwatch.tune.observe.observer import Observer, Reference
 from keras_gpuwatch.tune.observe.rehearsal import rehearse
@@ -115,7 +115,7 @@ class Count(keras.callbacks.Callback):
 def job_with(callback, tmp_path):
     model, frame = small_model(), sys._getframe()
     rows = callback.rows = Rows()
-    origin = Origin(sites.source_of(frame), sites.sites_of(frame, model, {}))
+    origin = Surroundings(sites.source_of(frame), sites.sites_of(frame, model, {}))
     arguments = {"x": rows, "epochs": 30, "callbacks": [callback], "verbose": 0}
     runner = fit_runner(model, type(model).fit, lambda: None)
     return Job(model, arguments, origin, str(tmp_path), runner, lambda callback: True)

@@ -12,7 +12,7 @@ from keras_gpuwatch.record.source import Sites, Source
 from keras_gpuwatch.tune.judge.callbacks import compare_callbacks
 from keras_gpuwatch.tune.judge.judge import judge
 from keras_gpuwatch.tune.judge.loaders import compare_loaders
-from keras_gpuwatch.tune.live.job import Job, Origin, fit_runner
+from keras_gpuwatch.tune.live.job import Job, Surroundings, fit_runner
 from keras_gpuwatch.tune.observe import passes, streams
 from keras_gpuwatch.tune.observe.fit_settings import settings_of
 from keras_gpuwatch.tune.observe.last_read import LastRead
@@ -27,7 +27,7 @@ pytestmark = pytest.mark.fit
 
 
 def job_of(model, data, folder, **arguments):
-    origin = Origin(Source(), Sites())
+    origin = Surroundings(Source(), Sites())
     runner = fit_runner(model, type(model).fit, lambda: None)
     arguments = {"x": data, "epochs": 3, "verbose": 0, **arguments}
     return Job(model, arguments, origin, str(folder), runner, lambda callback: True)

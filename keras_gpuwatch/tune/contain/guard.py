@@ -17,7 +17,7 @@ from keras_gpuwatch.tune.contain.keeper_link import KeeperLink, keeping
 from keras_gpuwatch.tune.contain.launch import Launch
 from keras_gpuwatch.tune.contain.python_command import up_to_python
 
-__all__ = ["CannotContain", "Guard", "Script", "guarding"]
+__all__ = ["CannotContain", "Guard", "Launched", "guarding"]
 
 _TAIL = 6000  # characters
 _PROOF_S = 60.0  # for a launcher to start Python
@@ -76,7 +76,7 @@ class Guard:
         *,
         environment: Mapping[str, str] | None = None,
         shows_output: bool = False,
-    ) -> Iterator["Script"]:
+    ) -> Iterator["Launched"]:
         """Start a command. However the block ends, its processes are gone and the files are back.
 
         Args:
@@ -109,11 +109,11 @@ class Guard:
     @contextlib.contextmanager
     def _started(
         self, words: Sequence[str], variables: dict[str, str], shows_output: bool, address: str
-    ) -> Iterator["Script"]:
+    ) -> Iterator["Launched"]:
         """Have the keeper start the command, and finish it when the block ends."""
         log = Path(self.scratch, "log")
         log.write_bytes(b"")
-        script = Script(self._keeper, log)
+        script = Launched(self._keeper, log)
         try:
             launch = Launch(list(words), variables, str(log), shows_output, address)
             script.pid = self._keeper.call("launch", launch)
@@ -157,7 +157,7 @@ class Guard:
             f"guarded. {remedy}{said}"
         )
 
-    def _wait_for(self, probe: "Script") -> None:
+    def _wait_for(self, probe: "Launched") -> None:
         """Wait until the probe has ended or shown that it is guarded, or its time is up."""
         started = time.monotonic()
         stopped_before = len(self.stopped)
@@ -168,7 +168,7 @@ class Guard:
             time.sleep(0.02)
 
 
-class Script:
+class Launched:
     """One launch of a command.
 
     Attributes:

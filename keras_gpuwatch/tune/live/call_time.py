@@ -12,7 +12,7 @@ from keras_gpuwatch.backends.keras.model import keras_of
 from keras_gpuwatch.measure.step import leaves
 from keras_gpuwatch.record.changes import Data
 from keras_gpuwatch.tune.live.callbacks import callback_for
-from keras_gpuwatch.tune.live.clock import Epoch, Limits, Meter, Part
+from keras_gpuwatch.tune.live.clock import Epoch, EpochPart, Limits, Meter
 from keras_gpuwatch.tune.live.fit_runner import FitRunner, Timed
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
 from keras_gpuwatch.tune.live.job import NOMINAL_STEPS, Failed, Job
@@ -81,7 +81,7 @@ def whole_time(job: Job, setup: FitSetup, timed: Timed) -> CallTime:
 
 def cut_parts(epoch: Epoch) -> set[Data]:
     """Return which of an epoch's training and validation were cut short."""
-    parts: dict[Data, Part] = {"training": epoch.training, "validation": epoch.validation}
+    parts: dict[Data, EpochPart] = {"training": epoch.training, "validation": epoch.validation}
     return {which for which, part in parts.items() if part.step_s is not None}
 
 

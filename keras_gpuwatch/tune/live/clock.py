@@ -28,7 +28,7 @@ class Limits:
 
 
 @dataclass
-class Part:
+class EpochPart:
     """An epoch's training steps, or its validation."""
 
     seconds: float = 0.0
@@ -57,8 +57,8 @@ class Part:
 @dataclass
 class Epoch:
     seconds: float = 0.0  # since the end of the one before, with callbacks and validation
-    training: Part = field(default_factory=Part)
-    validation: Part = field(default_factory=Part)
+    training: EpochPart = field(default_factory=EpochPart)
+    validation: EpochPart = field(default_factory=EpochPart)
 
 
 class Meter:
@@ -76,7 +76,7 @@ class Meter:
         settle: Callable[[], object],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self.part = Part()
+        self.part = EpochPart()
         self._limits, self._queued, self._settle, self._clock = limits, queued, settle, clock
         self._began = clock()
         self._calls = 0
@@ -110,7 +110,7 @@ class Meter:
             part.step_s = (self._clock() - marked) / (done - steps)
         return part.step_s is not None or now > limits.deadline
 
-    def end(self) -> Part:
+    def end(self) -> EpochPart:
         self.part.seconds = self._clock() - self._began
         self.part.first_s = self.part.first_s or self.part.seconds
         return self.part
@@ -127,7 +127,9 @@ class EpochClock:
     def restart(self) -> None:
         self._last_end = self._clock()
 
-    def epoch_ended(self, training: Part, validation: Part, has_run_out: bool = False) -> bool:
+    def epoch_ended(
+        self, training: EpochPart, validation: EpochPart, has_run_out: bool = False
+    ) -> bool:
         """Note an epoch, and return whether it is to be the last."""
         now, limits = self._clock(), self._limits
         if now > limits.deadline and training.step_s is None:

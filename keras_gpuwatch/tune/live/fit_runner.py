@@ -20,7 +20,7 @@ from keras_gpuwatch.backends.registry import adapter_for
 from keras_gpuwatch.console import ignoring
 from keras_gpuwatch.record.changes import Data
 from keras_gpuwatch.tune.live.callbacks import Callbacks, callback_for
-from keras_gpuwatch.tune.live.clock import Epoch, EpochClock, Limits, Meter, Part
+from keras_gpuwatch.tune.live.clock import Epoch, EpochClock, EpochPart, Limits, Meter
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
 from keras_gpuwatch.tune.live.on_torch import ending_workers, torch_threads
 from keras_gpuwatch.tune.live.remembered import Remembered
@@ -145,7 +145,7 @@ class _Timer:
             Meter, held_out, setup.workers("validation")[0], settle
         )
         self._meter = self._training()
-        self._parts: list[Part] = []
+        self._parts: list[EpochPart] = []
         self._stops = False
         self.callback = callback_for(
             model,
@@ -180,7 +180,7 @@ class _Timer:
         self._parts.append(self._meter.end())
 
     def _epoch_ends(self) -> None:
-        training, validation = self._parts or (self._meter.end(), Part())
+        training, validation = self._parts or (self._meter.end(), EpochPart())
         # Keras begins one step more than a generator has left.
         earlier = self.clock.epochs
         has_run_out = bool(earlier) and training.steps <= self._batches < earlier[0].training.steps

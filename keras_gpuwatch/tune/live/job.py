@@ -23,7 +23,7 @@ from keras_gpuwatch.record.source import Sites, Source
 from keras_gpuwatch.tune.live import fit_setup
 from keras_gpuwatch.tune.live.callbacks import Callbacks
 from keras_gpuwatch.tune.live.changed import changed
-from keras_gpuwatch.tune.live.clock import Epoch, Part
+from keras_gpuwatch.tune.live.clock import Epoch, EpochPart
 from keras_gpuwatch.tune.live.fit_runner import FitRunner
 from keras_gpuwatch.tune.live.fit_setup import FitSetup
 from keras_gpuwatch.tune.live.loop_runner import LoopRunner
@@ -47,7 +47,7 @@ class Unsupported(ValueError):
 
 
 @dataclass(frozen=True)
-class Origin:
+class Surroundings:
     """What is known of the call from outside it."""
 
     source: Source
@@ -73,7 +73,7 @@ class Job:
         self,
         model: Any,
         arguments: dict[str, Any],
-        origin: Origin,
+        origin: Surroundings,
         scratch: str,
         make_runner: Callable[[Callbacks], FitRunner | LoopRunner],
         runs: Callable[[Any], bool],
@@ -253,7 +253,7 @@ class Job:
             return training_s, validated_s / self.validation_freq
         return training_s, validated_s * len(self.validation_freq) / (self.epochs or 1)
 
-    def _rest_s(self, setup: FitSetup, which: Data, part: Part) -> float:
+    def _rest_s(self, setup: FitSetup, which: Data, part: EpochPart) -> float:
         """Return the time of the steps that were cut. A part that ran whole shows its length."""
         if part.step_s is None and part.steps and not self.steps(setup, which):
             self._steps[which] = max(part.steps - 1, 1) * setup.batch_factor

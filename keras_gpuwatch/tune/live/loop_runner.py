@@ -6,7 +6,7 @@ from typing import Any
 
 from keras_gpuwatch.backends.registry import adapter_for
 from keras_gpuwatch.tune.contain.hooks import repeated_code
-from keras_gpuwatch.tune.live.clock import EpochClock, Limits, Meter, Part
+from keras_gpuwatch.tune.live.clock import EpochClock, EpochPart, Limits, Meter
 from keras_gpuwatch.tune.live.fit_runner import Reader, Timed
 from keras_gpuwatch.tune.live.fit_setup import FitSetup, is_indexed
 from keras_gpuwatch.tune.live.remembered import Remembered
@@ -72,7 +72,7 @@ class LoopRunner:
                 if stops:
                     break
             self._settle()
-            stops |= clock.epoch_ended(meter.end(), Part(), has_run_out=not meter.part.steps)
+            stops |= clock.epoch_ended(meter.end(), EpochPart(), has_run_out=not meter.part.steps)
         return clock.epochs
 
     def _settle(self) -> None:

@@ -14,7 +14,7 @@ from keras_gpuwatch.backends.keras.model import is_keras2
 from keras_gpuwatch.record.changes import Change
 from keras_gpuwatch.tune.in_process import Request, data_of, try_here
 from keras_gpuwatch.tune.live.fit_setup import arguments_of
-from keras_gpuwatch.tune.live.job import Origin
+from keras_gpuwatch.tune.live.job import Surroundings
 from keras_gpuwatch.tune.notebook.kernel_cells import KernelCells
 from keras_gpuwatch.tune.notebook.ready_cell import OF_COMPILE, compile_settings, ready_cell
 from keras_gpuwatch.tune.patch.patch import FitEdits, Patch, make_patch
@@ -119,7 +119,7 @@ class CellTrials:
             self._model = model
             self._is_trying = True
             try:
-                origin = Origin(source, found)
+                origin = Surroundings(source, found)
                 self._outcome = try_here(model, method, arguments, origin, self._request)
             except BaseException as error:  # noqa: BLE001
                 self._outcome = error  # it is ours, and not for the cell to handle
