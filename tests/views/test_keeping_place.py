@@ -304,6 +304,13 @@ def on_an_h100(name):
     return load_report(H100 / f"{name}.json")
 
 
+def test_a_fit_that_has_waited_long_for_its_first_step_is_stalled(page, runs):
+    store(runs / "blocked", made_running(steps=0, last_step_at=None, time_s=FitSeconds(1200.0)))
+    main = open_run(page, "blocked").locator("main")
+    expect(main).to_contain_text("Stalled", use_inner_text=True)
+    expect(main).not_to_contain_text("Running", use_inner_text=True)
+
+
 LOST = Trial("loader_workers", "Pass `workers=4`.", "slower", 0.8, 0.7, 0.9)
 
 
@@ -312,7 +319,6 @@ LOST = Trial("loader_workers", "Pass `workers=4`.", "slower", 0.8, 0.7, 0.9)
     [
         (on_an_h100("jax-tiny-model"), "process's peak is 5,262 MiB", "peaked at"),
         (on_an_h100("tf-out-of-memory"), "The reason was not recorded", "between epochs"),
-        (made_running(steps=0, last_step_at=None, time_s=FitSeconds(1200.0)), "Stalled", "Running"),
         (on_an_h100("tf-starved-auto"), "48%", "90%"),
         (on_an_h100("jax-tiny-model"), "The steps are so small", "No findings"),
         (replace(fit(wait=30.0), trials=Trials(Baseline(), (LOST,))), "not advised", "Start here"),
@@ -320,7 +326,6 @@ LOST = Trial("loader_workers", "Pass `workers=4`.", "slower", 0.8, 0.7, 0.9)
     ids=[
         "peak memory",
         "an unknown end",
-        "no first step",
         "one share",
         "today's judgement",
         "a fix that lost",
