@@ -92,7 +92,8 @@ def _edited(
     edits: list[tuple[FitEdits, tuple[Change, ...]]], script: Script
 ) -> dict[str, tuple[bytes, bytes]]:
     """Return each file that the edits change, as it is and as it would be."""
-    for fit, changes in edits:
+    # In the order of the source, since a later fit needs no line that an earlier one has.
+    for fit, changes in sorted(edits, key=lambda edit: _line_of(edit[0].sites)):
         for change in changes:
             write_change(Fit(script, fit.sites, fit.report, changes), change)
     versions = {}
@@ -102,6 +103,10 @@ def _edited(
             if isinstance(file, SourceFile):
                 type(file)(new)  # it must still be Python
     return versions
+
+
+def _line_of(sites: Sites) -> int:
+    return sites.fit.line if sites.fit else 0
 
 
 def reader(since_ns: int) -> Read:

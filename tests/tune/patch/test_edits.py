@@ -212,7 +212,8 @@ def test_the_cache_is_for_both_callers_and_the_shuffle_for_training_alone(before
     assert edited(script(before), *changes, **how) == script(after)
 
 
-def test_edits_that_coincide_in_two_fits_are_made_once():
+@pytest.mark.parametrize("costliest_first", [("fit", "fit#1"), ("fit#1", "fit")])
+def test_edits_that_coincide_in_two_fits_are_made_once(costliest_first):
     source = (
         "a, b = images(), helper()\nv = helper()\nm.compile()\n"
         "m.fit(a, validation_data=v)\nm.fit(a, validation_data=v)\n"
@@ -221,7 +222,7 @@ def test_edits_that_coincide_in_two_fits_are_made_once():
     changes = kinds.KeepDecoded(T), kinds.Cache(V, 0), kinds.StepsPerExecution(8)
     fits = [
         FitEdits(sites_in(source, validation="none", fit=name), report_of(), [("Do it.", changes)])
-        for name in ("fit", "fit#1")
+        for name in costliest_first
     ]
     patch = make_patch(fits, (), reader(0))
     assert patch.made == ("Do it.",)
