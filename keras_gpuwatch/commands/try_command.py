@@ -29,7 +29,8 @@ def run(arguments: Namespace) -> int:
     tell("keras-gpuwatch: your script's fits are cut short, and what it does to files is undone.")
     offer, status = Offer(), 0
     with users_command(words, arguments) as command:
-        trying = Trying(command, Order("search", seconds, only, wants_all_calls=wants_patch))
+        order = Order("search", seconds, only, wants_patch=wants_patch, wants_all_calls=wants_patch)
+        trying = Trying(command, order)
         try:
             trying.run()
             if wants_patch:

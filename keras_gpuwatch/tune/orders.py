@@ -30,7 +30,8 @@ class Order:
         task: "search" watches the fits and tries fixes on them. "measure" times them as they are.
         shares: For a search, the seconds of trials for each line that gets any. With None, the
             lines are not known yet: a script's only fit gets its trials, and several are watched.
-        wants_all_calls: Whether to go on after the last trial, since a patch is to be made.
+        wants_patch: Whether one is to be made, so that trials which lead to none matter less.
+        wants_all_calls: Whether to go on after the last trial, as a patch's first run must.
         edit: The files that differ between two versions, and `side` the version to run.
         observes: Whether to look at all that the judge needs.
         policy: A dtype policy, to set before the model is built.
@@ -43,6 +44,7 @@ class Order:
     seconds: float
     only: tuple[str, ...] | None = None
     shares: dict[int, float] | None = None
+    wants_patch: bool = False
     wants_all_calls: bool = True
     edit: tuple[ChangedFile, ...] = ()
     side: Literal["before", "after"] = "before"

@@ -236,7 +236,8 @@ class ScriptCalls:
         def tell(progress: SearchProgress) -> None:
             self._ask(Message("trials", (line, progress)))
 
-        return Search(job, self._order.only, tell, self._ask(Message("progress", line)))
+        progress = self._ask(Message("progress", line))
+        return Search(job, self._order.only, tell, progress, self._order.wants_patch)
 
     def _shared_logs(self, number: int, own: dict[str, Any]) -> dict[str, Any]:
         """Prefer the first run's figures, since a tuner or the script may choose by them."""

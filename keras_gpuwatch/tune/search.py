@@ -53,6 +53,7 @@ class Search:
         only: The trials to run in place of those. Each is then timed by itself as well.
         tell: Is given the progress whenever that changes.
         progress: From an earlier process, which only watched the fit or was brought down.
+        wants_patch: Whether the trials that only answer a question end once a fix is found.
     """
 
     def __init__(
@@ -61,8 +62,10 @@ class Search:
         only: Sequence[str] | None,
         tell: Callable[[SearchProgress], None],
         progress: SearchProgress,
+        wants_patch: bool = False,
     ) -> None:
         self.progress = progress
+        self._wants_patch = wants_patch and not only
         self._job, self._only, self._tell = job, only, tell
         self._seconds, self._deadline = 0.0, math.inf
 
@@ -89,7 +92,10 @@ class Search:
         self._observer = self._new_observer()
         self._note(needs_s=max(seconds - self._left_s() + self._trial_s(), 2 * seconds))
         for trial_id in self.progress.pending:
-            if not needs_new_process(trial_id, self._report):
+            if self._is_no_longer_wanted(trial_id):
+                planned = tuple(other for other in self.progress.planned if other != trial_id)
+                self._note(planned=planned)
+            elif not needs_new_process(trial_id, self._report):
                 self._note(running=trial_id)
                 self._try(trial_id)
                 self._note(running=None)
@@ -102,6 +108,10 @@ class Search:
     def _report(self) -> Report:
         assert self.progress.report is not None
         return self.progress.report
+
+    def _is_no_longer_wanted(self, trial_id: str) -> bool:
+        has_patch = self._wants_patch and bool(self.progress.plan)
+        return has_patch and TRIALS[trial_id].role == "question"
 
     def _left_s(self) -> float:
         return self._deadline - time.monotonic()

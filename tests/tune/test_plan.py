@@ -1,7 +1,9 @@
 """Which fixes make up the plan, and what the findings then say, on constructed results."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
+import pytest
 from pytest import approx
 
 from keras_gpuwatch.diagnosis.changes.advice import Advice
@@ -12,6 +14,7 @@ from keras_gpuwatch.tune.measurement import CallTime
 from keras_gpuwatch.tune.plan import Measured, trial_of, with_result
 from keras_gpuwatch.tune.progress import SearchProgress
 from keras_gpuwatch.tune.results import results_of
+from keras_gpuwatch.tune.search import Search
 from tests.support.records import fit, found
 
 
@@ -113,3 +116,17 @@ def test_a_finding_has_the_fix_that_won_and_never_one_that_lost():
 def test_a_tried_cache_has_one_gain():
     result = results(trial("cache", 7.14))
     assert found(result.report, "serial_loader").speedup == result.trials.trials[0].speedup
+
+
+@pytest.mark.parametrize(
+    ("wants_patch", "cache_gain", "asks"), [(True, 3, False), (True, 1, True), (False, 3, True)]
+)
+def test_with_a_fix_to_write_no_time_goes_to_a_question(wants_patch, cache_gain, asks, monkeypatch):
+    tried = []
+    monkeypatch.setattr(Search, "_try", lambda search, trial_id: tried.append(trial_id))
+    progress = searched(trial("cache", cache_gain))
+    progress = replace(progress, planned=("cache", "jit_compile", "ready_batches"))
+    search = Search(SimpleNamespace(notes=tuple), None, lambda _: None, progress, wants_patch)
+    search.run(10)
+    assert (tried[0], "ready_batches" in tried) == ("jit_compile", asks)
+    assert ("ready_batches" in search.progress.planned) == asks
