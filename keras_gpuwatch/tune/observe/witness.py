@@ -47,7 +47,7 @@ class Witness:
             run = os.path.join(order.scratch, f"run-{order.launched_at}")
             self._marks = Marks(order.edit, order.side, f"{run}.marks")
             StandIns(order.edit, order.side, run, self._marks).install()
-        if order.observes:
+        if order.observes or order.task == "search":  # trials are judged too
             note_compilers()
         if order.task == "measure" and not order.is_worker:
             randomness.seed_from_the_start()
