@@ -8,6 +8,7 @@ import sysconfig
 from typing import NamedTuple
 
 from keras_gpuwatch.backends.places import in_framework, is_users, place
+from keras_gpuwatch.record.places import SlowLine
 from keras_gpuwatch.system.stacks import Stack
 
 # The frameworks' files, and ours, that call a loader.
@@ -41,6 +42,18 @@ class Line(NamedTuple):
     @property
     def text(self) -> str:
         return linecache.getline(self.file, self.number).strip()[:200]
+
+    def as_slow(self, share: float) -> SlowLine:
+        """Return it as a report has it, with that share of the time in loaders and callbacks."""
+        return SlowLine(
+            self.place.removesuffix(f":{self.number}"),
+            self.number,
+            self.text,
+            share,
+            place=self.place,
+            function=self.function,
+            whole_function=self.is_whole_function,
+        )
 
 
 class _File(enum.Enum):

@@ -129,17 +129,11 @@ class LineSampler:
         }
         total_s = sum(costs.values())
         named = [
-            SlowLine(
-                line.place.removesuffix(f":{line.number}"),
-                line.number,
-                line.text,
-                share=seconds / total_s,
-                place=line.place,
-                function=line.function,
+            replace(
+                line.as_slow(seconds / total_s),
                 during=owner.during,
                 callback=owner.callback,
                 seconds=seconds,
-                whole_function=line.is_whole_function,
             )
             for (owner, line), seconds in costs.items()
             if seconds > _LEAST_SHARE * total_s and self._looks[owner, line] >= _LEAST_LOOKS

@@ -24,9 +24,12 @@ def slow_indexing(stats: InputStats) -> Advice | None:
         return None
     spared = min(sum(line.seconds or 0.0 for line in indexing) / working_s(report), 0.99)
     code = indexing[0].text.replace("`", "'")
+    gain = f"{1 / (1 - spared):.1f}x"
+    if stats.is_gil_bound:  # it slows the steps too, by more than can be seen
+        gain = f"at least {gain}"
     text = (
         f"Rewrite `{code:.90}`{at(indexing[0].place)}, since pandas is slow to index. Call "
         "`.to_numpy()` on the columns once, when the loader is made, and index those arrays. "
-        f"If that indexing took no time, the fit would be {1 / (1 - spared):.1f}x as fast."
+        f"If that indexing took no time, the fit would be {gain} as fast."
     )
     return Advice(then_verify(report, text), settings={"remedy": "rewrite"})

@@ -20,10 +20,12 @@ from keras_gpuwatch.diagnosis.input_stats import InputStats, input_stats, valida
 from keras_gpuwatch.keeping import images
 from keras_gpuwatch.record.changes import Cache, Data
 from keras_gpuwatch.record.look import DataLook, Decoding, Look, Reader, StageOutput
+from keras_gpuwatch.record.places import SlowLine
 from keras_gpuwatch.record.report import Report
 from keras_gpuwatch.record.source import Sites
 from keras_gpuwatch.tune.live.fit_setup import is_indexed, is_pipeline, length_of
 from keras_gpuwatch.tune.live.job import Job
+from keras_gpuwatch.tune.live.line_times import seconds_by_line, with_lines
 from keras_gpuwatch.tune.live.readers import decoding_of
 from keras_gpuwatch.tune.live.remembered import Remembered
 from keras_gpuwatch.tune.patch.patch import FitEdits, make_patch, read_cell
@@ -44,7 +46,20 @@ def looked_at(job: Job, report: Report) -> Report:
         free_disk_mib=shutil.disk_usage(".").free / 2**20,
         library_compiles=_is_compiled_by_library(sites),
     )
-    return replace(report, look=look)
+    slow_lines = _or_none(lambda: _slow_lines(job, report)) or report.slow_lines
+    return replace(report, look=look, slow_lines=slow_lines)
+
+
+def _slow_lines(job: Job, report: Report) -> tuple[SlowLine, ...]:
+    """Return the report's, with the loader's own lines in place of its whole function."""
+    if not any(line.whole_function and line.during == "input" for line in report.slow_lines):
+        return report.slow_lines
+    data = job.users.data("training")
+    if is_a(data, "torch", "DataLoader"):
+        data = data.dataset
+    elif not is_indexed(data):
+        return report.slow_lines
+    return with_lines(report.slow_lines, seconds_by_line(_makers(data)))
 
 
 def _is_compiled_by_library(sites: Sites) -> bool:
@@ -92,10 +107,12 @@ def _decoding(job: Job, which: Data, known: tuple[Reader, ...]) -> Decoding | No
         data = data.dataset
     elif not is_indexed(data):
         return None
-    count = length_of(data) or 0
-    return decoding_of(
-        [functools.partial(data.__getitem__, i) for i in _spread(count)], count, known
-    )
+    return decoding_of(_makers(data), length_of(data) or 0, known)
+
+
+def _makers(data: Any) -> list[Callable[[], object]]:
+    """Return calls that each make one item of a loader with an index."""
+    return [functools.partial(data.__getitem__, index) for index in _spread(length_of(data) or 0)]
 
 
 def _of_image_iterator(iterator: Any) -> Decoding:
