@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from keras_gpuwatch.store.reports import load_report
     from keras_gpuwatch.tune.in_process import try_changes
 
-__version__ = "0.4.0.dev0"
+__version__ = "0.4.0"
 __all__ = [
     "BackgroundCheckpoint",
     "DevicePlacement",
