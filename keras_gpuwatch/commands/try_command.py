@@ -29,8 +29,7 @@ def run(arguments: Namespace) -> int:
     tell("keras-gpuwatch: your script's fits are cut short, and what it does to files is undone.")
     offer, status = Offer(), 0
     with users_command(words, arguments) as command:
-        order = Order("search", seconds, only, wants_patch=wants_patch, wants_all_calls=wants_patch)
-        trying = Trying(command, order)
+        trying = Trying(command, Order("search", seconds, only, wants_patch=wants_patch))
         try:
             trying.run()
             if wants_patch:

@@ -31,7 +31,6 @@ class Order:
         shares: For a search, the seconds of trials for each line that gets any. With None, the
             lines are not known yet: a script's only fit gets its trials, and several are watched.
         wants_patch: Whether one is to be made, so that trials which lead to none matter less.
-        wants_all_calls: Whether to go on after the last trial, as a patch's first run must.
         edit: The files that differ between two versions, and `side` the version to run.
         observes: Whether to look at all that the judge needs.
         policy: A dtype policy, to set before the model is built.
@@ -45,7 +44,6 @@ class Order:
     only: tuple[str, ...] | None = None
     shares: dict[int, float] | None = None
     wants_patch: bool = False
-    wants_all_calls: bool = True
     edit: tuple[ChangedFile, ...] = ()
     side: Literal["before", "after"] = "before"
     observes: bool = False
@@ -59,6 +57,11 @@ class Order:
     launched_at: float = 0.0
     allow_network: bool = False
     is_worker: bool = False
+
+    @property
+    def wants_all_calls(self) -> bool:
+        """Whether to go on after the last trial, as a patch's first run must."""
+        return self.wants_patch and self.shares is None
 
 
 @dataclass(frozen=True)

@@ -54,7 +54,7 @@ class Trying:
                 if not self._progress[line].finished
             }
             precedent = precedent_of(self.survey)
-            order = replace(self._order, shares=shares, precedent=precedent, wants_all_calls=False)
+            order = replace(self._order, shares=shares, precedent=precedent)
             before = dict(self._progress)
             ending = self._command.run(order, self._progress, self._show)
             if all(self._progress[line] is before[line] for line in shares):
