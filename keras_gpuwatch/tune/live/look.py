@@ -54,12 +54,10 @@ def _slow_lines(job: Job, report: Report) -> tuple[SlowLine, ...]:
     """Return the report's, with the loader's own lines in place of its whole function."""
     if not any(line.whole_function and line.during == "input" for line in report.slow_lines):
         return report.slow_lines
-    data = job.users.data("training")
-    if is_a(data, "torch", "DataLoader"):
-        data = data.dataset
-    elif not is_indexed(data):
+    items = _items_of(job.users.data("training"))
+    if items is None:
         return report.slow_lines
-    return with_lines(report.slow_lines, seconds_by_line(_makers(data)))
+    return with_lines(report.slow_lines, seconds_by_line(_makers(items)))
 
 
 def _is_compiled_by_library(sites: Sites) -> bool:
@@ -103,11 +101,17 @@ def _decoding(job: Job, which: Data, known: tuple[Reader, ...]) -> Decoding | No
         steps = job.users.step_limit(which)
         makers = [functools.partial(next, data.onwards())] * 3
         return decoding_of(makers, steps, known) if steps else None
-    if is_a(data, "torch", "DataLoader"):
-        data = data.dataset
-    elif not is_indexed(data):
+    items = _items_of(data)
+    if items is None:
         return None
-    return decoding_of(_makers(data), length_of(data) or 0, known)
+    return decoding_of(_makers(items), length_of(items) or 0, known)
+
+
+def _items_of(data: Any) -> Any:
+    """Return what makes a loader's items by their index, or None if it has no such part."""
+    if is_a(data, "torch", "DataLoader"):
+        return data.dataset
+    return data if is_indexed(data) else None
 
 
 def _makers(data: Any) -> list[Callable[[], object]]:
